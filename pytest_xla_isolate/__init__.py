@@ -1,0 +1,11 @@
+"""Run each PyTorch/XLA test in its own process, with crashes and hangs as failures.
+
+PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest starts.
+"""
+
+from ._errors import ProcessCrashed, ProcessHung
+from ._markers import xla_isolated, xla_spawn
+
+__all__ = ["ProcessCrashed", "ProcessHung", "xla_isolated", "xla_spawn"]
+
+pytest_plugins = ["pytest_xla_isolate._plugin"]

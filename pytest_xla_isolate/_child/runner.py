@@ -1,0 +1,176 @@
+"""A test's process: follows the pytest process's orders, and runs the test under pytest's hooks.
+
+It calls the whole ``pytest_runtest_protocol`` hook, because assertion diffs and warning filters
+live in that hook's wrappers.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Generator
+
+import pytest
+
+from .. import _compat, _events, _frameworks, _orders
+from .._fixtures import ISOLATED_HERE
+from .._process import wire
+from .._process.template import Work
+from .._process.traces import STOP_SIGNAL, Traces
+from .relay import Relay, Stop
+
+# These would fork or retry in this process. Each attempt gets a new one instead.
+_OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
+
+
+class NotFound(Exception):
+    """This process did not collect exactly the test that it is to run."""
+
+
+def prepare_template(session: pytest.Session) -> Work:
+    """Do once, in the template, what each of its forks would otherwise repeat."""
+    for framework in _frameworks.imported():
+        framework.register_exit_handlers()
+    runner = Runner(session, lambda address: session.items[address[0]])
+
+    def work(connection: socket.socket, traces: Traces) -> int:
+        traces.record_stacks()
+        _compat.capture_into(session.config, traces.stdout, traces.stderr)
+        code = runner.serve(wire.Channel(connection, _orders.Order), traces)
+        if capture := session.config.pluginmanager.get_plugin("capturemanager"):
+            capture.resume_global_capture()  # for what exit handlers print
+        return code
+
+    return work
+
+
+class Runner:
+    def __init__(
+        self, session: pytest.Session, find: Callable[[_orders.Address], pytest.Item]
+    ) -> None:
+        self._session = session
+        self._config = config = session.config
+        self._find = find
+        self._relay = Relay(config)
+        self._interruptible = False
+        self._stop_requested = False
+        self._expects_exit = False
+        self._exit_code = 0
+        self._stack = contextlib.ExitStack()
+        config.stash[ISOLATED_HERE] = True
+        _compat.mute(
+            config,
+            "pytest_runtest_protocol",
+            lambda plugin: getattr(plugin, "__name__", None) in _OTHER_RUNNERS,
+        )
+        config.pluginmanager.register(self, "xla-isolate-runner")
+
+    def serve(self, channel: wire.Channel, traces: Traces) -> int:
+        """Return the code that the process is to exit with."""
+        self._relay.connect(channel, traces)
+        signal.signal(STOP_SIGNAL, self._on_stop)
+        with self._stack:
+            for order in channel:
+                match order:
+                    case _orders.Prepare():
+                        self._prepare(order)
+                    case _orders.Run():
+                        self._run(order)
+                    case _orders.Quit():
+                        break
+        _save_coverage()
+        return self._exit_code
+
+    def _prepare(self, order: _orders.Prepare) -> None:
+        if order.basetemp:
+            _compat.set_basetemp(self._config, order.basetemp)
+        if order.junit_family:
+            self._stack.enter_context(self._relay.as_junit(order.junit_family))
+
+    def _run(self, order: _orders.Run) -> None:
+        send, session = self._relay.send, self._session
+        self._expects_exit = order.expects_exit
+        try:
+            item = self._find(order.test)
+            self._relay.begin(item)
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+        except NotFound as error:
+            send(_events.Trouble(wire.text(error)))
+        except pytest.exit.Exception as error:
+            send(_events.EndsRun(wire.text(error.msg), as_failure=False))
+            send(_events.Trouble(wire.text(f"pytest.exit was called: {error.msg}")))
+        except BaseException as error:
+            summary = f"{type(error).__name__} escaped pytest's handling of the test"
+            send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+        else:
+            if reason := session.shouldfail or session.shouldstop:
+                send(_events.EndsRun(wire.text(reason), as_failure=bool(session.shouldfail)))
+            send(_events.Finished())
+            return
+        send(_events.Phase("teardown"))
+        with contextlib.suppress(BaseException):  # the test has failed already
+            _compat.tear_down(session, None)
+
+    def _on_stop(self, *_: object) -> None:
+        __tracebackhide__ = True
+        self._stop_requested = True
+        if self._interruptible:
+            self._interruptible = False
+            raise Stop("stopped by the pytest process")
+
+    def _phase(self, name: str) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._relay.send(_events.Phase(name))
+        try:
+            self._interruptible = name != "teardown"
+            if self._stop_requested:
+                self._on_stop()
+            return (yield)
+        finally:
+            self._interruptible = False
+            if self._relay.is_a_copy():
+                # It would tear down the original's fixtures, and go on as a second pytest.
+                os._exit(_code_of(sys.exc_info()[1]))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None, object, object]:
+        return (yield from self._phase("setup"))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._relay.expectations(item)  # a fixture may have added an xfail mark
+        return (yield from self._phase("call"))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Generator[None, object, object]:
+        return (yield from self._phase("teardown"))
+
+    # Runs after unittest's, which has put a case's exception into ``call``.
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        error = call.excinfo.value if call.excinfo else None
+        if self._expects_exit and call.when == "call" and isinstance(error, SystemExit):
+            self._exit_code = _code_of(error)
+            self._relay.send(_events.Leaving())
+            call.excinfo = None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True  # the pytest process keeps the deadline
+
+
+def _code_of(error: BaseException | None) -> int:
+    """The exit code of an interpreter that ends with ``error``."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) & 0xFF
+    return int(error is not None)
+
+
+def _save_coverage() -> None:
+    coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
+    if measuring := coverage and coverage.current():
+        # Most tests alone leave some source unimported, which is no cause for a warning.
+        measuring.set_option("run:disable_warnings", ["module-not-imported", "no-data-collected"])
+        measuring.stop()
+        measuring.save()

@@ -1,0 +1,138 @@
+"""Any process: every private name of pytest and pluggy that we use, each with why."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest._code import code
+from _pytest.junitxml import xml_key
+from _pytest.skipping import evaluate_xfail_marks
+
+
+def mark_decorator(name: str) -> pytest.MarkDecorator:
+    """``pytest.mark.<name>`` warns of an unknown marker if it is read before we register it."""
+    return pytest.MarkDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
+
+
+def ini_value(config: pytest.Config, name: str) -> object:
+    """``getini`` refuses a TOML number or list where a string is declared. We take both."""
+    try:
+        return config.getini(name)
+    except TypeError:
+        private: Any = config
+        table = getattr(config, "_inicfg", None) or private.inicfg
+        return getattr(table[name], "value", table[name])
+
+
+def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> None:
+    """pluggy can unregister a whole plugin, but not one of its hooks."""
+    caller = getattr(config.hook, hook)
+    for plugin in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
+        if which(plugin):
+            caller._remove_plugin(plugin)
+
+
+def has_fixtures_up(session: pytest.Session) -> bool:
+    return bool(session._setupstate.stack)
+
+
+def tear_down(session: pytest.Session, nextitem: pytest.Item | None) -> None:
+    """Finalize what ``nextitem`` does not need, outside any test's teardown hook."""
+    session._setupstate.teardown_exact(nextitem)
+
+
+def applicable_xfail(item: pytest.Item) -> tuple[object, str] | None:
+    """The ``raises`` and reason of the xfail mark whose condition holds."""
+    xfail = evaluate_xfail_marks(item)
+    return (xfail.raises, xfail.reason) if xfail else None
+
+
+def failure_text(item: pytest.Item, text: str) -> code.ExceptionChainRepr:
+    """Unlike a str, this gives the short summary and junit XML its first line alone."""
+    path, line, _ = item.location
+    crash = code.ReprFileLocation(path, (line or 0) + 1, text.partition("\n")[0])
+    traceback = code.ReprTraceback([code.ReprEntryNative([text + "\n"])], None, "native")
+    return code.ExceptionChainRepr([(traceback, crash, None)])
+
+
+def basetemp(config: pytest.Config) -> Path | None:
+    """The tmp_path factory is otherwise reachable only from a running test."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    return factory.getbasetemp() if factory else None
+
+
+def set_basetemp(config: pytest.Config, path: str) -> None:
+    """Have the factory create ``path`` on first use, as it does for ``--basetemp``."""
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._given_basetemp, factory._basetemp = Path(path), None
+
+
+def junit(config: pytest.Config) -> Any:
+    """The writer that ``record_testsuite_property`` and ``record_xml_attribute`` call."""
+    return config.stash.get(xml_key, None)
+
+
+@contextlib.contextmanager
+def junit_replaced(config: pytest.Config, writer: Any) -> Iterator[None]:
+    config.stash[xml_key] = writer
+    try:
+        yield
+    finally:
+        del config.stash[xml_key]  # or the junit plugin tries to unregister it
+
+
+def junit_case(config: pytest.Config, item: pytest.Item) -> Any:
+    # Keyed by a structured id where pytest has one.
+    key: Any = item.id if hasattr(pytest.TestReport, "id") else item.nodeid
+    return junit(config).node_reporter(key)
+
+
+def _captures(config: pytest.Config) -> list[Any]:
+    """pytest's captures of stdin, stdout and stderr; None for each that it leaves alone."""
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    capture = manager._global_capturing if manager else None
+    return [capture.in_, capture.out, capture.err] if capture else [None] * 3
+
+
+def terminal_descriptors(config: pytest.Config) -> list[int]:
+    """Where stdin, stdout and stderr lead when they are not captured."""
+    return [getattr(capture, "targetfd_save", fd) for fd, capture in enumerate(_captures(config))]
+
+
+def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:
+    """Have pytest capture into these files, where the output survives a crash.
+
+    The capture objects stay, because logging handlers made at import write to them.
+    """
+    for capture, path in zip(_captures(config)[1:], (stdout, stderr), strict=True):
+        if capture is None:
+            continue
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            os.dup2(fd, capture.tmpfile.fileno(), inheritable=False)
+        except io.UnsupportedOperation:  # --capture=sys keeps it in memory
+            _copy_writes(capture.tmpfile, fd)
+            continue
+        if capture._state == "started":
+            os.dup2(fd, capture.targetfd)
+        os.close(fd)
+
+
+def _copy_writes(stream: Any, fd: int) -> None:
+    write, truncate = stream.write, stream.truncate
+
+    def write_both(text: str) -> object:
+        written = write(text)
+        with contextlib.suppress(OSError):
+            os.write(fd, text.encode(errors="replace"))
+        return written
+
+    def truncate_both(*size: int) -> object:
+        os.ftruncate(fd, 0)
+        return truncate(*size)
+
+    stream.write, stream.truncate = write_both, truncate_both

@@ -1,0 +1,13 @@
+"""Any process: the failures that a test can be expected to have."""
+
+
+class ProcessCrashed(Exception):
+    """The test's process died or left early. For ``xfail(raises=ProcessCrashed)``."""
+
+    __module__ = "pytest_xla_isolate"
+
+
+class ProcessHung(Exception):
+    """The test passed its deadline. For ``xfail(raises=ProcessHung)``."""
+
+    __module__ = "pytest_xla_isolate"

@@ -1,0 +1,125 @@
+"""Any process: everything that can happen to a test's process, as plain data.
+
+One attempt at a test is a log of these, each paired with the index of its process. The verdict
+is a function of that log alone.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+# Sent by the test's process.
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Setup, call or teardown began."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """Sent at once, while formatting the report takes time: it orders the ranks' failures."""
+
+    when: str
+    classes: tuple[tuple[str, str], ...]  # module and name, along the MRO
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    when: str
+    # passed, failed, skipped, xfailed, xpassed (strictly, so it fails) or stopped (by us)
+    outcome: str
+    subtest: bool
+    data: dict[str, Any]  # from pytest_report_to_serializable
+
+
+@dataclass(frozen=True)
+class Expects:
+    """An xfail mark applies, and names these of our exceptions in ``raises``."""
+
+    names: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Something for junit XML: a ``property``, an ``attribute`` or a ``suite`` property."""
+
+    kind: str
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Warned:
+    classes: tuple[tuple[str, str], ...]
+    message: str
+    filename: str
+    lineno: int
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """Somebody is at a pdb prompt: there is no deadline from here on."""
+
+
+@dataclass(frozen=True)
+class EndsRun:
+    """The test called ``pytest.exit``, or set the session's shouldstop or shouldfail."""
+
+    reason: str
+    as_failure: bool
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The body of a test with ``exitcode=`` called ``sys.exit``."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The test's protocol returned."""
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """The test could not be run or followed, for this reason. Either side may find that."""
+
+    reason: str
+
+
+# Observed by the pytest process.
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int  # negative: a signal
+
+
+@dataclass(frozen=True)
+class Overdue:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """We began to stop this process, so how it ends is our doing."""
+
+
+Sent: TypeAlias = (
+    Phase
+    | Raised
+    | Report
+    | Expects
+    | Recorded
+    | Warned
+    | Debugging
+    | EndsRun
+    | Leaving
+    | Finished
+    | Trouble
+)
+Event: TypeAlias = Sent | Exited | Overdue | Stopped
+Log: TypeAlias = list[tuple[int, Event]]

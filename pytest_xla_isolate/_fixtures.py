@@ -1,0 +1,36 @@
+"""A test's process: the fixtures that tell a test where it runs."""
+
+from typing import Any
+
+import pytest
+
+from ._frameworks import torch_xla
+from ._options import OPTIONS
+
+# Set in a test's process, and never in the pytest process.
+ISOLATED_HERE = pytest.StashKey[bool]()
+
+
+@pytest.fixture(scope="session")
+def xla_rank() -> int:
+    """This rank's number: 0 under xla_isolated."""
+    return 0
+
+
+@pytest.fixture(scope="session")
+def xla_world_size() -> int:
+    """The number of ranks: 1 under xla_isolated."""
+    return 1
+
+
+@pytest.fixture(scope="session")
+def xla_device(request: pytest.FixtureRequest) -> Any:
+    """This rank's torch.device. Only for isolated tests."""
+    config = request.config
+    if ISOLATED_HERE not in config.stash and config.stash[OPTIONS].isolate != "off":
+        pytest.fail(
+            "xla_device is only for isolated tests: here it would give the device to the pytest"
+            " process for the rest of the run. Mark the test with @xla_isolated.",
+            pytrace=False,
+        )
+    return torch_xla.device()

@@ -1,0 +1,32 @@
+"""Any process: the frameworks that drive a device, each behind the same few questions.
+
+We never import a framework to ask about it: one that is not imported has done nothing.
+"""
+
+import sys
+from typing import Protocol
+
+from . import torch_xla
+
+
+class Framework(Protocol):
+    """A module of this package."""
+
+    MODULE: str
+
+    def runtime_started(self) -> bool: ...
+
+    def register_exit_handlers(self) -> None:
+        """Register again what the import did, in a template that has dropped all handlers."""
+
+
+_FRAMEWORKS: tuple[Framework, ...] = (torch_xla,)
+
+
+def imported() -> list[Framework]:
+    return [framework for framework in _FRAMEWORKS if sys.modules.get(framework.MODULE)]
+
+
+def started_runtime() -> str | None:
+    """The name of a framework whose runtime has started in this process."""
+    return next((each.MODULE for each in imported() if each.runtime_started()), None)

@@ -1,0 +1,51 @@
+"""Any process: what the pytest process tells a test's process, as plain data."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import pytest
+
+# A test's index in the pytest process, its file, and the names that lead to it in that file.
+Address: TypeAlias = tuple[int, str, tuple[str, ...]]
+
+
+def names_in_file(item: pytest.Item) -> tuple[str, ...]:
+    """Unlike the node id, these do not depend on the command line's paths."""
+    containers = pytest.Session | pytest.Directory | pytest.File
+    return tuple(str(node.name) for node in item.listchain() if not isinstance(node, containers))
+
+
+@dataclass(frozen=True)
+class Boot:
+    """How a new interpreter repeats the pytest process's start."""
+
+    args: list[str]
+    plugins: list[str]
+    argv: list[str]
+    sys_path: list[str]
+    directory: str
+    files: list[str]  # all that it collects
+    seeds: dict[str, Any]
+    workerinput: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """The first order to each process."""
+
+    basetemp: str | None
+    junit_family: str | None
+
+
+@dataclass(frozen=True)
+class Run:
+    test: Address
+    expects_exit: bool
+
+
+@dataclass(frozen=True)
+class Quit:
+    pass
+
+
+Order: TypeAlias = Prepare | Run | Quit

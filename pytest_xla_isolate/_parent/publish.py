@@ -1,0 +1,69 @@
+"""The pytest process: does here what a test did to the run from its own process."""
+
+import contextlib
+import warnings
+
+import pytest
+
+from .. import _compat, _events
+from .._process import wire
+from .stand_ins import stand_in
+
+
+def replay(item: pytest.Item, log: _events.Log) -> None:
+    junit = _compat.junit(item.config)
+    for _, event in log:
+        match event:
+            case _events.Warned(classes, message, filename, lineno):
+                warn(item, stand_in(classes, message), filename, lineno)
+            case _events.Recorded("attribute", name, value):
+                _compat.junit_case(item.config, item).add_attribute(name, value)
+            # A session fixture records it again in each process.
+            case _events.Recorded("suite", name, value):
+                if (name, value) not in junit.global_properties:
+                    junit.add_global_property(name, value)
+            case _events.EndsRun(reason, as_failure):
+                setattr(item.session, "shouldfail" if as_failure else "shouldstop", reason)
+
+
+def warn_of_leftovers(item: pytest.Item, leftovers: list[tuple[int, str]]) -> None:
+    if leftovers:
+        listed = "".join(f"\n  pid {pid}: {command[:200]}" for pid, command in leftovers[:10])
+        message = wire.text(f"the test left processes behind, which were killed:{listed}")
+        warn(item, pytest.PytestWarning(message), str(item.path), (item.location[1] or 0) + 1)
+
+
+def warn(item: pytest.Item, warning: BaseException, filename: str, lineno: int) -> None:
+    # Not warnings.warn: the filters have been applied, and "error" would raise outside the test.
+    assert isinstance(warning, Warning)
+    message = warnings.WarningMessage(warning, type(warning), filename, lineno)
+    item.ihook.pytest_warning_recorded.call_historic(
+        kwargs={
+            "warning_message": message,
+            "nodeid": item.nodeid,
+            "when": "runtest",
+            "location": None,
+        }
+    )
+
+
+def tear_down_here(
+    item: pytest.Item, nextitem: pytest.Item | None, teardown: pytest.TestReport
+) -> None:
+    """Finalize the fixtures that in-process tests left up, and that ``nextitem`` cannot use."""
+    if not _compat.has_fixtures_up(item.session):
+        return
+    capture = item.config.pluginmanager.get_plugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        call = pytest.CallInfo.from_call(
+            lambda: _compat.tear_down(item.session, nextitem),
+            "teardown",
+            reraise=(pytest.exit.Exception, KeyboardInterrupt),
+        )
+    own = pytest.TestReport.from_item_and_call(item, call)
+    teardown.sections += own.sections
+    if own.failed and teardown.failed:
+        both = f"{teardown.longreprtext}\n\nAnd in the pytest process:\n\n{own.longreprtext}"
+        teardown.longrepr = _compat.failure_text(item, both)
+    elif own.failed:
+        teardown.outcome, teardown.longrepr = "failed", own.longrepr

@@ -1,0 +1,55 @@
+"""The pytest process: pytest-rerunfailures, with a new process for each attempt.
+
+That plugin keeps all of its policy. We put our attempt in the place of the ``runtestprotocol``
+that its loop calls, and show its report hook a stand-in for each exception, for ``only_rerun``
+and the like.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Literal
+
+import pytest
+
+from .. import _events
+from .._errors import ProcessCrashed, ProcessHung
+from .._report.reports import Attempt
+from .._report.verdict import Failed, Hung
+from .stand_ins import stand_in
+
+Run = Callable[[], tuple[Attempt, list[pytest.TestReport]]]
+
+
+def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -> bool:
+    """Return False, having done nothing, if the test is not one to rerun."""
+    plugin = sys.modules.get("pytest_rerunfailures")
+    if plugin is None or not item.config.pluginmanager.is_registered(plugin):
+        return False
+
+    def attempt(*_: object, **__: object) -> list[pytest.TestReport]:
+        result, reports = run()
+        manager = item.config.pluginmanager
+        others = manager.get_plugins() - {plugin, manager.get_plugin("runner")}
+        hook = manager.subset_hook_caller("pytest_runtest_makereport", others)
+        for report in reports:
+            when: Literal["setup", "call", "teardown"] = report.when
+            replay = functools.partial(_replay, result, report)
+            hook(item=item, call=pytest.CallInfo.from_call(replay, when))
+        return reports
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plugin, "runtestprotocol", attempt)
+        return bool(plugin.pytest_runtest_protocol(item, nextitem))
+
+
+def _replay(attempt: Attempt, report: pytest.TestReport) -> None:
+    if not report.failed:
+        return
+    for _, cause in attempt.verdict.causes:
+        if not isinstance(cause, Failed):
+            raise (ProcessHung if isinstance(cause, Hung) else ProcessCrashed)(report.longreprtext)
+    for _, event in attempt.log:
+        if isinstance(event, _events.Raised) and event.when == report.when:
+            raise stand_in(event.classes, event.message)
+    pytest.fail(report.longreprtext)

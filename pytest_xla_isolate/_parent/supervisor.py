@@ -1,0 +1,99 @@
+"""The pytest process: takes over the protocol of each isolated test.
+
+Reports are published only once the test's last process is gone, since a test that passed and
+then aborted at exit must not get two verdicts.
+"""
+
+import contextlib
+import faulthandler
+import time
+from collections.abc import Iterator
+
+import pytest
+
+from .. import _events, _orders
+from .._report import evidence, reports
+from .._report.summary import FACTS
+from .._report.verdict import judge
+from .._settings import Settings
+from . import publish
+from .launcher import Launcher
+from .reruns import run_with_reruns
+from .watch import Watch
+
+
+@contextlib.contextmanager
+def supervise(
+    session: pytest.Session, isolated: dict[pytest.Item, Settings], hazards: list[str]
+) -> Iterator[None]:
+    with contextlib.closing(Launcher(session, hazards)) as launcher:
+        # After the fork, so that the template does not have it; and last, so that it runs first.
+        supervisor = Supervisor(session, isolated, launcher)
+        session.config.pluginmanager.register(supervisor, "xla-isolate-supervisor")
+        yield
+
+
+class Supervisor:
+    def __init__(
+        self, session: pytest.Session, isolated: dict[pytest.Item, Settings], launcher: Launcher
+    ) -> None:
+        self._isolated = isolated
+        self._launcher = launcher
+        self._indexes = {item: index for index, item in enumerate(session.items)}
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        # Its timer would raise in the middle of our wait. The settings have its limit.
+        return True if item in self._isolated else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        if item not in self._isolated:
+            return None
+        faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
+
+        def run() -> tuple[reports.Attempt, list[pytest.TestReport]]:
+            attempt = self._attempt(item)
+            publish.replay(item, attempt.log)
+            made = reports.build(attempt)
+            publish.tear_down_here(item, nextitem, made[-1])
+            setattr(made[-1], FACTS, {"notes": self._notes()})
+            return attempt, made
+
+        if not run_with_reruns(item, nextitem, run):
+            hook = item.ihook
+            hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+            for report in run()[1]:
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def _notes(self) -> list[str]:
+        if reason := self._launcher.why_not_fork:
+            return [f"tests start in new interpreters, which is slower than a fork: {reason}"]
+        return []
+
+    def _attempt(self, item: pytest.Item) -> reports.Attempt:
+        settings, began = self._isolated[item], time.time()
+        log: _events.Log
+        try:
+            group = self._launcher.launch(item, settings)
+        except OSError as error:
+            log = [(0, _events.Trouble(f"the test's process could not be started: {error}"))]
+            found = [evidence.Evidence()]
+        else:
+            with contextlib.closing(group):
+                watch = Watch(group, settings)
+                address = (self._indexes[item], str(item.path), _orders.names_in_file(item))
+                for index in range(len(group.members)):
+                    group.tell(index, _orders.Run(address, settings.exitcode is not None))
+                    group.tell(index, _orders.Quit())
+                watch.follow()
+                log = watch.log
+                found = [evidence.gather(member.traces, member.pid) for member in group.members]
+            publish.warn_of_leftovers(item, group.leftovers)
+        setup_only = item.config.getoption("setuponly", False)
+        verdict = judge(log, len(found), settings.exitcode, setup_only)
+        return reports.Attempt(item, log, verdict, found, began)

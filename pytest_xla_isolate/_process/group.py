@@ -1,0 +1,182 @@
+"""The pytest process: the processes of one test, from their start until the last is gone."""
+
+import contextlib
+import os
+import selectors
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from . import tree
+from .handle import Template
+from .template import NotStarted, Reaped, Start, Started, Swept
+from .traces import DUMP_SIGNAL, Traces
+from .wire import Channel, Garbled
+
+_DUMP_LIMIT = 1.0
+_LONGEST_POLL = 3600.0  # poll() overflows on a very distant deadline
+
+
+@dataclass(frozen=True)
+class Lost:
+    """We cannot follow this member any further."""
+
+    reason: str
+
+
+@dataclass
+class Member:
+    traces: Traces
+    channel: Channel
+    pid: int | None = None
+    running: bool = True
+
+
+class Group:
+    def __init__(
+        self,
+        template: Template,
+        scratch: str,
+        changes: Sequence[dict[str, str | None]],
+        command: list[str] | None,
+        descriptors: Sequence[int],
+        expected: object,
+    ) -> None:
+        """Start a member for each set of ``changes`` to the environment. Raises OSError."""
+        self.members: list[Member] = []
+        self.leftovers: list[tuple[int, str]] = []
+        self.gone = False
+        self._template = template
+        self._selector = selectors.PollSelector()
+        self._selector.register(template.channel.socket, selectors.EVENT_READ)
+        try:
+            with contextlib.ExitStack() as stack:
+                theirs = [stack.enter_context(self._add(scratch, expected)) for _ in changes]
+                directories = [member.traces.directory for member in self.members]
+                request = Start(list(zip(directories, changes, strict=True)), command)
+                template.channel.send(request, [*(end.fileno() for end in theirs), *descriptors])
+        except BaseException:
+            self.close()
+            raise
+
+    def _add(self, scratch: str, expected: object) -> socket.socket:
+        traces = Traces(tempfile.mkdtemp(dir=scratch))
+        ours, theirs = socket.socketpair()
+        self._selector.register(ours, selectors.EVENT_READ, len(self.members))
+        self.members.append(Member(traces, Channel(ours, expected)))
+        return theirs
+
+    def tell(self, index: int, order: object) -> None:
+        with contextlib.suppress(OSError):  # it has died, which the template will report
+            self.members[index].channel.send(order)
+
+    def poll(self, timeout: float) -> list[tuple[int, Any]]:
+        """Wait for news: the members' messages, Lost, and Reaped after a member's last message."""
+        news: list[tuple[int, Any]] = []
+        ready = [key.data for key, _ in self._selector.select(min(timeout, _LONGEST_POLL))]
+        # Deaths first: another member's error may be the effect of one.
+        if None in ready:
+            self._hear_template(news)
+        for index in ready:
+            if index is not None:
+                self._hear_member(index, news)
+        return news
+
+    def _hear_member(self, index: int, news: list[tuple[int, Any]]) -> bool:
+        channel = self.members[index].channel
+        if channel.socket.fileno() < 0:
+            return False
+        try:
+            for message in channel.receive():
+                news.append((index, message))
+        except Garbled:
+            news.append((index, Lost("something else wrote to the descriptor it reports on")))
+        except EOFError:
+            pass
+        else:
+            return True
+        self._selector.unregister(channel.socket)
+        channel.close()
+        return False
+
+    def _hear_template(self, news: list[tuple[int, Any]]) -> None:
+        try:
+            replies = list(self._template.channel.receive())
+        except (EOFError, Garbled):
+            news += self.abandon("the template process, its parent, was killed")
+            return
+        for reply in replies:
+            match reply:
+                case Started(index, pid, parent):
+                    self.members[index].pid, self._template.pid = pid, parent
+                case NotStarted(index, reason):
+                    self.members[index].running = False
+                    news.append((index, Lost(f"it could not be started: {reason}")))
+                case Reaped(index):
+                    self.members[index].running = False
+                    self._drain(index, news)
+                    news.append((index, reply))
+                case Swept(leftovers):
+                    self.leftovers, self.gone = leftovers, True
+
+    def _drain(self, index: int, news: list[tuple[int, Any]]) -> None:
+        # A descendant may hold the other end. After this, reads end at what is already sent.
+        with contextlib.suppress(OSError):
+            self.members[index].channel.socket.shutdown(socket.SHUT_RD)
+        while self._hear_member(index, news):
+            pass
+
+    def abandon(self, reason: str) -> list[tuple[int, Any]]:
+        """Give up the template, whose guardian kills everything."""
+        self._template.close()
+        self.gone = True
+        news: list[tuple[int, Any]] = []
+        for index, member in enumerate(self.members):
+            if member.running:
+                member.running = False
+                self._drain(index, news)
+                news.append((index, Lost(reason)))
+        return news
+
+    def processes(self) -> list[psutil.Process]:
+        """The members and their descendants."""
+        return self._template.processes()
+
+    def signal(self, indexes: Iterable[int], number: int) -> None:
+        if pids := {self.members[i].pid for i in indexes if self.members[i].running}:
+            tree.send((process for process in self.processes() if process.pid in pids), number)
+
+    def dump_stacks(self) -> None:
+        """Have each member write its stacks to its traces, and wait for that."""
+        running = [index for index, member in enumerate(self.members) if member.running]
+        files = [m.traces.stacks(m.pid) for m in self.members if m.running and m.pid]
+        files = [file for file in files if file.exists()]
+        self.signal(running, DUMP_SIGNAL)
+        self.signal(running, signal.SIGCONT)
+        limit, sizes = time.monotonic() + _DUMP_LIMIT, None
+        while time.monotonic() < limit:
+            time.sleep(0.02)
+            before, sizes = sizes, [_size(file) for file in files]
+            if all(sizes) and sizes == before:
+                break
+
+    def close(self) -> None:
+        if not self.gone:
+            self._template.close()
+        for member in self.members:
+            member.channel.close()
+            shutil.rmtree(member.traces.directory, ignore_errors=True)
+
+
+def _size(file: os.PathLike[str]) -> int:
+    try:
+        return os.stat(file).st_size
+    except OSError:
+        return 0

@@ -1,0 +1,46 @@
+"""Any process: the calls into the C library that Python has no name for."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+# PyDLL keeps the GIL, so daemon threads stand still during exit(), as in a real shutdown.
+_libc = ctypes.PyDLL(None)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    """Descendants that lose their parent become our children, however they detached."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def flush() -> None:
+    _libc.fflush(None)
+
+
+def forget_exit_handlers() -> None:
+    """Make exit() run only the handlers registered from now on.
+
+    They run newest first, and this one is ``_exit`` itself, which gets the status.
+    """
+    if hasattr(_libc, "on_exit"):
+        _libc.on_exit(_libc._exit, None)
+
+
+def exit_with_handlers(code: int) -> None:
+    flush()
+    if hasattr(_libc, "on_exit"):
+        _libc.exit(code)
+    os._exit(code)  # not glibc: the inherited handlers could not be dropped, so none runs

@@ -1,0 +1,207 @@
+"""The template: starts one group of processes at a time, reaps it, and kills what it leaves.
+
+It is forked after collection and before any test, and runs none itself, so each of its forks
+has the imports done and no test's state.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import random
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from . import libc, shutdown, tree
+from .traces import Traces
+from .wire import Channel
+
+# What a forked process does with its connection and its directory. Returns the exit code.
+Work: TypeAlias = Callable[[socket.socket, Traces], int]
+
+
+@dataclass(frozen=True)
+class Start:
+    """Comes with a socket for each member, then the descriptors that all of them get."""
+
+    members: list[tuple[str, dict[str, str | None]]]  # directory, and changes to the environment
+    # Run with the directory and the descriptors' numbers appended. None: fork.
+    command: list[str] | None
+
+
+@dataclass(frozen=True)
+class Started:
+    member: int
+    pid: int
+    parent: int
+
+
+@dataclass(frozen=True)
+class NotStarted:
+    member: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reaped:
+    member: int
+    code: int
+
+
+@dataclass(frozen=True)
+class Swept:
+    """The group's last process is gone. These had to be killed."""
+
+    leftovers: list[tuple[int, str]]
+
+
+Reply: TypeAlias = Started | NotStarted | Reaped | Swept
+
+
+def change_environment(changes: dict[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
+    """Unlike a bare fork, this resets multiprocessing's own state for the test."""
+
+    _start_method = None  # or "fork" would become the test's default, and could not be changed
+
+    def poll(self) -> int | None:
+        code: int | None = self.exitcode
+        if code is not None:
+            self.close()
+        return code
+
+
+class Server:
+    def __init__(self, connection: socket.socket, work: Work | None, random_state: object) -> None:
+        self._channel = Channel(connection, Start)
+        self._work = work
+        self._random_state = random_state
+        self._members: dict[int, _Fork | subprocess.Popen[bytes]] = {}
+        self._pids: list[int] = []
+        self._selector = selectors.PollSelector()
+        self._woken, self._wake = os.pipe()
+
+    def serve(self) -> None:
+        """Until the pytest process closes the connection."""
+        libc.adopt_orphans()
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._selector.register(self._channel.socket, selectors.EVENT_READ)
+        gc.freeze()  # or each fork's first collection copies the whole heap
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                for key, _ in self._selector.select():
+                    if key.fd == self._woken:
+                        os.read(self._woken, 4096)
+                        self._reap()
+                    else:
+                        for request in self._channel.receive():
+                            self._start(request)
+        tree.sweep(self._pids)
+
+    def _start(self, request: Start) -> None:
+        descriptors, self._channel.descriptors = self._channel.descriptors, []
+        size = len(request.members)
+        self._pids = []
+        for index, (directory, changes) in enumerate(request.members):
+            own = [descriptors[index], *descriptors[size:]]
+            others = [fd for fd in descriptors if fd not in own]
+            traces = Traces(directory)
+            try:
+                member = (
+                    self._fork(traces, changes, own[0], others)
+                    if request.command is None
+                    else self._execute(request.command, traces, changes, own)
+                )
+            except OSError as error:
+                self._channel.send(NotStarted(index, str(error)))
+            else:
+                self._members[index] = member
+                self._pids.append(member.pid)
+                self._channel.send(Started(index, member.pid, os.getpid()))
+        for descriptor in descriptors:
+            os.close(descriptor)
+        if not self._members:
+            self._channel.send(Swept([]))
+
+    def _fork(
+        self, traces: Traces, changes: dict[str, str | None], connection: int, others: list[int]
+    ) -> _Fork:
+        stdin = sys.stdin
+
+        def run() -> None:
+            assert self._work is not None
+            os.setsid()  # the test may signal its own group, and Ctrl-C is for pytest to handle
+            libc.die_with_parent()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._channel.close()
+            for descriptor in (self._woken, self._wake, *others):
+                os.close(descriptor)
+            sys.stdin = stdin
+            random.setstate(self._random_state)  # type: ignore[arg-type]  # a fork reseeds it
+            change_environment(changes)
+            shutdown.leave(self._work(socket.socket(fileno=connection), traces))
+
+        # Named as in a fresh start: libraries take any other name for one of their workers.
+        process = _Fork(target=run, name="MainProcess")
+        sys.stdin = None  # multiprocessing would close it, and pdb needs it
+        try:
+            process.start()
+        finally:
+            sys.stdin = stdin
+        return process
+
+    def _execute(
+        self, command: list[str], traces: Traces, changes: dict[str, str | None], own: list[int]
+    ) -> subprocess.Popen[bytes]:
+        environment = {k: v for k, v in (os.environ | changes).items() if v is not None}
+        with open(traces.stdout, "ab") as stdout, open(traces.stderr, "ab") as stderr:
+            return subprocess.Popen(
+                [*command, traces.directory, *map(str, own)],
+                env=environment,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=own,
+                start_new_session=True,
+            )
+
+    def _reap(self) -> None:
+        if not self._members:
+            return
+        self._reap_members()
+        while self._members and (pid := _ended_child()):
+            if any(member.pid == pid for member in self._members.values()):
+                self._reap_members()
+            else:
+                os.waitpid(pid, 0)  # an orphan, whose end the test may be waiting for
+        if not self._members:
+            self._channel.send(Swept(tree.sweep(self._pids)))
+
+    def _reap_members(self) -> None:
+        for index, member in list(self._members.items()):
+            if (code := member.poll()) is not None:
+                del self._members[index]
+                self._channel.send(Reaped(index, code))
+
+
+def _ended_child() -> int | None:
+    if sys.platform != "linux":
+        return None
+    ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return ended.si_pid if ended else None

@@ -1,0 +1,93 @@
+"""Any process: finding and signalling descendants. All of our signals are sent from here.
+
+A bare pid may have been reused, and a process group may still be the user's shell. So a signal
+goes only to a psutil.Process found below one of our own, which checks that its pid still means
+the same process.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterable
+
+import psutil
+
+KILL_LIMIT = 10.0  # a process stuck in a driver outlasts SIGKILL
+
+# These leave by themselves once their client is gone, after removing its shared memory.
+_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
+_HELPER_GRACE = 1.0
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def command(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline()) or process.name()
+    except psutil.Error:
+        return "(gone)"
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has left shows as a zombie while its others run.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def is_helper(process: psutil.Process) -> bool:
+    return any(helper in command(process) for helper in _HELPERS)
+
+
+def _reap() -> bool:
+    """Collect the children that have ended. Return whether any is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _in_sessions(sessions: Collection[int]) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.getsid(process.pid) in sessions:
+                found.append(process)
+    return found
+
+
+def sweep(sessions: Collection[int] = ()) -> list[tuple[int, str]]:
+    """Kill and reap every descendant of this process. Return their pids and commands.
+
+    Only Linux lets us adopt orphans. Elsewhere they are found by the ``sessions`` they are in.
+    """
+    killed: dict[int, str] = {}
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < KILL_LIMIT:
+        strays = [] if sys.platform == "linux" else _in_sessions(sessions)
+        if not _reap() and not strays:
+            break
+        for process in filter(is_alive, strays + descendants(os.getpid())):
+            if not is_helper(process):
+                killed.setdefault(process.pid, command(process))
+            elif waited < _HELPER_GRACE:
+                continue
+            send([process], signal.SIGKILL)
+        time.sleep(0.002)
+    return list(killed.items())

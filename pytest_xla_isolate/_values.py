@@ -1,0 +1,97 @@
+"""Any process: parsers for single settings, in the forms that people type them.
+
+Each takes a value from a marker, an ini file or the command line, and raises ValueError with
+what it expected. The caller adds the setting's name.
+"""
+
+import math
+import os
+import re
+import signal
+from collections.abc import Callable, Mapping
+
+_SECONDS_PER = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_QUANTITY = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)")
+
+
+def _text(value: str) -> str:
+    """Drop what ini files leave on a value: a comment, a trailing comma, quotes."""
+    return re.sub(r"\s[#;].*", "", value).strip().rstrip(",").strip().strip("'\"")
+
+
+def _quantity(value: object, units: Mapping[str, float]) -> float | None:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)
+    match = _QUANTITY.fullmatch(_text(value).lower()) if isinstance(value, str) else None
+    if match is None or match[2] not in units:
+        return None
+    amount = float(match[1]) * units[match[2]]
+    return amount if math.isfinite(amount) else None
+
+
+def seconds(value: object) -> float:
+    amount = _quantity(value, _SECONDS_PER)
+    if amount is None:
+        raise ValueError("expected seconds, 0 or more, such as 90 or '5m'")
+    return amount
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("expected True or False")
+    return value
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        for choice in choices:
+            if isinstance(value, str) and _text(value).lower() == choice.lower():
+                return choice
+        raise ValueError(f"expected one of {', '.join(choices)}")
+
+    return parse
+
+
+def words(value: object) -> tuple[str, ...]:
+    """A list, or text split at commas and white space."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError("expected a list of names")
+    lines = (_text(line) for part in parts for line in str(part).splitlines())
+    return tuple(word for line in lines for word in re.findall(r"[^\s,'\"\[\]]+", line))
+
+
+def marker_names(value: object) -> tuple[str, ...]:
+    names = words(value)
+    if not all(name.replace("-", "_").isidentifier() for name in names):
+        raise ValueError("expected marker names, such as 'tpu, forked'")
+    return names
+
+
+def exit_code(value: object) -> int:
+    if isinstance(value, signal.Signals):
+        raise ValueError(f"a signal is negative: use -signal.{value.name}")
+    if isinstance(value, bool) or not isinstance(value, int) or not -signal.NSIG < value < 256:
+        raise ValueError("expected 0 to 255, or a negated signal number")
+    return int(value)
+
+
+def variables(value: object) -> tuple[tuple[str, str | None], ...]:
+    if not isinstance(value, Mapping):
+        raise ValueError("expected a dict of variable names and values")
+    return tuple(sorted(_variable(name, setting) for name, setting in value.items()))
+
+
+def _variable(name: object, value: object) -> tuple[str, str | None]:
+    if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+        raise ValueError(f"{name!r} cannot be the name of a variable")
+    if value is None:
+        return name, None
+    # A bool is refused: some readers want "1" and others "true".
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError(f"the value of {name} must be a string, a number, a path or None")
+    text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else str(value)
+    if "\0" in text:
+        raise ValueError(f"the value of {name} has a null character")
+    # Plain str, also from a str subclass; raises a ValueError if it cannot be encoded.
+    return os.fsdecode(os.fsencode(name)), os.fsdecode(os.fsencode(text))
