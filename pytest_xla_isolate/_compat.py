@@ -22,7 +22,7 @@ def ini_value(config: pytest.Config, name: str) -> object:
     """``getini`` refuses a TOML number or list where a string is declared. We take both."""
     try:
         return config.getini(name)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         private: Any = config
         table = getattr(config, "_inicfg", None) or private.inicfg
         return getattr(table[name], "value", table[name])

@@ -19,6 +19,7 @@ from .._settings import Settings
 _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
+_TO_ANSWER = 3.0  # for the template, once there is nothing left to wait for
 
 
 class Watch:
@@ -104,7 +105,12 @@ class Watch:
             (_TO_TEAR_DOWN - _TO_REACT, self._running),
         ):
             self._end(late, seconds)
-        self._wait(tree.KILL_LIMIT + 2, lambda: False)
+        limit = monotonic() + tree.KILL_LIMIT
+        while not self._group.gone and monotonic() < limit:
+            dying = bool(self._running()) and any(map(tree.is_alive, self._group.processes()))
+            self._wait(_TO_ANSWER, lambda: False)
+            if not dying:
+                break
         if not self._group.gone:
             for index, news in self._group.abandon("it outlasted SIGKILL, or the template froze"):
                 self._note(index, news)

@@ -1,0 +1,62 @@
+"""Isolated tests on the real torch_xla. An import is slow, so each run checks several things."""
+
+import pytest
+
+pytestmark = pytest.mark.xla
+
+
+def test_forks_of_a_process_that_has_used_openmp(suite):
+    suite.write(
+        """
+        torch.set_num_threads(2)
+        torch.ones(2**16).add(1)
+        PID = os.getpid()
+        def work(device): assert torch.ones(2**16).add(1).to(device).sum().item() == 2**17
+        def test_in_process(): work("xla")
+        @xla_isolated
+        def test_spmd():
+            assert os.getpid() != PID and not torch_xla._XLAC._xla_runtime_is_initialized()
+            xr.use_spmd()
+            work("xla")
+        @xla_isolated
+        def test_not_spmd(xla_device, xla_rank, xla_world_size):
+            assert not xr.is_spmd() and (xla_rank, xla_world_size) == (0, 1)
+            work(xla_device)
+        @xla_isolated
+        def test_error_in_the_exit_hook(xla_device):
+            def fail(): raise RuntimeError("late" + " error")
+            torch_xla._XLAC._prepare_to_exit = fail
+        """,
+        xla=True,
+    )
+    run = suite.run().expect(
+        test_in_process="passed",
+        test_spmd="passed",
+        test_not_spmd="passed",
+        test_error_in_the_exit_hook="failed",
+    )
+    assert "exit code 1 at exit" in run.text("test_error_in_the_exit_hook")
+    assert "late error" in run.text("test_error_in_the_exit_hook")
+
+
+def test_a_runtime_started_at_import_is_named(suite):
+    suite.write(
+        """
+        DEVICE = torch_xla.device()
+        @xla_isolated
+        def test_it(): assert torch.ones(2, device=DEVICE).sum().item() == 2
+        """,
+        xla=True,
+    )
+    assert "test_it.py started the torch_xla runtime" in suite.run().expect(test_it="passed").output
+
+
+def test_torch_xla_imported_by_the_fixture_alone(suite):
+    suite.write("""
+        @xla_isolated
+        def test_it(xla_device):
+            import torch
+            assert torch.ones(2, device=xla_device).sum().item() == 2
+        def test_pytest_process(): assert "torch" not in sys.modules
+    """)
+    suite.run().expect(test_it="passed", test_pytest_process="passed")
