@@ -1,8 +1,10 @@
 """Any process: every private name of pytest and pluggy that we use, each with why."""
 
 import contextlib
+import copy
 import io
 import os
+import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,22 @@ def failure_text(item: pytest.Item, text: str) -> code.ExceptionChainRepr:
     crash = code.ReprFileLocation(path, (line or 0) + 1, text.partition("\n")[0])
     traceback = code.ReprTraceback([code.ReprEntryNative([text + "\n"])], None, "native")
     return code.ExceptionChainRepr([(traceback, crash, None)])
+
+
+def load_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
+    """The public hook rebuilds ``longrepr`` in place, and quotes a subtest's parameters twice."""
+    own = data | {"longrepr": copy.deepcopy(data["longrepr"]), "sections": [*data["sections"]]}
+    report: Any = config.hook.pytest_report_from_serializable(config=config, data=own)
+    vars(report).pop("$report_type", None)
+    if isinstance(context := data.get("_subtest.context"), dict):
+        with contextlib.suppress(AttributeError):
+            report.context.kwargs.update(context["kwargs"])
+    return typing.cast(pytest.TestReport, report)
+
+
+def is_subtest(report: pytest.TestReport) -> bool:
+    """pytest 9 has one class for these, and the pytest-subtests plugin had another."""
+    return type(report).__name__.lower() == "subtestreport"
 
 
 def basetemp(config: pytest.Config) -> Path | None:

@@ -67,10 +67,11 @@ class Debugging:
 
 @dataclass(frozen=True)
 class EndsRun:
-    """The test called ``pytest.exit``, or set the session's shouldstop or shouldfail."""
+    """The test set the session's ``shouldstop`` or ``shouldfail``, or called ``exit``."""
 
+    how: str
     reason: str
-    as_failure: bool
+    returncode: int | None = None
 
 
 @dataclass(frozen=True)

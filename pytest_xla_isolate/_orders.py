@@ -41,6 +41,7 @@ class Prepare:
 class Run:
     test: Address
     expects_exit: bool
+    execution_count: int | None  # pytest-rerunfailures' attribute of the item
 
 
 @dataclass(frozen=True)

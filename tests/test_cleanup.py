@@ -64,14 +64,14 @@ def test_a_killed_template_costs_one_test(suite):
     assert "template" in run.text("test_killer")
 
 
-def test_a_stopped_template_costs_one_test(suite):
+def test_a_stopped_template_costs_nothing(suite):
     suite.write("""
-        @xla_isolated(timeout=1)
+        @xla_isolated(timeout=0)
         def test_freezer(): os.kill(os.getppid(), signal.SIGSTOP)
         @xla_isolated
         def test_after(): pass
     """)
-    suite.run().expect(test_freezer="failed", test_after="passed")
+    suite.run().expect(test_freezer="passed", test_after="passed")
 
 
 def test_a_template_killed_between_tests_costs_none(suite):

@@ -96,6 +96,10 @@ def test_exitcode(suite, start):
         def test_in_setup(early): pass
         @xla_isolated(exitcode=3)
         def test_asserts(): atexit.register(os._exit, 3); assert False
+        @xla_isolated(exitcode=3)
+        def test_in_teardown(request): request.addfinalizer(lambda: os._exit(3))
+        @xla_isolated(exitcode=3)
+        def test_at_exit(): atexit.register(os._exit, 3)
         @xla_isolated(exitcode=-signal.SIGTERM, timeout=2)
         def test_our_own_kill(): hang_in_c()
     """)

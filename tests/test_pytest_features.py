@@ -50,7 +50,7 @@ def test_the_terminal_output_is_that_of_plain_pytest(suite):
     """)
 
     def output(*args):
-        text = suite.run("-rA", "--tb=short", *args).output.partition("[100%]")[2]
+        text = suite.run("-ra", "--tb=short", *args).output.partition("[100%]")[2]
         assert "Differing items" in text
         return re.sub(r"(?m)in \d+\.\d+s.*|^.*generated xml.*|^.*xla-isolate.*\n|^=+ ", "", text)
 
@@ -113,10 +113,11 @@ def test_exitfirst_and_last_failed(suite):
     )
 
 
-def test_pytest_exit_ends_the_run_red(suite):
-    suite.write("def test_a(): pytest.exit('enough', returncode=0)\ndef test_b(): pass")
+@pytest.mark.parametrize(("asked", "code"), [(0, pytest.ExitCode.INTERRUPTED), (7, 7)])
+def test_pytest_exit_ends_the_run_red(suite, asked, code):
+    suite.write(f"def test_a(): pytest.exit('enough', returncode={asked})\ndef test_b(): pass")
     run = suite.run()
-    assert (run.outcomes, run.code) == ({"test_a": "failed"}, pytest.ExitCode.INTERRUPTED)
+    assert (run.outcomes, run.code) == ({"test_a": "failed"}, code)
 
 
 def test_junit_records_survive_odd_values_and_crashes(suite):
@@ -128,6 +129,7 @@ def test_junit_records_survive_odd_values_and_crashes(suite):
             segfault()
         def test_odd(record_property):
             record_property("lock", threading.Lock()); record_property("bad", Unprintable())
+            loop = {}; loop.update(a=loop, b=loop); record_property('loop', loop)
             raise Unprintable
         @pytest.mark.parametrize("x", ["a/../b c::<&>'\"$(é)\0\n"])
         def test_id(x): raise ValueError("\udcff")
@@ -156,6 +158,18 @@ def test_fixtures_left_up_in_the_pytest_process_are_torn_down(suite):
     assert len(set(suite.notes("down"))) == len(suite.notes("down")) == 2
 
 
+@pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="older ones do not look for it")
+def test_an_error_in_the_finalizer_of_a_cycle(suite):
+    suite.write("""
+        class Cycle:
+            def __del__(self): raise ValueError("sloppy")
+        def test_it(): cycle = Cycle(); cycle.itself = cycle
+    """)
+    run = suite.run("-Werror")
+    assert run.code == 1
+    assert "sloppy" in run.text("test_it")
+
+
 def test_setup_only(suite):
     suite.write("@pytest.fixture\ndef f(): note('up')\ndef test_it(f): note('ran')")
     assert suite.run("--setup-only").code == 0
@@ -181,7 +195,7 @@ def test_each_rerun_has_a_new_process(suite):
         def attempt(name):
             note(name, os.getpid())
             return len(Path(name + ".txt").read_text().split())
-        def test_crash(): attempt("crash") == 2 or segfault()
+        def test_crash(request): attempt("crash") == request.node.execution_count == 2 or segfault()
         @pytest.mark.flaky(reruns=1, only_rerun="Odd")
         def test_matches():
             if attempt("matches") == 1: raise Odd

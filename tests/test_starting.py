@@ -30,6 +30,21 @@ def test_a_fork_sees_the_state_that_collection_left(suite):
     assert len(suite.notes("import")) == len(suite.notes("exit")) == 1
 
 
+def test_files_opened_at_import(suite):
+    (suite.path / "data").write_text("content")
+    suite.write("""
+        source, log = open("data"), open("log", "w")
+        log.write("0")
+        @pytest.mark.parametrize("i", "12")
+        @xla_isolated
+        def test_it(i):
+            assert source.read() == "content"
+            log.write(i)
+    """)
+    assert suite.run().code == 0
+    assert (suite.path / "log").read_text() == "012"
+
+
 def test_a_thread_started_at_import_is_named(suite):
     suite.write(POOL)
     assert (

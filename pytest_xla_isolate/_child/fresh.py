@@ -136,7 +136,7 @@ class _Start:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        runner = Runner(session, self._find)
+        runner = Runner(session, self._find, forked=False)
         self._point_output_at(session.config, self._terminal)
         for path in (self._traces.stdout, self._traces.stderr):
             os.truncate(path, 0)  # pytest's header is not the test's output

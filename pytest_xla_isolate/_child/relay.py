@@ -92,7 +92,7 @@ class Relay:
         except Exception:
             report.longrepr = wire.text(report.longrepr)
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        subtest = type(report).__name__.lower() == "subtestreport"
+        subtest = _compat.is_subtest(report)
         self.send(_events.Report(report.when, self._outcome(report), subtest, wire.plain(data)))
 
     def _outcome(self, report: pytest.TestReport) -> str:

@@ -5,6 +5,7 @@ live in that hook's wrappers.
 """
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -33,7 +34,7 @@ def prepare_template(session: pytest.Session) -> Work:
     """Do once, in the template, what each of its forks would otherwise repeat."""
     for framework in _frameworks.imported():
         framework.register_exit_handlers()
-    runner = Runner(session, lambda address: session.items[address[0]])
+    runner = Runner(session, lambda address: session.items[address[0]], forked=True)
 
     def work(connection: socket.socket, traces: Traces) -> int:
         traces.record_stacks()
@@ -48,11 +49,12 @@ def prepare_template(session: pytest.Session) -> Work:
 
 class Runner:
     def __init__(
-        self, session: pytest.Session, find: Callable[[_orders.Address], pytest.Item]
+        self, session: pytest.Session, find: Callable[[_orders.Address], pytest.Item], forked: bool
     ) -> None:
         self._session = session
         self._config = config = session.config
         self._find = find
+        self._forked = forked
         self._relay = Relay(config)
         self._interruptible = False
         self._stop_requested = False
@@ -94,19 +96,26 @@ class Runner:
         self._expects_exit = order.expects_exit
         try:
             item = self._find(order.test)
+            if order.execution_count is not None:
+                vars(item)["execution_count"] = order.execution_count
             self._relay.begin(item)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=None)
         except NotFound as error:
             send(_events.Trouble(wire.text(error)))
         except pytest.exit.Exception as error:
-            send(_events.EndsRun(wire.text(error.msg), as_failure=False))
+            send(
+                _events.EndsRun(
+                    "exit", wire.text(error.msg), error.returncode and int(error.returncode)
+                )
+            )
             send(_events.Trouble(wire.text(f"pytest.exit was called: {error.msg}")))
         except BaseException as error:
             summary = f"{type(error).__name__} escaped pytest's handling of the test"
             send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
         else:
-            if reason := session.shouldfail or session.shouldstop:
-                send(_events.EndsRun(wire.text(reason), as_failure=bool(session.shouldfail)))
+            for how in ("shouldfail", "shouldstop"):
+                if reason := getattr(session, how):
+                    send(_events.EndsRun(how, wire.text(reason)))
             send(_events.Finished())
             return
         send(_events.Phase("teardown"))
@@ -145,6 +154,9 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, object]:
+        if self._forked:
+            # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
+            gc.collect()
         return (yield from self._phase("teardown"))
 
     # Runs after unittest's, which has put a case's exception into ``call``.

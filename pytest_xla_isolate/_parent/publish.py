@@ -22,8 +22,14 @@ def replay(item: pytest.Item, log: _events.Log) -> None:
             case _events.Recorded("suite", name, value):
                 if (name, value) not in junit.global_properties:
                     junit.add_global_property(name, value)
-            case _events.EndsRun(reason, as_failure):
-                setattr(item.session, "shouldfail" if as_failure else "shouldstop", reason)
+            case _events.EndsRun("shouldfail" | "shouldstop" as how, reason):
+                setattr(item.session, how, reason)
+
+
+def exit_if_asked(log: _events.Log) -> None:
+    for _, event in log:
+        if isinstance(event, _events.EndsRun) and event.how == "exit":
+            pytest.exit(event.reason, event.returncode or None)  # never 0: the test has failed
 
 
 def warn_of_leftovers(item: pytest.Item, leftovers: list[tuple[int, str]]) -> None:

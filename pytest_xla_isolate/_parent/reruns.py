@@ -12,7 +12,7 @@ from typing import Literal
 
 import pytest
 
-from .. import _events
+from .. import _compat, _events
 from .._errors import ProcessCrashed, ProcessHung
 from .._report.reports import Attempt
 from .._report.verdict import Failed, Hung
@@ -36,7 +36,10 @@ def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -
             when: Literal["setup", "call", "teardown"] = report.when
             replay = functools.partial(_replay, result, report)
             hook(item=item, call=pytest.CallInfo.from_call(replay, when))
-        return reports
+        # As in pytest, subtests are logged at once, and do not pass through the loop.
+        for report in filter(_compat.is_subtest, reports):
+            item.ihook.pytest_runtest_logreport(report=report)
+        return [report for report in reports if not _compat.is_subtest(report)]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plugin, "runtestprotocol", attempt)

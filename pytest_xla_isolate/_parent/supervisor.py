@@ -54,8 +54,11 @@ class Supervisor:
             return None
         faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
 
+        log: _events.Log = []
+
         def run() -> tuple[reports.Attempt, list[pytest.TestReport]]:
             attempt = self._attempt(item)
+            log.extend(attempt.log)
             publish.replay(item, attempt.log)
             made = reports.build(attempt)
             publish.tear_down_here(item, nextitem, made[-1])
@@ -68,6 +71,7 @@ class Supervisor:
             for report in run()[1]:
                 hook.pytest_runtest_logreport(report=report)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        publish.exit_if_asked(log)
         return True
 
     def _notes(self) -> list[str]:
@@ -87,8 +91,9 @@ class Supervisor:
             with contextlib.closing(group):
                 watch = Watch(group, settings)
                 address = (self._indexes[item], str(item.path), _orders.names_in_file(item))
+                count = getattr(item, "execution_count", None)
                 for index in range(len(group.members)):
-                    group.tell(index, _orders.Run(address, settings.exitcode is not None))
+                    group.tell(index, _orders.Run(address, settings.exitcode is not None, count))
                     group.tell(index, _orders.Quit())
                 watch.follow()
                 log = watch.log

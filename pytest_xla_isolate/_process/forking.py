@@ -3,22 +3,36 @@
 import contextlib
 import ctypes
 import os
+import random
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from . import libc
+from . import files, libc
 
 _OMP_PAUSE_HARD = 2
 
 
-def prepare() -> None:
+@dataclass(frozen=True)
+class Inheritance:
+    """What each fork of the template restores, to be as the pytest process was."""
+
+    random_state: tuple[Any, ...]
+    files: files.Inherited
+
+    def claim(self) -> None:
+        random.setstate(self.random_state)  # a fork reseeds it
+        self.files.detach_readers()
+
+
+def prepare() -> Inheritance:
     _stop_openmp()
     # Or the child would write what is buffered a second time.
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+    files.flush([sys.stdout, sys.stderr])
     libc.flush()
+    return Inheritance(random.getstate(), files.Inherited())
 
 
 def _stop_openmp() -> None:

@@ -1,15 +1,18 @@
 """The guardian: waits for the pytest process to finish or die, then kills all below itself.
 
 No handler of the pytest process survives SIGKILL, and the template can be killed or stopped
-too. The guardian is the template's parent, adopts every orphan below it, and does nothing
+too. The guardian is the template's parent, adopts every orphan below it, and does little
 else. It is in a session of its own, so a kill of pytest's whole process group spares it.
 """
 
+import contextlib
 import os
 import shutil
 import signal
 import socket
 from collections.abc import Callable
+
+import psutil
 
 from . import libc, tree
 
@@ -17,25 +20,27 @@ DISMISSED = b"."
 _PARENT_CHECK = 0.5
 
 
-def guard(parent: int, lifeline: socket.socket, scratch: str, start: Callable[[], None]) -> None:
+def guard(parent: int, lifeline: socket.socket, scratch: str, start: Callable[[], int]) -> None:
     os.setsid()
     libc.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses are discarded
-    start()
+    template = psutil.Process(start())
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # `pkill pytest` matches us too
-    dismissed = _wait(parent, lifeline)
+    dismissed = _wait(parent, lifeline, template)
     tree.sweep()
     if not dismissed:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _wait(parent: int, lifeline: socket.socket) -> bool:
+def _wait(parent: int, lifeline: socket.socket, template: psutil.Process) -> bool:
     # Any fork of the pytest process keeps the lifeline open, so look at the parent as well.
     lifeline.settimeout(_PARENT_CHECK)
     while os.getppid() == parent:
         try:
             return lifeline.recv(1) == DISMISSED
         except TimeoutError:
-            continue
+            with contextlib.suppress(psutil.Error):
+                if template.status() == psutil.STATUS_STOPPED:  # it could report no exit
+                    tree.send([template], signal.SIGCONT)
     return False

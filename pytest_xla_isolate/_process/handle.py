@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import selectors
 import signal
 import socket
@@ -38,7 +37,7 @@ class Template:
         ``scratch`` is removed if this process dies.
         """
         self.can_fork = prepare is not None
-        parent, random_state, filters = os.getpid(), random.getstate(), warnings.filters[:]
+        parent, filters = os.getpid(), warnings.filters[:]
 
         def be_guardian() -> None:
             warnings.filters[:] = filters  # type: ignore[index]
@@ -46,21 +45,21 @@ class Template:
             self._lifeline.close()
             guardian.guard(parent, lifeline, scratch, start_template)
 
-        def start_template() -> None:
-            _fork(be_template)
-            theirs.close()
+        def start_template() -> int:
+            with theirs:
+                return _fork(be_template)
 
         def be_template() -> None:
             lifeline.close()
             shutdown.forget_inherited_handlers()
-            Server(theirs, prepare() if prepare else None, random_state).serve()
+            Server(theirs, prepare() if prepare else None, inheritance).serve()
 
         with contextlib.ExitStack() as on_error, warnings.catch_warnings():
             # Python and JAX warn of any fork beside a thread. Our caller has looked closer.
             warnings.simplefilter("ignore")
             ours, theirs = map(on_error.enter_context, socket.socketpair())
             self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
-            forking.prepare()
+            inheritance = forking.prepare()
             self._guardian = _fork(be_guardian)
             on_error.pop_all()
         theirs.close()

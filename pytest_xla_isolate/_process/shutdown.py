@@ -7,7 +7,6 @@ whatever was added since, in the interpreter's order.
 """
 
 import atexit
-import contextlib
 import logging
 import multiprocessing.util
 import sys
@@ -15,7 +14,7 @@ import threading
 import weakref
 from typing import Any
 
-from . import libc
+from . import files, libc
 
 
 def forget_inherited_handlers() -> None:
@@ -30,11 +29,9 @@ def forget_inherited_handlers() -> None:
     atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
 
 
-def leave(code: int) -> None:
+def leave(code: int, inherited: files.Inherited) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(OSError, ValueError):
-            if stream is not None:
-                stream.flush()
+    streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    files.flush([*streams, *inherited.files, *files.opened()])
     libc.exit_with_handlers(code)

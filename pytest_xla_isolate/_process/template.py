@@ -8,7 +8,6 @@ import contextlib
 import gc
 import multiprocessing
 import os
-import random
 import selectors
 import signal
 import socket
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from . import libc, shutdown, tree
+from .forking import Inheritance
 from .traces import Traces
 from .wire import Channel
 
@@ -85,10 +85,12 @@ class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
 
 
 class Server:
-    def __init__(self, connection: socket.socket, work: Work | None, random_state: object) -> None:
+    def __init__(
+        self, connection: socket.socket, work: Work | None, inheritance: Inheritance
+    ) -> None:
         self._channel = Channel(connection, Start)
         self._work = work
-        self._random_state = random_state
+        self._inheritance = inheritance
         self._members: dict[int, _Fork | subprocess.Popen[bytes]] = {}
         self._pids: list[int] = []
         self._selector = selectors.PollSelector()
@@ -154,9 +156,10 @@ class Server:
             for descriptor in (self._woken, self._wake, *others):
                 os.close(descriptor)
             sys.stdin = stdin
-            random.setstate(self._random_state)  # type: ignore[arg-type]  # a fork reseeds it
+            self._inheritance.claim()
             change_environment(changes)
-            shutdown.leave(self._work(socket.socket(fileno=connection), traces))
+            code = self._work(socket.socket(fileno=connection), traces)
+            shutdown.leave(code, self._inheritance.files)
 
         # Named as in a fresh start: libraries take any other name for one of their workers.
         process = _Fork(target=run, name="MainProcess")

@@ -35,10 +35,11 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 def command(process: psutil.Process) -> str:
+    """Empty once the process has begun to exit."""
     try:
-        return " ".join(process.cmdline()) or process.name()
+        return " ".join(process.cmdline())
     except psutil.Error:
-        return "(gone)"
+        return ""
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -49,8 +50,8 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def is_helper(process: psutil.Process) -> bool:
-    return any(helper in command(process) for helper in _HELPERS)
+def _leaves_by_itself(line: str) -> bool:
+    return not line or any(helper in line for helper in _HELPERS)
 
 
 def _reap() -> bool:
@@ -84,8 +85,8 @@ def sweep(sessions: Collection[int] = ()) -> list[tuple[int, str]]:
         if not _reap() and not strays:
             break
         for process in filter(is_alive, strays + descendants(os.getpid())):
-            if not is_helper(process):
-                killed.setdefault(process.pid, command(process))
+            if not _leaves_by_itself(line := command(process)):
+                killed.setdefault(process.pid, line)
             elif waited < _HELPER_GRACE:
                 continue
             send([process], signal.SIGKILL)

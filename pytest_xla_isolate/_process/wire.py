@@ -26,17 +26,20 @@ class Garbled(Exception):
     """The bytes received are not a message."""
 
 
-def plain(value: object, depth: int = 0) -> Any:
+def plain(value: object, outer: tuple[int, ...] = ()) -> Any:
     """Keep the builtins in ``value``, and make text of everything else."""
     if value is None or type(value) in (bool, int, float, bytes):
         return value
-    if depth < _MAX_DEPTH:
+    if (
+        isinstance(value, dict | list | tuple)
+        and len(outer) < _MAX_DEPTH
+        and id(value) not in outer
+    ):
+        outer += (id(value),)
         if isinstance(value, dict):
-            return {plain(k, depth + 1): plain(v, depth + 1) for k, v in value.items()}
-        if isinstance(value, list):
-            return [plain(part, depth + 1) for part in value]
-        if isinstance(value, tuple):
-            return tuple(plain(part, depth + 1) for part in value)
+            return {plain(key, outer): plain(part, outer) for key, part in value.items()}
+        parts = [plain(part, outer) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
     return text(value)
 
 

@@ -80,7 +80,11 @@ def _meaning(phase: str, code: int) -> str:
 
 
 def _wanted(expected: int, code: int) -> str:
-    return "its body never ran" if code == expected else f"expected {describe_exit(expected)}"
+    return (
+        "only the test's body may end it so"
+        if code == expected
+        else f"expected {describe_exit(expected)}"
+    )
 
 
 def excerpt(text: str) -> str:

@@ -4,7 +4,6 @@ A test that ended in an ordinary way keeps the reports that its process made. An
 one failed call report, between a setup and a teardown that pass: one test, one verdict.
 """
 
-import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,16 +57,8 @@ def build(attempt: Attempt) -> list[pytest.TestReport]:
 
 
 def _load(item: pytest.Item, sent: _events.Report) -> pytest.TestReport:
-    config = item.config
     # A new interpreter may know the test by another id, as it is given other paths.
-    data = sent.data | {"nodeid": item.nodeid, "sections": list(sent.data["sections"])}
-    if isinstance(data["longrepr"], dict):
-        data["longrepr"] = copy.deepcopy(data["longrepr"])  # pytest rebuilds it in place
-    report: pytest.TestReport = config.hook.pytest_report_from_serializable(
-        config=config, data=data
-    )
-    vars(report).pop("$report_type", None)
-    return report
+    return _compat.load_report(item.config, sent.data | {"nodeid": item.nodeid})
 
 
 def _blank(

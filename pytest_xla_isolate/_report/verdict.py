@@ -60,7 +60,6 @@ class Verdict:
 class _Process:
     phase: str = "start"
     outcomes: dict[str, str] = field(default_factory=dict)
-    called: bool = False
     leaving: bool = False
     finished: bool = False
     excused: bool = False  # its end is our doing, or is already explained
@@ -93,7 +92,6 @@ def _follow(
     match event:
         case _events.Phase(name):
             process.phase = name
-            process.called |= name == "call"
         case _events.Report(when, outcome, subtest):
             if not subtest:
                 process.outcomes[when] = outcome
@@ -133,7 +131,9 @@ def _judge_exit(process: _Process, code: int, expected: int | None) -> Cause | N
         if expected is not None and process.outcomes.get("call") == "passed":
             return Survived(expected)
         return None
-    if code == expected and process.called:
+    # The body must be what ended it: not a fixture, nor a handler after a normal return.
+    in_body = process.phase == "call" and "call" not in process.outcomes
+    if code == expected and (in_body or (process.leaving and process.finished)):
         return None
     return Died(process.phase, code, expected)
 
