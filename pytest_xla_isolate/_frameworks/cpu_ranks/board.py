@@ -1,0 +1,104 @@
+"""A rank's process: decides which calls form a collective, and which can never finish.
+
+Every rank feeds its own board the same events in the same order, so all reach the same
+conclusions without a coordinator. A rank has at most one call open, which makes a hang exactly
+one of two things: a wait for a rank that has left, or a cycle of waits.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .errors import CollectiveError, RankLeft
+
+
+class Call(NamedTuple):
+    rank: int
+    members: tuple[int, ...]  # sorted
+    what: str  # all that the members must agree on
+    where: str
+    payload: str  # a file's name
+    length: int
+
+
+class Departure(NamedTuple):
+    rank: int
+    how: str
+
+
+Outcome = list[Call] | CollectiveError
+Settled = dict[int, Outcome]
+
+
+class Board:
+    def __init__(self) -> None:
+        self._waiting: dict[int, Call] = {}
+        self._gone: dict[int, str] = {}
+        self._deadlock = ""
+
+    def apply(self, event: Call | Departure) -> Settled:
+        """The ranks whose wait this event ends, each with its group's calls or an error."""
+        if isinstance(event, Departure):
+            self._gone.setdefault(event.rank, event.how)
+            self._waiting.pop(event.rank, None)
+        elif self._deadlock:
+            # Nobody can tell any more which calls were meant for each other.
+            return {event.rank: CollectiveError(self._deadlock)}
+        else:
+            self._waiting[event.rank] = event
+        settled = self._deserted()
+        if isinstance(event, Call) and not settled:
+            settled = self._blocked(event) if self.awaited(event.rank) else self._met(event)
+        for rank in settled:
+            del self._waiting[rank]
+        return settled
+
+    def awaited(self, rank: int) -> list[int]:
+        """The ranks that have yet to join this rank's open call."""
+        if (call := self._waiting.get(rank)) is None:
+            return []
+        return [
+            member
+            for member in call.members
+            if member not in self._waiting or self._waiting[member].members != call.members
+        ]
+
+    def _met(self, last: Call) -> Settled:
+        calls = [self._waiting[member] for member in last.members]
+        if all(call.what == last.what for call in calls):
+            return dict.fromkeys(last.members, calls)
+        error = CollectiveError(f"The ranks disagree on a collective.\n{_listing(calls)}")
+        return dict.fromkeys(last.members, error)
+
+    def _deserted(self) -> Settled:
+        settled: Settled = {}
+        for rank, call in self._waiting.items() if self._gone else ():
+            if gone := [f"rank {m} {self._gone[m]}" for m in call.members if m in self._gone]:
+                settled[rank] = RankLeft(
+                    f"A collective cannot finish: {', '.join(gone)}.\n{_listing([call])}"
+                )
+        return settled
+
+    def _blocked(self, last: Call) -> Settled:
+        # Only the newest call can have closed a cycle.
+        reached: set[int] = set()
+        frontier = [last.rank]
+        while frontier:
+            found = set(self.awaited(frontier.pop())) - reached
+            reached |= found
+            frontier += found
+        if last.rank not in reached:
+            return {}
+        self._deadlock = (
+            "The ranks disagree on the order or the groups of their collectives, "
+            f"and wait for each other.\n{_listing(self._waiting.values(), members=True)}"
+        )
+        return dict.fromkeys(self._waiting, CollectiveError(self._deadlock))
+
+
+def _listing(calls: Iterable[Call], members: bool = False) -> str:
+    return "\n".join(
+        f"  rank {call.rank}: {call.what}"
+        + (f" among ranks {list(call.members)}" if members else "")
+        + f"\n    at {call.where}"
+        for call in sorted(calls)
+    )

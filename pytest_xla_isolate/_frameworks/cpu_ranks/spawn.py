@@ -1,0 +1,122 @@
+"""A test process, and the ranks that its own `xmp.spawn` starts: one process and device each."""
+
+import contextlib
+import os
+import pickle
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch.multiprocessing
+
+from .errors import RankLeft
+from .world import World
+
+# A rank's pipe stays open after its death if a child of its own holds it.
+_PULSE = 0.5
+
+
+class RankTraceback(Exception):
+    """The cause attached to a rank's exception, whose own traceback does not survive pickling."""
+
+
+def run(count: int, directory: str, work: Callable[[], Any], start_method: str) -> dict[int, Any]:
+    """Each rank's result. Raises the first failure, once the other ranks have been stopped."""
+    __tracebackhide__ = True
+    context = torch.multiprocessing.get_context(start_method)
+    ranks: dict[int, tuple[Any, Connection]] = {}
+    with tempfile.TemporaryDirectory(dir=directory, ignore_cleanup_errors=True) as world:
+        try:
+            for rank in range(count):
+                # Pickled even for a fork, as torch_xla does: a lambda must not pass here only.
+                job = bytes(ForkingPickler.dumps(work))
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(target=_rank, args=(world, rank, count, job, writer))
+                with writer, _one_device():
+                    process.start()
+                ranks[rank] = process, reader
+            results = _collect(ranks)
+            for rank, (process, _) in ranks.items():
+                process.join()
+                if process.exitcode:
+                    raise _died(rank, process)
+            return dict(sorted(results.items()))
+        finally:
+            for process, _ in ranks.values():
+                process.kill()
+            for process, reader in ranks.values():
+                process.join()
+                reader.close()
+
+
+def _collect(ranks: dict[int, tuple[Any, Connection]]) -> dict[int, Any]:
+    __tracebackhide__ = True
+    results: dict[int, Any] = {}
+    failures: list[BaseException] = []
+    running = dict(ranks)
+    while running:
+        # After a failure, one more look: a rank reports before it leaves, so a cause is in by now.
+        last_look = bool(failures)
+        wait([reader for _, reader in running.values()], 0 if last_look else _PULSE)
+        for rank, (process, reader) in list(running.items()):
+            if process.is_alive() and not reader.poll():
+                continue
+            del running[rank]
+            try:
+                if not reader.poll():
+                    raise EOFError
+                value, trace = pickle.loads(reader.recv_bytes())
+            except (EOFError, OSError):
+                process.join(_PULSE)
+                failures.append(_died(rank, process))
+                continue
+            if trace is None:
+                results[rank] = value
+            else:
+                value.__cause__ = RankTraceback(f"in rank {rank}:\n{trace}")
+                failures.append(value)
+        if last_look:
+            break
+    if failures:
+        raise min(failures, key=lambda failure: isinstance(failure, RankLeft))
+    return results
+
+
+def _died(rank: int, process: Any) -> BrokenProcessPool:
+    # The type that torch_xla raises.
+    return BrokenProcessPool(f"rank {rank} ended abruptly, with exit code {process.exitcode}")
+
+
+@contextlib.contextmanager
+def _one_device() -> Iterator[None]:
+    before = os.environ.get("CPU_NUM_DEVICES")
+    os.environ["CPU_NUM_DEVICES"] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["CPU_NUM_DEVICES"]
+        else:
+            os.environ["CPU_NUM_DEVICES"] = before
+
+
+def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) -> None:
+    # Again, because a fork server may be older than the call.
+    os.environ["CPU_NUM_DEVICES"] = "1"
+    world = World(directory, (rank,), size)
+    try:
+        world.attach()
+        report = pickle.dumps((pickle.loads(job)(), None))
+    except BaseException as error:
+        trace = traceback.format_exc()
+        try:
+            report = pickle.dumps((error, trace))
+            pickle.loads(report)
+        except Exception:
+            report = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+    parent.send_bytes(report)
+    world.end_test()

@@ -1,0 +1,26 @@
+"""A rank's process: the ranks that it hosts, from test to test."""
+
+from .seat import Seat
+
+
+class World:
+    """Made once per process. `directory` belongs to one world, and `ranks[i]` has device i."""
+
+    def __init__(self, directory: str, ranks: tuple[int, ...], size: int) -> None:
+        self._directory = directory
+        self._seats = {rank: Seat(directory, rank, size) for rank in ranks}
+
+    def attach(self) -> None:
+        """Redirect torch_xla's collectives. Waits for nobody, and does not start the runtime."""
+        from . import bindings
+
+        bindings.install(list(self._seats.values()), self._directory)
+
+    def end_test(self) -> None:
+        """Fail those who wait for this process in the current test, now or later."""
+        for seat in self._seats.values():
+            seat.end_test()
+
+    def leave(self, rank: int) -> None:
+        """As `end_test`, for one rank whose sibling may still be running."""
+        self._seats[rank].leave()
