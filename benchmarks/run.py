@@ -44,7 +44,25 @@ def test_small(xla_device, index):
     assert (torch.ones(2, device=xla_device) + 1).sum().item() == 4
 """
 
+ALL_REDUCE = """
+import pytest
+import torch
+import torch_xla.core.xla_model as xm
+from pytest_xla_isolate import xla_spawn
+
+@xla_spawn(8)
+@pytest.mark.parametrize("index", range({tests}))
+def test_sum(xla_rank, xla_device, index):
+    assert xm.all_reduce("sum", torch.tensor([float(xla_rank)], device=xla_device)).item() == 28
+"""
+
 WORKLOADS = {
+    "all-reduce": Workload(
+        ALL_REDUCE,
+        baseline=Contender("fresh", ("--xla-start=fresh",), tests=1),
+        contenders=(Contender("fork", ("--xla-start=fork",), tests=10),),
+        speedup=30,
+    ),
     "small-test": Workload(
         SMALL_TEST,
         baseline=Contender("fresh", ("--xla-start=fresh",), tests=1),

@@ -4,15 +4,16 @@ import contextlib
 import copy
 import io
 import os
-import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
+from _pytest import tmpdir
 from _pytest._code import code
 from _pytest.junitxml import xml_key
 from _pytest.skipping import evaluate_xfail_marks
+from _pytest.unittest import TestCaseFunction
 
 
 def mark_decorator(name: str) -> pytest.MarkDecorator:
@@ -36,6 +37,28 @@ def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> N
     for plugin in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
         if which(plugin):
             caller._remove_plugin(plugin)
+
+
+class _RenamedCase(TestCaseFunction):
+    def _getinstance(self) -> Any:  # pytest takes a case's name for that of its method
+        return cast(Any, self.parent).obj(self.originalname)
+
+
+def copy_function(item: pytest.Function, name: str) -> pytest.Function:
+    """The same test under another name. An item's fixtures have no public form."""
+    cls: Any = _RenamedCase if type(item) is TestCaseFunction else type(item)
+    twin = cls.from_parent(
+        item.parent,
+        name=name,
+        originalname=item.originalname,
+        callspec=getattr(item, "callspec", None),
+        fixtureinfo=item._fixtureinfo,
+    )
+    if hasattr(twin, "_id"):  # since pytest 9.2 it comes from the parameters, not from the name
+        twin._id = twin._id.parse(f"{twin.parent.nodeid}::{name}")
+    twin.own_markers[:] = item.own_markers
+    twin.keywords.update({mark.name: mark for mark in item.own_markers})
+    return cast(pytest.Function, twin)
 
 
 def has_fixtures_up(session: pytest.Session) -> bool:
@@ -69,7 +92,7 @@ def load_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestRepor
     if isinstance(context := data.get("_subtest.context"), dict):
         with contextlib.suppress(AttributeError):
             report.context.kwargs.update(context["kwargs"])
-    return typing.cast(pytest.TestReport, report)
+    return cast(pytest.TestReport, report)
 
 
 def is_subtest(report: pytest.TestReport) -> bool:
@@ -87,6 +110,18 @@ def set_basetemp(config: pytest.Config, path: str) -> None:
     """Have the factory create ``path`` on first use, as it does for ``--basetemp``."""
     if factory := getattr(config, "_tmp_path_factory", None):
         factory._given_basetemp, factory._basetemp = Path(path), None
+
+
+def set_tmp_path(config: pytest.Config, path: str) -> None:
+    """Have ``tmp_path`` be this directory, which other processes use too."""
+
+    def make(*_: object) -> Path:
+        os.makedirs(path, 0o700, exist_ok=True)
+        return Path(path)
+
+    vars(tmpdir)["_mk_tmp"] = make
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._retention_policy = "all"  # or the first rank to pass deletes it
 
 
 def junit(config: pytest.Config) -> Any:

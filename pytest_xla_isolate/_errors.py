@@ -1,5 +1,7 @@
 """Any process: the failures that a test can be expected to have."""
 
+NO_PDB = "ranks cannot share a pdb prompt. To debug this test, give it nprocs=1."
+
 
 class ProcessCrashed(Exception):
     """The test's process died or left early. For ``xfail(raises=ProcessCrashed)``."""

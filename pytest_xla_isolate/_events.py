@@ -11,6 +11,13 @@ from typing import Any, TypeAlias
 
 
 @dataclass(frozen=True)
+class Seated:
+    """The runtime gave this process other ranks than we had planned."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Phase:
     """Setup, call or teardown began."""
 
@@ -110,7 +117,8 @@ class Stopped:
 
 
 Sent: TypeAlias = (
-    Phase
+    Seated
+    | Phase
     | Raised
     | Report
     | Expects

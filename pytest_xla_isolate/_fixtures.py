@@ -9,18 +9,20 @@ from ._options import OPTIONS
 
 # Set in a test's process, and never in the pytest process.
 ISOLATED_HERE = pytest.StashKey[bool]()
+RANK = pytest.StashKey[int]()
+WORLD_SIZE = pytest.StashKey[int]()
 
 
 @pytest.fixture(scope="session")
-def xla_rank() -> int:
+def xla_rank(pytestconfig: pytest.Config) -> int:
     """This rank's number: 0 under xla_isolated."""
-    return 0
+    return pytestconfig.stash.get(RANK, 0)
 
 
 @pytest.fixture(scope="session")
-def xla_world_size() -> int:
+def xla_world_size(pytestconfig: pytest.Config) -> int:
     """The number of ranks: 1 under xla_isolated."""
-    return 1
+    return pytestconfig.stash.get(WORLD_SIZE, 1)
 
 
 @pytest.fixture(scope="session")

@@ -38,8 +38,23 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class Seat:
+    """The second order: this process's place among the test's."""
+
+    backend: str  # TPU or CPU
+    spawned: bool
+    ranks: tuple[int, ...]
+    size: int
+    process: int  # among this host's
+    processes: int
+    devices: int | None  # what an isolated test asked for
+    directory: str  # shared by all
+
+
+@dataclass(frozen=True)
 class Run:
     test: Address
+    tmp_path: str | None  # where ranks share one
     expects_exit: bool
     execution_count: int | None  # pytest-rerunfailures' attribute of the item
 
@@ -49,4 +64,4 @@ class Quit:
     pass
 
 
-Order: TypeAlias = Prepare | Run | Quit
+Order: TypeAlias = Prepare | Seat | Run | Quit

@@ -11,6 +11,7 @@ from ._hazards import Hazards
 from ._options import OPTIONS
 from ._report.summary import Summary
 from ._settings import Settings, SettingsError, is_marked, settings_for
+from ._sizes import one_per_size
 
 _HAZARDS = pytest.StashKey[Hazards]()
 _REFUSAL = pytest.StashKey[str]()
@@ -21,24 +22,35 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "xla_isolated(timeout=, env=, fresh=, exitcode=): run the test in a process of its own.",
-    )
+    for line in (
+        "xla_isolated(**keywords): run the test in a process of its own.",
+        "xla_spawn(nprocs, **keywords): run the test on each of nprocs ranks, one per device.",
+    ):
+        config.addinivalue_line("markers", line)
     config.stash[OPTIONS] = _options.read(config)
     config.stash[_HAZARDS] = Hazards()
     config.pluginmanager.register(Summary(), "xla-isolate-summary")
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, object, object]:
-    if not isinstance(collector, pytest.File):
-        return (yield)
-    hazards = collector.config.stash[_HAZARDS]
-    hazards.check("a conftest.py or a plugin")
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    hazards = collector.config.stash[_HAZARDS] if isinstance(collector, pytest.File) else None
+    if hazards:
+        hazards.check("a conftest.py or a plugin")
     report = yield
-    hazards.check(collector.nodeid)
+    if hazards:
+        hazards.check(collector.nodeid)
+    report.result[:] = one_per_size(report.result)  # here, so that their ids can be selected
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, object, object]:
+    result = yield
+    items[:] = one_per_size(items)  # for the markers that hooks have added
+    return result
 
 
 # The innermost wrapper: the template must inherit what the others set up, such as live logs.

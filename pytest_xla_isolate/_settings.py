@@ -10,6 +10,7 @@ from ._markers import ISOLATED, SPAWN
 from ._options import Options
 
 DEFAULT_TIMEOUT = 600.0
+MAX_RANKS = 64
 
 
 class SettingsError(Exception):
@@ -17,6 +18,9 @@ class SettingsError(Exception):
 
 
 class Settings(NamedTuple):
+    spawn: bool = False
+    nprocs: int | None = None  # None: every device of the host
+    devices: int | None = None
     timeout: float = DEFAULT_TIMEOUT  # 0: none
     call_timeout: float = 0  # pytest-timeout's func_only: a limit on the body alone
     env: tuple[tuple[str, str | None], ...] = ()
@@ -24,12 +28,18 @@ class Settings(NamedTuple):
     exitcode: int | None = None
 
 
-_KEYWORDS: dict[str, Callable[[object], Any]] = {
+_SHARED: dict[str, Callable[[object], Any]] = {
     "timeout": _values.seconds,
     "env": _values.variables,
     "fresh": _values.flag,
-    "exitcode": _values.exit_code,
 }
+_KEYWORDS = {
+    ISOLATED: {**_SHARED, "devices": _values.count(MAX_RANKS), "exitcode": _values.exit_code},
+    SPAWN: {"nprocs": _values.counts(MAX_RANKS), **_SHARED},
+}
+
+# On each of the tests that a list of sizes was turned into.
+CHOSEN_NPROCS = pytest.StashKey[int]()
 
 
 def is_marked(item: pytest.Item, options: Options) -> bool:
@@ -42,11 +52,9 @@ def is_marked(item: pytest.Item, options: Options) -> bool:
 def settings_for(item: pytest.Item, options: Options) -> Settings:
     """Raises SettingsError, naming the test and the keyword."""
     try:
-        if item.get_closest_marker(SPAWN):
-            raise SettingsError("this version cannot run xla_spawn tests")
-        keywords: dict[str, Any] = {}
-        for mark in item.iter_markers(ISOLATED):
-            keywords = _keywords(mark) | keywords
+        keywords = _merged(item)
+        if isinstance(keywords.get("nprocs"), tuple):
+            raise SettingsError("a list for nprocs works only on a Python test, as it is collected")
         if "timeout" not in keywords:
             keywords |= _timeouts(item, options)
     except SettingsError as error:
@@ -54,22 +62,49 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
     return Settings(**keywords)
 
 
+def listed_nprocs(item: pytest.Item) -> tuple[int, ...]:
+    try:
+        nprocs = _merged(item).get("nprocs")
+    except SettingsError:
+        return ()  # the test will fail with it
+    return nprocs if isinstance(nprocs, tuple) else ()
+
+
+def _merged(item: pytest.Item) -> dict[str, Any]:
+    """The closest marker decides the kind, and each keyword comes from the closest that has it."""
+    # pytest lists a pytest.param's marks after the function's, but they are the more specific.
+    of_param = item.callspec.marks if hasattr(item, "callspec") else []
+    marks = [mark for mark in (*of_param, *item.iter_markers()) if mark.name in _KEYWORDS]
+    kind = marks[0].name if marks else ISOLATED
+    keywords: dict[str, Any] = {}
+    for mark in marks:
+        keywords = _keywords(mark) | keywords
+    if CHOSEN_NPROCS in item.stash:
+        keywords["nprocs"] = item.stash[CHOSEN_NPROCS]
+    own = {name: value for name, value in keywords.items() if name in _KEYWORDS[kind]}
+    return own | {"spawn": kind == SPAWN}
+
+
 def _keywords(mark: pytest.Mark) -> dict[str, Any]:
-    if mark.args:
-        raise SettingsError(f"{mark.name} takes keywords only, but got {mark.args[0]!r}")
+    parsers, given = _KEYWORDS[mark.name], dict(mark.kwargs)
+    if mark.name == SPAWN and len(mark.args) == 1 and "nprocs" not in given:
+        given["nprocs"] = mark.args[0]
+    elif mark.args:
+        takes = "nprocs once, and then keywords" if mark.name == SPAWN else "keywords only"
+        raise SettingsError(f"{mark.name} takes {takes}, but got {mark.args[-1]!r}")
     keywords = {}
-    for name, value in mark.kwargs.items():
-        if name not in _KEYWORDS:
-            known = ", ".join(_KEYWORDS)
+    for name, value in given.items():
+        if name not in parsers:
+            known = ", ".join(parsers)
             raise SettingsError(f"{mark.name} has no keyword {name!r}; it takes {known}")
         if value is not None:  # None is how a computed keyword says "the default"
-            keywords[name] = _parse(mark.name, name, value)
+            keywords[name] = _parse(mark.name, name, value, parsers[name])
     return keywords
 
 
-def _parse(marker: str, keyword: str, value: object) -> Any:
+def _parse(marker: str, keyword: str, value: object, parser: Callable[[object], Any]) -> Any:
     try:
-        return _KEYWORDS[keyword](value)
+        return parser(value)
     except ValueError as error:
         raise SettingsError(f"{marker}({keyword}={value!r}): {error}") from None
 
@@ -91,7 +126,7 @@ def _timeouts(item: pytest.Item, options: Options) -> dict[str, float]:
     if limit is not None:
         # pytest-timeout takes a negative limit as none.
         limit = 0 if isinstance(limit, int | float) and limit < 0 else limit
-        limit = _parse("timeout", "timeout", limit)
+        limit = _parse("timeout", "timeout", limit, _values.seconds)
         if func_only:
             timeouts["call_timeout"] = limit
             # The fixtures keep the usual allowance, on top of the body's.

@@ -68,6 +68,28 @@ def marker_names(value: object) -> tuple[str, ...]:
     return names
 
 
+def count(most: int) -> Callable[[object], int]:
+    """For a marker, where a string is more likely a mistake than a number."""
+
+    def parse(value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+            raise ValueError(f"expected a whole number from 1 to {most}")
+        return int(value)
+
+    return parse
+
+
+def counts(most: int) -> Callable[[object], int | tuple[int, ...]]:
+    def parse(value: object) -> int | tuple[int, ...]:
+        if not isinstance(value, list | tuple | range):
+            return count(most)(value)
+        if not value:
+            raise ValueError("an empty list would leave no test")
+        return tuple(dict.fromkeys(map(count(most), value)))
+
+    return parse
+
+
 def exit_code(value: object) -> int:
     if isinstance(value, signal.Signals):
         raise ValueError(f"a signal is negative: use -signal.{value.name}")

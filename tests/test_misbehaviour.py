@@ -39,7 +39,7 @@ CASES = {
     "in_setup": Case("pass", "failed", "SIGSEGV during setup", fixtures="bad_setup"),
     "in_teardown": Case("pass", "failed", "SIGSEGV during teardown", fixtures="bad_teardown"),
     "asserts_then_dies": Case(
-        "assert 4 == 5", "failed", "SIGSEGV.*4 == 5", fixtures="bad_teardown"
+        "assert 4 == 5", "failed", "(?=.*SIGSEGV).*4 == 5", fixtures="bad_teardown"
     ),
     "skips_then_dies": Case("pytest.skip()", "failed", "SIGSEGV", fixtures="bad_teardown"),
     "handler_exits": Case("atexit.register(os._exit, 1)", "failed", "exit code 1 at exit"),
@@ -91,6 +91,7 @@ SUPPORT = """
 MODES = {
     "fork": ("xla_isolated(", []),
     "fresh": ("xla_isolated(", ["--xla-start=fresh"]),
+    "ranks": ("xla_spawn(2, ", []),
     "xdist": ("xla_isolated(", ["-p", "xdist", "-n2"]),
 }
 

@@ -114,9 +114,6 @@ class Relay:
             )
         )
 
-    def pytest_enter_pdb(self) -> None:
-        self.send(_events.Debugging())
-
 
 class _Properties(list[tuple[str, object]]):
     def __init__(self, relay: Relay, initial: Iterable[tuple[str, object]]) -> None:

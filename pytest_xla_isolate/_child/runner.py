@@ -16,11 +16,13 @@ from collections.abc import Callable, Generator
 import pytest
 
 from .. import _compat, _events, _frameworks, _orders
-from .._fixtures import ISOLATED_HERE
+from .._errors import NO_PDB
+from .._fixtures import ISOLATED_HERE, RANK, WORLD_SIZE
 from .._process import wire
 from .._process.template import Work
 from .._process.traces import STOP_SIGNAL, Traces
 from .relay import Relay, Stop
+from .seat import Occupant
 
 # These would fork or retry in this process. Each attempt gets a new one instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
@@ -30,10 +32,10 @@ class NotFound(Exception):
     """This process did not collect exactly the test that it is to run."""
 
 
-def prepare_template(session: pytest.Session) -> Work:
+def prepare_template(session: pytest.Session, for_ranks: bool) -> Work:
     """Do once, in the template, what each of its forks would otherwise repeat."""
     for framework in _frameworks.imported():
-        framework.register_exit_handlers()
+        framework.prepare_template(for_ranks)
     runner = Runner(session, lambda address: session.items[address[0]], forked=True)
 
     def work(connection: socket.socket, traces: Traces) -> int:
@@ -78,6 +80,8 @@ class Runner:
                 match order:
                     case _orders.Prepare():
                         self._prepare(order)
+                    case _orders.Seat() if not self._take_seat(order):
+                        break
                     case _orders.Run():
                         self._run(order)
                     case _orders.Quit():
@@ -91,6 +95,21 @@ class Runner:
         if order.junit_family:
             self._stack.enter_context(self._relay.as_junit(order.junit_family))
 
+    def _take_seat(self, seat: _orders.Seat) -> bool:
+        try:
+            self._occupant = Occupant(seat)
+        except Exception as error:
+            summary = f"the runtime could not be started: {error}".partition("\n")[0]
+            self._relay.send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+            return False
+        if self._occupant.ranks != seat.ranks:
+            self._relay.send(_events.Seated(self._occupant.ranks))
+        self._config.stash[RANK] = self._occupant.ranks[0]
+        self._config.stash[WORLD_SIZE] = seat.size
+        if seat.size > 1 and (pdb := self._config.pluginmanager.get_plugin("pdbinvoke")):
+            self._config.pluginmanager.unregister(pdb)
+        return True
+
     def _run(self, order: _orders.Run) -> None:
         send, session = self._relay.send, self._session
         self._expects_exit = order.expects_exit
@@ -98,6 +117,8 @@ class Runner:
             item = self._find(order.test)
             if order.execution_count is not None:
                 vars(item)["execution_count"] = order.execution_count
+            if order.tmp_path:
+                _compat.set_tmp_path(self._config, order.tmp_path)
             self._relay.begin(item)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=None)
         except NotFound as error:
@@ -117,6 +138,7 @@ class Runner:
                 if reason := getattr(session, how):
                     send(_events.EndsRun(how, wire.text(reason)))
             send(_events.Finished())
+            self._occupant.end_test()
             return
         send(_events.Phase("teardown"))
         with contextlib.suppress(BaseException):  # the test has failed already
@@ -166,6 +188,11 @@ class Runner:
             self._exit_code = _code_of(error)
             self._relay.send(_events.Leaving())
             call.excinfo = None
+
+    def pytest_enter_pdb(self) -> None:
+        if self._occupant.size > 1:
+            pytest.fail(f"breakpoint() was called, but {NO_PDB}", pytrace=False)
+        self._relay.send(_events.Debugging())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_timeout_set_timer(self) -> bool:

@@ -16,8 +16,8 @@ class Framework(Protocol):
 
     def runtime_started(self) -> bool: ...
 
-    def register_exit_handlers(self) -> None:
-        """Register again what the import did, in a template that has dropped all handlers."""
+    def prepare_template(self, for_ranks: bool) -> None:
+        """Ready a template for forking. It has dropped the exit handlers that the import set."""
 
 
 _FRAMEWORKS: tuple[Framework, ...] = (torch_xla,)

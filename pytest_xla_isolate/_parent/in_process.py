@@ -23,5 +23,8 @@ class InProcess:
             return (yield)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if self._marked.get(item, Settings()).exitcode is not None:
+        settings = self._marked.get(item, Settings())
+        if settings.exitcode is not None:
             pytest.skip("exitcode= needs a process of its own, and --xla-isolate=off gives none")
+        if settings.spawn and settings.nprocs != 1:
+            pytest.skip("xla_spawn needs a process per rank, and --xla-isolate=off gives none")

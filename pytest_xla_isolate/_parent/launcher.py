@@ -20,13 +20,14 @@ from .._process.group import Group
 from .._process.handle import Template
 from .._process.template import Work
 from .._settings import Settings
+from .placement import Place, backend
 
 # This package may have been found through a path that only the pytest process has.
 _FRESH = "import sys; sys.path += {!r}; from pytest_xla_isolate._child.fresh import main; main()"
 
 
 class Launcher:
-    def __init__(self, session: pytest.Session, hazards: list[str]) -> None:
+    def __init__(self, session: pytest.Session, hazards: list[str], for_ranks: bool) -> None:
         """Call this before any test has run: it forks the template."""
         self._config = config = session.config
         self._start = config.stash[OPTIONS].start
@@ -40,7 +41,9 @@ class Launcher:
         self.why_not_fork = hazards[0] if hazards and self._start == "auto" else None
         forks = self._start != "fresh" and not self.why_not_fork and sys.platform == "linux"
         try:
-            self._new_template(functools.partial(prepare_template, session) if forks else None)
+            self._new_template(
+                functools.partial(prepare_template, session, for_ranks) if forks else None
+            )
         except OSError as error:  # each test tries again, and fails with the cause
             self.why_not_fork = f"the template process could not be started: {error}"
 
@@ -60,23 +63,37 @@ class Launcher:
         # By now this process has run tests, so a copy of it may only start new interpreters.
         return self._new_template(None)
 
-    def launch(self, item: pytest.Item, settings: Settings) -> Group:
+    def launch(self, item: pytest.Item, settings: Settings, places: list[Place]) -> Group:
         """Raises OSError."""
         template = self._live_template()
         os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have emptied $TMPDIR
-        changes = dict(settings.env)
         if template.can_fork and not settings.fresh and not settings.env:
-            command, descriptors = None, []
+            command, descriptors, base = None, [], {}
         else:
             command, descriptors = self._command(item), _compat.terminal_descriptors(self._config)
-            changes = self._fresh_environment() | changes
-        group = Group(template, self._scratch, [changes], command, descriptors, _events.Sent)
+            base = self._fresh_environment()
+        changes = [base | place.variables | dict(settings.env) for place in places]
+        group = Group(template, self._scratch, changes, command, descriptors, _events.Sent)
         junit = _compat.junit(self._config)
-        for index in range(len(group.members)):
+        for index, place in enumerate(places):
             # One each, or a session fixture's mktemp(numbered=False) would work only once.
-            basetemp = f"{self._basetemp}/xla-{next(self._serials)}" if self._basetemp else None
-            group.tell(index, _orders.Prepare(basetemp, junit and junit.family))
+            group.tell(index, _orders.Prepare(self.new_temporary(), junit and junit.family))
+            seat = _orders.Seat(
+                backend(),
+                settings.spawn,
+                place.ranks,
+                len(places),
+                index,
+                len(places),
+                settings.devices,
+                group.directory,
+            )
+            group.tell(index, seat)
         return group
+
+    def new_temporary(self) -> str | None:
+        """An unused name in pytest's base temporary directory."""
+        return f"{self._basetemp}/xla-{next(self._serials)}" if self._basetemp else None
 
     def _fresh_environment(self) -> dict[str, str | None]:
         # One hash seed for all, so that they agree on the order of parameters taken from a set.

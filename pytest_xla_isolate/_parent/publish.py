@@ -12,9 +12,13 @@ from .stand_ins import stand_in
 
 def replay(item: pytest.Item, log: _events.Log) -> None:
     junit = _compat.junit(item.config)
-    for _, event in log:
+    warned: dict[_events.Warned, int] = {}
+    for index, event in log:
         match event:
-            case _events.Warned(classes, message, filename, lineno):
+            # What every rank warns of is said once.
+            case _events.Warned(classes, message, filename, lineno) if (
+                warned.setdefault(event, index) == index
+            ):
                 warn(item, stand_in(classes, message), filename, lineno)
             case _events.Recorded("attribute", name, value):
                 _compat.junit_case(item.config, item).add_attribute(name, value)

@@ -13,10 +13,11 @@ import pytest
 
 from .. import _events, _orders
 from .._report import evidence, reports
+from .._report.ranks import Names
 from .._report.summary import FACTS
 from .._report.verdict import judge
 from .._settings import Settings
-from . import publish
+from . import placement, publish
 from .launcher import Launcher
 from .reruns import run_with_reruns
 from .watch import Watch
@@ -26,7 +27,8 @@ from .watch import Watch
 def supervise(
     session: pytest.Session, isolated: dict[pytest.Item, Settings], hazards: list[str]
 ) -> Iterator[None]:
-    with contextlib.closing(Launcher(session, hazards)) as launcher:
+    for_ranks = any(settings.spawn or settings.devices for settings in isolated.values())
+    with contextlib.closing(Launcher(session, hazards, for_ranks)) as launcher:
         # After the fork, so that the template does not have it; and last, so that it runs first.
         supervisor = Supervisor(session, isolated, launcher)
         session.config.pluginmanager.register(supervisor, "xla-isolate-supervisor")
@@ -82,8 +84,10 @@ class Supervisor:
     def _attempt(self, item: pytest.Item) -> reports.Attempt:
         settings, began = self._isolated[item], time.time()
         log: _events.Log
+        places = []
         try:
-            group = self._launcher.launch(item, settings)
+            places = placement.places(settings)
+            group = self._launcher.launch(item, settings, places)
         except OSError as error:
             log = [(0, _events.Trouble(f"the test's process could not be started: {error}"))]
             found = [evidence.Evidence()]
@@ -92,8 +96,10 @@ class Supervisor:
                 watch = Watch(group, settings)
                 address = (self._indexes[item], str(item.path), _orders.names_in_file(item))
                 count = getattr(item, "execution_count", None)
+                tmp_path = self._launcher.new_temporary() if settings.spawn else None
+                run = _orders.Run(address, tmp_path, settings.exitcode is not None, count)
                 for index in range(len(group.members)):
-                    group.tell(index, _orders.Run(address, settings.exitcode is not None, count))
+                    group.tell(index, run)
                     group.tell(index, _orders.Quit())
                 watch.follow()
                 log = watch.log
@@ -101,4 +107,9 @@ class Supervisor:
             publish.warn_of_leftovers(item, group.leftovers)
         setup_only = item.config.getoption("setuponly", False)
         verdict = judge(log, len(found), settings.exitcode, setup_only)
-        return reports.Attempt(item, log, verdict, found, began)
+        ranks = [place.ranks for place in places]
+        for index, event in log:
+            if isinstance(event, _events.Seated):
+                ranks[index] = event.ranks
+        names = Names(ranks if settings.spawn and ranks else None)
+        return reports.Attempt(item, log, verdict, found, names, began)

@@ -16,6 +16,7 @@ from .._process.template import Reaped
 from .._process.traces import STOP_SIGNAL
 from .._settings import Settings
 
+_TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
 _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
@@ -28,6 +29,7 @@ class Watch:
         self._group = group
         self._settings = settings
         self._phases = ["start"] * len(group.members)
+        self._finished: set[int] = set()
         self._troubled = False
         # When each limit passes, by the setting that it comes from.
         self._limits: dict[str, float] = {}
@@ -44,6 +46,8 @@ class Watch:
         except KeyboardInterrupt:
             self._stop()  # for teardown's sake; a second Ctrl-C cuts this short
             raise
+        if self._troubled and len(self._phases) > 1:
+            self._wait(_TO_FAIL_ALIKE, lambda: not self._running())
         self._stop()
 
     def _follow(self) -> None:
@@ -83,7 +87,14 @@ class Watch:
                     self._limits.pop("call_timeout", None)
             case _events.Debugging():
                 self._limits.clear()
+            case _events.Finished():
+                self._finished.add(index)
             case _events.Trouble():
+                self._troubled = True
+            # The other ranks would wait for this one until the deadline.
+            case _events.Exited(code) if code or index not in self._finished:
+                self._troubled = True
+            case _events.Report(_, "failed" | "xfailed", subtest=False) if len(self._phases) > 1:
                 self._troubled = True
 
     def _running(self) -> list[int]:

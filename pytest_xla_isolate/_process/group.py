@@ -56,9 +56,10 @@ class Group:
         self._template = template
         self._selector = selectors.PollSelector()
         self._selector.register(template.channel.socket, selectors.EVENT_READ)
+        self.directory = tempfile.mkdtemp(dir=scratch)
         try:
             with contextlib.ExitStack() as stack:
-                theirs = [stack.enter_context(self._add(scratch, expected)) for _ in changes]
+                theirs = [stack.enter_context(self._add(expected)) for _ in changes]
                 directories = [member.traces.directory for member in self.members]
                 request = Start(list(zip(directories, changes, strict=True)), command)
                 template.channel.send(request, [*(end.fileno() for end in theirs), *descriptors])
@@ -66,8 +67,9 @@ class Group:
             self.close()
             raise
 
-    def _add(self, scratch: str, expected: object) -> socket.socket:
-        traces = Traces(tempfile.mkdtemp(dir=scratch))
+    def _add(self, expected: object) -> socket.socket:
+        traces = Traces(f"{self.directory}/process-{len(self.members)}")
+        os.mkdir(traces.directory)
         ours, theirs = socket.socketpair()
         self._selector.register(ours, selectors.EVENT_READ, len(self.members))
         self.members.append(Member(traces, Channel(ours, expected)))
@@ -172,7 +174,7 @@ class Group:
             self._template.close()
         for member in self.members:
             member.channel.close()
-            shutil.rmtree(member.traces.directory, ignore_errors=True)
+        shutil.rmtree(self.directory, ignore_errors=True)
 
 
 def _size(file: os.PathLike[str]) -> int:

@@ -4,11 +4,13 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .. import _events
 from . import stacks
 from .evidence import Evidence
-from .verdict import Broken, Cause, Died, Failed, Hung, Survived, Verdict
+from .ranks import Names
+from .verdict import Broken, Cause, Died, Failed, Hung, Skipped, Survived, Verdict
 
 _FIRST_LINES, _LAST_LINES, _LINE_WIDTH = 5, 35, 400
 
@@ -18,28 +20,89 @@ class Context:
     root: Path
     full_trace: bool
     evidence: Sequence[Evidence]  # by process
+    names: Names
     output: Sequence[tuple[str, str]]  # titles and texts
     text_of: Callable[[_events.Report], str]
+    notes: Sequence[str] = ()
 
 
 def render(verdict: Verdict, context: Context) -> str:
-    # The process's fate leads, also when an assertion failed before it.
-    causes = sorted(verdict.causes, key=lambda entry: isinstance(entry[1], Failed))
-    blocks = [block for index, cause in causes for block in _explain(index, cause, context)]
+    blocks = [block for alike in _fold(verdict, context) for block in _explain(alike, context)]
+    blocks += context.notes
     blocks += [f"{title}:\n{_indent(excerpt(text))}" for title, text in context.output]
     return "\n\n".join(filter(None, blocks))
 
 
-def _explain(index: int, cause: Cause, context: Context) -> list[str]:
+def _fold(verdict: Verdict, context: Context) -> list[dict[int, Cause]]:
+    """Group the processes that failed alike, in the order in which they are to be read."""
+    groups: dict[object, dict[int, Cause]] = {}
+    for index, cause in verdict.causes:
+        key: object
+        match cause:
+            case Died() | Hung():
+                key = cause, _stacks(index, context)
+            case Failed(report) | Skipped(report):
+                key = (
+                    report.when,
+                    report.outcome,
+                    report.data.get("_subtest.context", ""),
+                    _place(report),
+                )
+            case _:
+                key = cause
+        groups.setdefault(repr(key), {}).setdefault(index, cause)
+
+    def rank(alike: dict[int, Cause]) -> tuple[int, int]:
+        cause = next(iter(alike.values()))
+        # A lone process's fate leads, also when an assertion failed before it.
+        later = isinstance(cause, Failed) and (cause.knock_on or len(context.evidence) == 1)
+        # Ranks that hang together are waiting for the odd one out.
+        return later, len(alike) if isinstance(cause, Hung) else 0
+
+    return sorted(groups.values(), key=rank)
+
+
+def _stacks(index: int, context: Context) -> str:
+    threads = stacks.parse(context.evidence[index].stacks)
+    return "\n".join(stacks.show(threads, context.root, context.full_trace))
+
+
+def _crash(report: _events.Report) -> dict[str, Any]:
+    longrepr = report.data["longrepr"]
+    if isinstance(longrepr, tuple):
+        return dict(zip(("path", "lineno", "message"), longrepr, strict=False))
+    crash = longrepr.get("reprcrash") if isinstance(longrepr, dict) else None
+    return crash or {"path": str(longrepr), "lineno": 0, "message": str(longrepr)}
+
+
+def _place(report: _events.Report) -> tuple[object, ...]:
+    crash = _crash(report)
+    return crash["path"], crash["lineno"]
+
+
+def _message(report: _events.Report) -> str:
+    return str(_crash(report)["message"]).strip().partition("\n")[0][:_LINE_WIDTH]
+
+
+def _explain(alike: dict[int, Cause], context: Context) -> list[str]:
+    (first, cause), *others = alike.items()
+    # The first to fail is named alone; in a hang none is first.
+    together = isinstance(cause, Hung | Skipped)
+    name = context.names(alike if together else [first])
+    lines = [f"{name}: {headline(cause)}" if name else headline(cause)]
+    by_message: dict[str, list[int]] = {}
+    for index, other in [] if together else others:
+        by_message.setdefault(headline(other), []).append(index)
+    for message, indexes in by_message.items():
+        lines.append(
+            f"{context.names(indexes)}: {'the same' if message == headline(cause) else message}"
+        )
     match cause:
         case Died() | Hung():
-            threads = stacks.parse(context.evidence[index].stacks)
-            shown = stacks.show(threads, context.root, context.full_trace)
-            return [headline(cause), "\n".join(shown)]
-        case Failed(report):
-            return [headline(cause), context.text_of(report)]
-        case Survived() | Broken():
-            return [headline(cause)]
+            return ["\n".join(lines), _stacks(first, context)]
+        case Failed(report, knock_on=False):
+            return ["\n".join(lines), context.text_of(report)]
+    return ["\n".join(lines)]
 
 
 def headline(cause: Cause) -> str:
@@ -51,8 +114,12 @@ def headline(cause: Cause) -> str:
             return f"timed out after {seconds:g} s {_when(phase)}"
         case Survived(expected):
             return f"the test returned normally, but must end with {describe_exit(expected)}"
-        case Failed(report):
-            return f"failed {_when(report.when)}:"
+        case Failed(report, knock_on):
+            how = "lost another rank" if knock_on else "failed"
+            return f"{how} {_when(report.when)}: {_message(report)}"
+        case Skipped(report):
+            reason = _message(report).removeprefix("Skipped: ")
+            return f"skipped, while other ranks did not: {reason}"
         case Broken(phase, reason):
             first, newline, rest = reason.partition("\n")
             return f"{first} ({_when(phase)}){newline}{rest}"

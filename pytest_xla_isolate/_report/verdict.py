@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from .. import _events
+from .known_errors import is_knock_on
 
 # A process that dies of one of these has crashed, even if we were already stopping it.
 _FAULTS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}
@@ -39,6 +40,7 @@ class Failed:
     """An ordinary failure, which pytest has put into a report."""
 
     report: _events.Report
+    knock_on: bool = False  # the error of a rank that had lost its peer
 
 
 @dataclass(frozen=True)
@@ -47,37 +49,67 @@ class Broken:
     reason: str
 
 
-Cause: TypeAlias = Died | Hung | Survived | Failed | Broken
+@dataclass(frozen=True)
+class Skipped:
+    """This rank skipped, and another did not."""
+
+    report: _events.Report
+
+
+Cause: TypeAlias = Died | Hung | Survived | Failed | Broken | Skipped
 
 
 @dataclass(frozen=True)
 class Verdict:
     causes: tuple[tuple[int, Cause], ...]  # with their processes, the first cause first
-    xfail: str | None = None  # the reason of an xfail mark that expects them all
+    xfail: str | None = None  # the reason of an xfail mark that expects what happened
 
 
 @dataclass
 class _Process:
+    has_peers: bool
     phase: str = "start"
-    outcomes: dict[str, str] = field(default_factory=dict)
+    reports: dict[str, _events.Report] = field(default_factory=dict)
+    raised: tuple[int, _events.Raised] | None = None  # the latest, and its place in the log
     leaving: bool = False
     finished: bool = False
     excused: bool = False  # its end is our doing, or is already explained
     exited: bool = False
     expects: _events.Expects | None = None
 
-    def is_complete(self) -> bool:
-        called = "call" in self.outcomes or self.outcomes.get("setup") != "passed"
-        return self.finished and called and {"setup", "teardown"} <= self.outcomes.keys()
+    def outcome(self, when: str) -> str | None:
+        return self.reports[when].outcome if when in self.reports else None
+
+    def report_of(self, outcome: str) -> _events.Report | None:
+        return next((each for each in self.reports.values() if each.outcome == outcome), None)
+
+    def is_complete(self, setup_only: bool) -> bool:
+        called = "call" in self.reports or self.outcome("setup") != "passed" or setup_only
+        return self.finished and called and {"setup", "teardown"} <= self.reports.keys()
 
 
 def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = False) -> Verdict:
-    processes = [_Process() for _ in range(size)]
-    causes: list[tuple[int, Cause]] = []
-    for index, event in log:
-        if cause := _follow(processes[index], event, exitcode, setup_only):
-            causes.append((index, cause))
-    if all(isinstance(cause, Failed) for _, cause in causes):
+    processes = [_Process(has_peers=size > 1) for _ in range(size)]
+    found: list[tuple[int, int, Cause]] = []
+    for place, (index, event) in enumerate(log):
+        process = processes[index]
+        if isinstance(event, _events.Raised):
+            process.raised = place, event
+        elif cause := _follow(process, event, exitcode, setup_only):
+            # A failure counts from when it was raised, not from when its report was ready.
+            began = process.raised[0] if process.raised and isinstance(cause, Failed) else place
+            found.append((began, index, cause))
+    causes = [(index, cause) for _, index, cause in sorted(found, key=lambda entry: entry[0])]
+
+    if size > 1 and all(_follows_from_a_failure(cause) for _, cause in causes):
+        for process in processes:
+            if report := process.report_of("xfailed"):
+                return Verdict((), report.data["wasxfail"])
+    skips = {i: report for i, each in enumerate(processes) if (report := each.report_of("skipped"))}
+    if len(skips) < size:
+        causes += [(index, Skipped(report)) for index, report in skips.items()]
+    causes.sort(key=lambda entry: _is_knock_on(entry[1]))
+    if not causes or (size == 1 and all(isinstance(cause, Failed) for _, cause in causes)):
         causes += [
             (index, Broken(process.phase, "the test's process was not seen to finish"))
             for index, process in enumerate(processes)
@@ -86,22 +118,37 @@ def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = 
     return Verdict(tuple(causes), _expected(causes, processes))
 
 
+def _is_knock_on(cause: Cause) -> bool:
+    return isinstance(cause, Failed) and cause.knock_on
+
+
+def _follows_from_a_failure(cause: Cause) -> bool:
+    """Whether an expected failure, of this rank or another, accounts for it."""
+    return isinstance(cause, Failed) and (cause.knock_on or cause.report.outcome == "xpassed")
+
+
 def _follow(
     process: _Process, event: _events.Event, exitcode: int | None, setup_only: bool
 ) -> Cause | None:
     match event:
         case _events.Phase(name):
-            process.phase = name
+            process.phase, process.raised = name, None
         case _events.Report(when, outcome, subtest):
             if not subtest:
-                process.outcomes[when] = outcome
-                if setup_only:
-                    process.outcomes["call"] = "skipped"
+                process.reports[when] = event
             if outcome == "stopped" and not process.excused:
                 process.excused = True
                 return Broken(when, "the test was interrupted by a signal meant for us")
             if outcome not in ("passed", "skipped", "xfailed", "stopped"):
-                return Failed(event)
+                raised = process.raised and process.raised[1]
+                return Failed(
+                    event,
+                    bool(
+                        process.has_peers
+                        and raised
+                        and is_knock_on(raised.classes[0][1], raised.message)
+                    ),
+                )
         case _events.Expects():
             process.expects = event
         case _events.Leaving():
@@ -118,21 +165,24 @@ def _follow(
             return Broken(process.phase, reason)
         case _events.Exited(code):
             process.exited = True
-            return _judge_exit(process, code, exitcode)
+            return _judge_exit(process, code, exitcode, setup_only)
     return None
 
 
-def _judge_exit(process: _Process, code: int, expected: int | None) -> Cause | None:
+def _judge_exit(
+    process: _Process, code: int, expected: int | None, setup_only: bool
+) -> Cause | None:
     if process.excused:
-        return Died(process.phase, code, None) if code in _FAULTS else None
+        crashed = code in _FAULTS or (code > 0 and process.finished)
+        return Died(process.phase, code, None) if crashed else None
     if process.finished and code == 0 and not process.leaving:
-        if not process.is_complete():
+        if not process.is_complete(setup_only):
             return Broken("exit", "the test never ran: a hook or plugin left out its phases")
-        if expected is not None and process.outcomes.get("call") == "passed":
+        if expected is not None and process.outcome("call") == "passed":
             return Survived(expected)
         return None
     # The body must be what ended it: not a fixture, nor a handler after a normal return.
-    in_body = process.phase == "call" and "call" not in process.outcomes
+    in_body = process.phase == "call" and "call" not in process.reports
     if code == expected and (in_body or (process.leaving and process.finished)):
         return None
     return Died(process.phase, code, expected)
@@ -142,8 +192,8 @@ def _expected(causes: list[tuple[int, Cause]], processes: list[_Process]) -> str
     """Only a mark that names our exception absorbs a crash or a hang."""
     reason = None
     for index, cause in causes:
-        if isinstance(cause, Failed) and cause.report.outcome == "xpassed":
-            continue  # it passed, and then failed as expected after all
+        if _follows_from_a_failure(cause):
+            continue
         name = {Died: "ProcessCrashed", Hung: "ProcessHung"}.get(type(cause))
         expects = processes[index].expects
         if expects is None or name not in expects.names:

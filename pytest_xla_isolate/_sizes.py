@@ -1,0 +1,35 @@
+"""Any process: one test per value, where ``nprocs`` is a list.
+
+pytest's parametrization reaches neither unittest cases nor markers that a hook adds, so the
+collected item is copied instead.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import pytest
+
+from . import _compat
+from ._markers import SPAWN
+from ._settings import CHOSEN_NPROCS, listed_nprocs
+
+Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
+
+
+def one_per_size(nodes: Sequence[Node]) -> list[Node]:
+    result: list[Node] = []
+    for node in nodes:
+        if SPAWN in node.keywords and isinstance(node, pytest.Function):
+            result += _copies(node) or [node]  # type: ignore[arg-type]
+        else:
+            result.append(node)
+    return result
+
+
+def _copies(item: pytest.Function) -> list[pytest.Function]:
+    copies = []
+    stem = item.name[:-1] + "-" if item.name.endswith("]") else item.name + "["
+    for nprocs in listed_nprocs(item):
+        copies.append(_compat.copy_function(item, f"{stem}nprocs{nprocs}]"))
+        copies[-1].stash[CHOSEN_NPROCS] = nprocs
+    return copies
