@@ -73,8 +73,9 @@ class Board:
         settled: Settled = {}
         for rank, call in self._waiting.items() if self._gone else ():
             if gone := [f"rank {m} {self._gone[m]}" for m in call.members if m in self._gone]:
+                # One line, because a report may keep no more of a knock-on error.
                 settled[rank] = RankLeft(
-                    f"A collective cannot finish: {', '.join(gone)}.\n{_listing([call])}"
+                    f"{', '.join(gone)}, but rank {rank} needs it for {call.what} at {call.where}"
                 )
         return settled
 

@@ -63,7 +63,7 @@ class Seat:
 
     def leave(self) -> None:
         if self._bell is not None:
-            self._post(self._sitting, Departure(self.rank, "finished its test without joining"))
+            self._post(self._sitting, Departure(self.rank, "finished its test"))
 
     def end_test(self) -> None:
         if self._bell is None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
@@ -118,5 +119,9 @@ def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) 
             pickle.loads(report)
         except Exception:
             report = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+    # After a failure this process is killed as soon as the report is read.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
     parent.send_bytes(report)
     world.end_test()

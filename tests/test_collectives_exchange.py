@@ -1,0 +1,104 @@
+"""How ranks meet, below torch: threads stand in for processes, except where one must die."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pytest_xla_isolate._frameworks.cpu_ranks import CollectiveError, RankLeft
+from pytest_xla_isolate._frameworks.cpu_ranks.board import Board, Call, Departure
+from pytest_xla_isolate._frameworks.cpu_ranks.seat import Seat
+
+pytestmark = pytest.mark.timeout(120)
+
+
+def call(rank, *members):
+    return Call(rank, members, "what", "where", "", 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_program_leaves_a_rank_waiting(seed):
+    draw = random.Random(seed)
+    for _ in range(50):
+        board, free, waiting = Board(), {0, 1, 2, 3}, {}
+        while free:
+            rank = draw.choice(sorted(free))
+            free.remove(rank)
+            event = Departure(rank, "left")
+            if draw.random() < 0.9:
+                members = {rank, *draw.sample(range(4), draw.randint(1, 4))}
+                event = waiting[rank] = call(rank, *sorted(members))
+            for settled, outcome in board.apply(event).items():
+                members = waiting.pop(settled).members
+                free.add(settled)
+                if not isinstance(outcome, CollectiveError):
+                    assert outcome == [call(member, *members) for member in members]
+        assert not waiting
+
+
+def test_waiting_for_a_rank_that_is_busy_in_another_group_is_no_deadlock():
+    board = Board()
+    assert not board.apply(call(0, 0, 1))
+    assert not board.apply(call(1, 1, 2))
+    assert set(board.apply(call(2, 1, 2))) == {1, 2}
+    assert set(board.apply(call(1, 0, 1))) == {0, 1}
+
+
+def test_ranks_out_of_step_get_the_right_bytes_and_leave_no_files(tmp_path):
+    def run(rank):
+        seat, draw = Seat(str(tmp_path), rank, 4), random.Random(0)
+        for test in range(10):
+            for step in range(30):
+                group, length = draw.sample(range(4), draw.randint(1, 4)), draw.randrange(3000)
+                data = {member: b"%d %d %d" % (member, test, step) * length for member in group}
+                if rank in group:
+                    assert seat.exchange(group, "swap", data[rank]) == data
+            seat.end_test()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(4)))
+    assert not list(tmp_path.glob("test-*"))
+
+
+def test_a_rank_that_is_a_test_ahead_has_left_this_one_only(tmp_path):
+    slow, quick = (Seat(str(tmp_path), rank, 2) for rank in range(2))
+    quick.end_test()
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(quick.exchange, [0, 1], "swap", b"quick")
+        with pytest.raises(RankLeft, match="rank 1 finished its test"):
+            slow.exchange([0, 1], "swap", b"stale")
+        slow.end_test()
+        assert slow.exchange([0, 1], "swap", b"slow") == ahead.result() == {0: b"slow", 1: b"quick"}
+
+
+def test_a_dead_rank_is_noticed_and_torch_is_not_needed(tmp_path):
+    code = (
+        "import sys; from pytest_xla_isolate._frameworks.cpu_ranks import World\n"
+        "World(sys.argv[1], (1,), 2); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+    with pytest.raises(RankLeft, match="rank 1 died"):
+        Seat(str(tmp_path), 0, 2).exchange([0, 1], "swap", b"")
+
+
+def test_an_interrupted_call_is_withdrawn(tmp_path):
+    def interrupt(*_):
+        raise TimeoutError
+
+    first, second = (Seat(str(tmp_path), rank, 2) for rank in range(2))
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1))
+    try:
+        timer.start()
+        with pytest.raises(TimeoutError):
+            first.exchange([0, 1], "swap", b"")
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, before)
+    with pytest.raises(RankLeft, match="rank 0 was interrupted"):
+        second.exchange([0, 1], "swap", b"")
