@@ -124,6 +124,12 @@ def test_verdicts_of_a_group(suite):
             signal.signal(signal.SIGRTMAX, signal.SIG_IGN)
             if xla_rank == 0: note("lost"); raise RuntimeError("Connection closed by peer")
             await_note("lost"); segfault()
+        def test_own_reset(xla_rank):
+            if xla_rank: raise RuntimeError("Connection reset by peer")
+        @pytest.mark.xfail
+        def test_xfail_and_skip(xla_rank):
+            if xla_rank: note("skips"); pytest.skip()
+            await_note("skips"); assert False
         def test_breakpoint(): breakpoint()
     """)
     run = suite.run()
@@ -139,6 +145,7 @@ def test_verdicts_of_a_group(suite):
     assert run.text("test_one_exits").startswith("rank 1: exit code 0 during call")
     assert run.text("test_one_dies_at_exit").startswith("rank 1: SIGABRT at exit")
     assert run.text("test_knock_on").startswith("rank 1: SIGSEGV")
+    assert "def test_own_reset" in run.text("test_own_reset")
     assert "nprocs=1" in run.text("test_breakpoint")
 
 

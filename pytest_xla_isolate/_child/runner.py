@@ -138,7 +138,7 @@ class Runner:
                 if reason := getattr(session, how):
                     send(_events.EndsRun(how, wire.text(reason)))
             send(_events.Finished())
-            self._occupant.end_test()
+            self._occupant.end_round()
             return
         send(_events.Phase("teardown"))
         with contextlib.suppress(BaseException):  # the test has failed already
@@ -176,6 +176,7 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, object]:
+        self._occupant.end_round()
         if self._forked:
             # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
             gc.collect()

@@ -28,6 +28,7 @@ class Occupant:
             self.ranks = torch_xla.start_rank(seat.process, seat.processes)
             os.environ["RANK"] = str(self.ranks[0])
 
-    def end_test(self) -> None:
+    def end_round(self) -> None:
+        """Called before and after teardown, so that its collectives never meet a body's."""
         if self._world is not None:
             self._world.end_test()

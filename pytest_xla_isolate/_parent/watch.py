@@ -17,6 +17,7 @@ from .._process.traces import STOP_SIGNAL
 from .._settings import Settings
 
 _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
+_TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
 _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
@@ -30,6 +31,7 @@ class Watch:
         self._settings = settings
         self._phases = ["start"] * len(group.members)
         self._finished: set[int] = set()
+        self._skipped: set[int] = set()
         self._troubled = False
         # When each limit passes, by the setting that it comes from.
         self._limits: dict[str, float] = {}
@@ -55,6 +57,8 @@ class Watch:
             name = min(self._limits, key=self._limits.__getitem__, default=None)
             left = self._limits[name] - monotonic() if name else math.inf
             self._hear(max(left, 0))
+            if name == "skip" and left <= 0:
+                return
             if name and left <= 0 and name in self._limits and (running := self._running()):
                 overdue = _events.Overdue(getattr(self._settings, name))
                 self.log += [(index, overdue) for index in running]
@@ -87,6 +91,11 @@ class Watch:
                     self._limits.pop("call_timeout", None)
             case _events.Debugging():
                 self._limits.clear()
+            case _events.Report(_, "skipped", subtest=False):
+                self._skipped.add(index)
+                self._limits.setdefault("skip", monotonic() + _TO_SKIP_ALIKE)
+                if len(self._skipped) == len(self._phases):
+                    del self._limits["skip"]
             case _events.Finished():
                 self._finished.add(index)
             case _events.Trouble():

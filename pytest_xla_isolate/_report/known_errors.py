@@ -1,15 +1,18 @@
 """The pytest process: errors whose text says more than it seems to."""
 
-# What a rank is told when another has failed first.
+from .._events import Raised
+
+# What a rank's runtime raises when another rank has failed first.
 _KNOCK_ONS = (
     "RankLeft",
     "Connection closed by peer",
     "Connection reset by peer",
-    "BrokenBarrierError",
     "Lost connection to the SliceBuilder",
     "SLICE_FAILURE_",
 )
 
 
-def is_knock_on(class_name: str, message: str) -> bool:
-    return any(fragment in f"{class_name}: {message}" for fragment in _KNOCK_ONS)
+def is_knock_on(raised: Raised) -> bool:
+    text = f"{raised.classes[0][1]}: {raised.message}"
+    from_runtime = ("builtins", "RuntimeError") in raised.classes
+    return from_runtime and any(fragment in text for fragment in _KNOCK_ONS)

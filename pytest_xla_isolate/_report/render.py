@@ -116,6 +116,9 @@ def headline(cause: Cause) -> str:
             return f"the test returned normally, but must end with {describe_exit(expected)}"
         case Failed(report, knock_on):
             how = "lost another rank" if knock_on else "failed"
+            if context := report.data.get("_subtest.context"):
+                labels = [context["msg"], *(f"{k}={v}" for k, v in context["kwargs"].items())]
+                how += f" in the subtest ({', '.join(filter(None, labels))})"
             return f"{how} {_when(report.when)}: {_message(report)}"
         case Skipped(report):
             reason = _message(report).removeprefix("Skipped: ")

@@ -16,7 +16,7 @@ from .._errors import NO_PDB
 from .evidence import Evidence
 from .ranks import Names
 from .render import Context, excerpt, render
-from .verdict import Failed, Verdict
+from .verdict import Died, Failed, Hung, Verdict
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,13 @@ def _notes(attempt: Attempt) -> list[str]:
     }
     stopped = {index for index, event in attempt.log if isinstance(event, _events.Stopped)}
     fates = {"Passed": passed - explained, "Stopped": stopped - passed - explained}
+    fates["Teardown cut short"] = {
+        index
+        for index in stopped
+        if (index, _events.Phase("teardown")) in attempt.log
+        and not any(report.when == "teardown" for report in attempt.sent(index))
+        and not any(i == index and isinstance(c, Died | Hung) for i, c in attempt.verdict.causes)
+    }
     notes = [f"{fate}: {attempt.names(indexes)}." for fate, indexes in fates.items() if indexes]
     if attempt.item.config.getoption("usepdb", False):
         notes.append(f"--pdb was given, but {NO_PDB}")

@@ -67,7 +67,6 @@ class Verdict:
 
 @dataclass
 class _Process:
-    has_peers: bool
     phase: str = "start"
     reports: dict[str, _events.Report] = field(default_factory=dict)
     raised: tuple[int, _events.Raised] | None = None  # the latest, and its place in the log
@@ -89,7 +88,7 @@ class _Process:
 
 
 def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = False) -> Verdict:
-    processes = [_Process(has_peers=size > 1) for _ in range(size)]
+    processes = [_Process() for _ in range(size)]
     found: list[tuple[int, int, Cause]] = []
     for place, (index, event) in enumerate(log):
         process = processes[index]
@@ -97,17 +96,22 @@ def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = 
             process.raised = place, event
         elif cause := _follow(process, event, exitcode, setup_only):
             # A failure counts from when it was raised, not from when its report was ready.
-            began = process.raised[0] if process.raised and isinstance(cause, Failed) else place
+            began = (
+                process.raised[0]
+                if process.raised and isinstance(cause, Failed | Skipped)
+                else place
+            )
             found.append((began, index, cause))
     causes = [(index, cause) for _, index, cause in sorted(found, key=lambda entry: entry[0])]
+    if all(process.report_of("skipped") for process in processes):
+        causes = [(index, cause) for index, cause in causes if not isinstance(cause, Skipped)]
 
     if size > 1 and all(_follows_from_a_failure(cause) for _, cause in causes):
         for process in processes:
             if report := process.report_of("xfailed"):
                 return Verdict((), report.data["wasxfail"])
-    skips = {i: report for i, each in enumerate(processes) if (report := each.report_of("skipped"))}
-    if len(skips) < size:
-        causes += [(index, Skipped(report)) for index, report in skips.items()]
+    if all(_is_knock_on(cause) for _, cause in causes):  # with nothing to be the effect of
+        causes = [(i, Failed(cause.report)) for i, cause in causes if isinstance(cause, Failed)]
     causes.sort(key=lambda entry: _is_knock_on(entry[1]))
     if not causes or (size == 1 and all(isinstance(cause, Failed) for _, cause in causes)):
         causes += [
@@ -139,16 +143,10 @@ def _follow(
             if outcome == "stopped" and not process.excused:
                 process.excused = True
                 return Broken(when, "the test was interrupted by a signal meant for us")
+            if outcome == "skipped" and not subtest:
+                return Skipped(event)
             if outcome not in ("passed", "skipped", "xfailed", "stopped"):
-                raised = process.raised and process.raised[1]
-                return Failed(
-                    event,
-                    bool(
-                        process.has_peers
-                        and raised
-                        and is_knock_on(raised.classes[0][1], raised.message)
-                    ),
-                )
+                return Failed(event, bool(process.raised and is_knock_on(process.raised[1])))
         case _events.Expects():
             process.expects = event
         case _events.Leaving():

@@ -196,3 +196,10 @@ def test_gradients(xla_rank, xla_device):
     xm.all_reduce("sum", [value])
     assert value.tolist() == [5, 5]
     gradient(square)
+
+
+@xla_spawn(2)
+def test_cpu_autocast_does_not_reach_a_collective(xla_rank, xla_device):
+    mine = torch.tensor([xla_rank], dtype=torch.float16).to(xla_device)
+    with torch.autocast("cpu"):
+        assert xm.all_gather(mine, pin_layout=False).tolist() == [0, 1]

@@ -3,7 +3,8 @@
 Arguments that XLA's compiler would refuse are refused here, before any rank waits.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -31,23 +32,33 @@ def require_device(name: str, tensors: Tensors) -> None:
             )
 
 
+@contextlib.contextmanager
+def _no_autocast() -> Iterator[None]:
+    """The caller's CPU autocast does not apply to device tensors, so not to our copies either."""
+    with torch.autocast("cpu", enabled=False):
+        yield
+
+
 class Operations:
     def __init__(self, seats: Sequence[Seat], fetch: Callable[[Tensors], list[Tensor]]) -> None:
         self._seats = seats
         self._fetch = fetch
 
+    @_no_autocast()
     def all_reduce(self, kind: str, tensors: Tensors, scale: float, groups: Groups) -> Tensors:
         seat, group = self._place("all_reduce", tensors, groups)
         arithmetic.check_reduction(kind, tensors)
         columns = self._swap(seat, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
         return [arithmetic.combine(kind, parts, scale) for parts in columns]
 
+    @_no_autocast()
     def all_gather(self, tensors: Tensors, dim: int, count: int, groups: Groups) -> Tensors:
         seat, group = self._place("all_gather", tensors, groups, count)
         _check_dimension("all_gather", tensors, dim)
         columns = self._swap(seat, group, "all_gather", tensors, dim=dim)
         return [torch.cat(parts, dim) for parts in columns]
 
+    @_no_autocast()
     def reduce_scatter(
         self, kind: str, tensors: Tensors, scale: float, dim: int, count: int, groups: Groups
     ) -> Tensors:
@@ -62,6 +73,7 @@ class Operations:
             for parts in columns
         ]
 
+    @_no_autocast()
     def all_to_all(
         self, tensor: Tensor, split: int, concat: int, count: int, groups: Groups
     ) -> Tensor:
