@@ -3,9 +3,10 @@
 PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest starts.
 """
 
+from ._devices.hosts import host
 from ._errors import ProcessCrashed, ProcessHung
 from ._markers import xla_isolated, xla_spawn
 
-__all__ = ["ProcessCrashed", "ProcessHung", "xla_isolated", "xla_spawn"]
+__all__ = ["ProcessCrashed", "ProcessHung", "host", "xla_isolated", "xla_spawn"]
 
 pytest_plugins = ["pytest_xla_isolate._plugin"]

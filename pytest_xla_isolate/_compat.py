@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import os
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -11,8 +12,9 @@ from typing import Any, cast
 import pytest
 from _pytest import tmpdir
 from _pytest._code import code
+from _pytest.fixtures import resolve_fixture_function
 from _pytest.junitxml import xml_key
-from _pytest.skipping import evaluate_xfail_marks
+from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
 
 
@@ -59,6 +61,58 @@ def copy_function(item: pytest.Function, name: str) -> pytest.Function:
     twin.own_markers[:] = item.own_markers
     twin.keywords.update({mark.name: mark for mark in item.own_markers})
     return cast(pytest.Function, twin)
+
+
+def twin_for_a_thread(item: pytest.Item) -> pytest.Item:
+    """A copy that can run beside the item, with its own copy of the test class's instance."""
+    twin: Any = copy.copy(item)
+    if (instance := getattr(item, "instance", None)) is not None:
+        twin._instance = copy.copy(instance)
+        if getattr(twin.obj, "__self__", None) is instance:
+            twin._obj = types.MethodType(twin.obj.__func__, twin._instance)
+        if is_unittest(item):
+            twin._instance._cleanups = []
+    return cast(pytest.Item, twin)
+
+
+def is_unittest(item: pytest.Item) -> bool:
+    return isinstance(item, TestCaseFunction)
+
+
+def raise_unittest_error(item: pytest.Item) -> None:
+    """A case's errors are not raised, but kept on its item."""
+    __tracebackhide__ = True
+    for error in getattr(item, "_excinfo", None) or ():
+        raise error.value
+
+
+def argument_names(item: pytest.Function) -> tuple[str, ...]:
+    return item._fixtureinfo.argnames
+
+
+def fixture_function(fixturedef: Any, request: Any, instance: object) -> Callable[..., Any]:
+    """The fixture's function. If it is a method of the test, bound to ``instance``."""
+    function: Any = resolve_fixture_function(fixturedef, request)
+    if instance is not None and type(getattr(function, "__self__", None)) is type(instance):
+        return types.MethodType(function.__func__, instance)
+    return cast(Callable[..., Any], function)
+
+
+def set_fixture_value(fixturedef: Any, request: Any, value: object) -> None:
+    """Whoever answers ``pytest_fixture_setup`` must also fill the cache."""
+    fixturedef.cached_result = value, fixturedef.cache_key(request), None
+
+
+def settled_skip(item: pytest.Item) -> str | None:
+    """The reason of a skip mark that applies, if finding it out runs none of the user's code."""
+    for mark in item.iter_markers("skipif"):
+        conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
+        if any(type(condition) is not bool for condition in conditions):
+            return None
+    with contextlib.suppress(Exception, pytest.fail.Exception):  # the test's process reports it
+        if skip := evaluate_skip_marks(item):
+            return str(skip.reason)
+    return None
 
 
 def has_fixtures_up(session: pytest.Session) -> bool:

@@ -31,6 +31,7 @@ class Raised:
     when: str
     classes: tuple[tuple[str, str], ...]  # module and name, along the MRO
     message: str
+    rank: int | None = None  # where a process has several
 
 
 @dataclass(frozen=True)

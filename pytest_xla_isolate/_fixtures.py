@@ -1,5 +1,6 @@
 """A test's process: the fixtures that tell a test where it runs."""
 
+import threading
 from typing import Any
 
 import pytest
@@ -11,12 +12,14 @@ from ._options import OPTIONS
 ISOLATED_HERE = pytest.StashKey[bool]()
 RANK = pytest.StashKey[int]()
 WORLD_SIZE = pytest.StashKey[int]()
+# Has a `rank` in each thread, where a process drives two devices.
+THREAD = threading.local()
 
 
 @pytest.fixture(scope="session")
 def xla_rank(pytestconfig: pytest.Config) -> int:
     """This rank's number: 0 under xla_isolated."""
-    return pytestconfig.stash.get(RANK, 0)
+    return getattr(THREAD, "rank", pytestconfig.stash.get(RANK, 0))
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,16 @@ class Hazards:
     def __init__(self) -> None:
         self._seen: dict[object, str] = {}
 
-    def check(self, culprit: str) -> list[str]:
-        """Describe each hazard present now. Those not seen before are ``culprit``'s doing."""
+    @property
+    def runtime(self) -> str | None:
+        return self._seen.get(_RUNTIME)
+
+    @property
+    def first(self) -> str | None:
+        return next(iter(self._seen.values()), None)
+
+    def check(self, culprit: str) -> None:
+        """Note each hazard present now. Those not seen before are ``culprit``'s doing."""
         present: dict[object, str] = {
             ident: f"the thread {name!r}" for ident, name in _needed_threads().items()
         }
@@ -28,7 +36,6 @@ class Hazards:
         self._seen = {
             key: self._seen.get(key, f"{culprit} started {what}") for key, what in present.items()
         }
-        return list(self._seen.values())
 
 
 def _needed_threads() -> dict[int, str]:

@@ -1,11 +1,15 @@
 """Any process: the command line and the ini file, as one validated value per run."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pytest
 
 from . import _compat, _values
+from ._devices.hosts import SIMULATED
+
+LOCK_DIR_VARIABLE = "XLA_ISOLATE_LOCK_DIR"
 
 
 class Options(NamedTuple):
@@ -13,12 +17,16 @@ class Options(NamedTuple):
     isolate_markers: tuple[str, ...] = ()
     start: str = "auto"
     timeout: float | None = None
+    lock_dir: str | None = None
+    lock_timeout: float = 3600.0
+    simulate: str | None = None
 
 
 class _Option(NamedTuple):
     parse: Callable[[object], Any]
     metavar: str | None  # None: in the ini file only
     help: str
+    variable: str = ""  # read after the command line, and before the ini file
 
 
 _OPTIONS = {
@@ -38,6 +46,18 @@ _OPTIONS = {
     "timeout": _Option(
         _values.seconds, "SECONDS", "Deadline of an isolated test; 0 for none (default: 600)"
     ),
+    "lock_dir": _Option(
+        _values.path,
+        "DIR",
+        "Where runs on this host take turns (default: /tmp/pytest-xla-isolate)",
+        LOCK_DIR_VARIABLE,
+    ),
+    "lock_timeout": _Option(
+        _values.seconds, "SECONDS", "Longest wait for the device (default: 3600)"
+    ),
+    "simulate": _Option(
+        _values.host_name(*SIMULATED), "HOST", "Rehearse a TPU host, such as v3-8, on the CPU"
+    ),
 }
 
 OPTIONS = pytest.StashKey[Options]()
@@ -55,16 +75,28 @@ def declare(parser: pytest.Parser) -> None:
             group.addoption(_flag(name), metavar=option.metavar, help=option.help)
 
 
-def read(config: pytest.Config) -> Options:
+def read(config: pytest.Config, command_line: object) -> Options:
     values = {}
     for name, option in _OPTIONS.items():
-        source, value = _flag(name), config.getoption(f"xla_{name}", None)
-        if value is None:
-            source, value = f"xla_{name}", _compat.ini_value(config, f"xla_{name}")
-            if value == "":
-                continue
-        try:
-            values[name] = option.parse(value)
-        except ValueError as error:
-            raise pytest.UsageError(f"{source}={value!r}: {error}") from None
+        # The source's name, the directory that a path in it is relative to, and its value.
+        here, there = config.invocation_params.dir, (config.inipath or config.rootpath / "_").parent
+        sources = (
+            (_flag(name), here, getattr(command_line, f"xla_{name}", None)),
+            (option.variable, here, os.environ.get(option.variable) or None),
+            (f"xla_{name}", there, _ini_value(config, f"xla_{name}")),
+        )
+        for source, base, value in sources:
+            if value is not None:
+                try:
+                    values[name] = option.parse(value)
+                except ValueError as error:
+                    raise pytest.UsageError(f"{source}={value!r}: {error}") from None
+                if option.parse is _values.path:
+                    values[name] = os.path.normpath(base / values[name])
+                break
     return Options(**values)
+
+
+def _ini_value(config: pytest.Config, name: str) -> object:
+    value = _compat.ini_value(config, name)
+    return None if value == "" else value

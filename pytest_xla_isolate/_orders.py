@@ -25,6 +25,7 @@ class Boot:
     sys_path: list[str]
     directory: str
     files: list[str]  # all that it collects
+    host: tuple[object, ...]
     seeds: dict[str, Any]
     workerinput: dict[str, Any] | None
 

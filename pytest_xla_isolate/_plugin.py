@@ -1,14 +1,15 @@
 """Any process: the hooks that are always on. The rest is loaded only for an isolated test."""
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 
-from . import _options
+from . import _frameworks, _options
+from ._devices import hosts
 from ._fixtures import ISOLATED_HERE, xla_device, xla_rank, xla_world_size  # noqa: F401
 from ._hazards import Hazards
-from ._options import OPTIONS
+from ._options import OPTIONS, Options
 from ._report.summary import Summary
 from ._settings import Settings, SettingsError, is_marked, settings_for
 from ._sizes import one_per_size
@@ -21,13 +22,50 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     _options.declare(parser)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # A conftest.py may ask for the host, or import a framework.
+    _read_options(early_config, early_config.known_args_namespace)
+
+
+def _read_options(config: pytest.Config, command_line: object) -> None:
+    options = config.stash[OPTIONS] = _options.read(config, command_line)
+    if ISOLATED_HERE in config.stash:
+        return  # told by the pytest process
+    previous = hosts.settle(hosts.simulate(options.simulate) if options.simulate else None)
+    config.add_cleanup(lambda: hosts.settle(previous) and None)
+    if options.simulate:  # also where there is a real TPU
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        for name, value in _frameworks.cpu_variables(None).items():
+            patch.setenv(name, value)
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    # The lock directory may be set for a whole machine, so it does not show that there is work.
+    return _header() if config.stash[OPTIONS]._replace(lock_dir=None) != Options() else []
+
+
+def pytest_report_collectionfinish(
+    config: pytest.Config, items: Sequence[pytest.Item]
+) -> list[str]:
+    options = config.stash[OPTIONS]
+    if config.option.verbose < 0 or pytest_report_header(config):
+        return []
+    return _header() if any(is_marked(item, options) for item in items) else []
+
+
+def _header() -> list[str]:
+    return [f"xla-isolate: the host is {hosts.host()}"]
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for line in (
         "xla_isolated(**keywords): run the test in a process of its own.",
         "xla_spawn(nprocs, **keywords): run the test on each of nprocs ranks, one per device.",
     ):
         config.addinivalue_line("markers", line)
-    config.stash[OPTIONS] = _options.read(config)
+    _read_options(config, config.option)
     config.stash[_HAZARDS] = Hazards()
     config.pluginmanager.register(Summary(), "xla-isolate-summary")
 
@@ -62,15 +100,13 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     isolated = _read_settings(session)
     if not isolated:
         return (yield)
+    hazards = config.stash[_HAZARDS]
+    hazards.check("a conftest.py or a plugin")
     if config.stash[OPTIONS].isolate == "off":
-        from ._parent.in_process import InProcess
-
-        config.pluginmanager.register(InProcess(isolated), "xla-isolate-off")
-        return (yield)
-
-    from ._parent.supervisor import supervise
-
-    with supervise(session, isolated, config.stash[_HAZARDS].check("a conftest.py or a plugin")):
+        from ._parent.in_process import run_in_process as take_over
+    else:
+        from ._parent.supervisor import supervise as take_over
+    with take_over(session, isolated, hazards):
         return (yield)
 
 

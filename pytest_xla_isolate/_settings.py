@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     env: tuple[tuple[str, str | None], ...] = ()
     fresh: bool = False
     exitcode: int | None = None
+    resets_tpu: bool = False
 
 
 _SHARED: dict[str, Callable[[object], Any]] = {
@@ -34,7 +35,12 @@ _SHARED: dict[str, Callable[[object], Any]] = {
     "fresh": _values.flag,
 }
 _KEYWORDS = {
-    ISOLATED: {**_SHARED, "devices": _values.count(MAX_RANKS), "exitcode": _values.exit_code},
+    ISOLATED: {
+        **_SHARED,
+        "devices": _values.count(MAX_RANKS),
+        "exitcode": _values.exit_code,
+        "resets_tpu": _values.flag,
+    },
     SPAWN: {"nprocs": _values.counts(MAX_RANKS), **_SHARED},
 }
 

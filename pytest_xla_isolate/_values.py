@@ -52,6 +52,14 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def host_name(*names: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        typed = re.sub(r"^tpu[-_ ]?", "", _text(str(value)).lower()).replace("_", "-")
+        return one_of(*names)(typed.replace("v5litepod", "v5e"))
+
+    return parse
+
+
 def words(value: object) -> tuple[str, ...]:
     """A list, or text split at commas and white space."""
     parts = value if isinstance(value, list | tuple) else [value]
@@ -88,6 +96,12 @@ def counts(most: int) -> Callable[[object], int | tuple[int, ...]]:
         return tuple(dict.fromkeys(map(count(most), value)))
 
     return parse
+
+
+def path(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value or not (text := value.strip().strip("'\"")):
+        raise ValueError("expected the path of a directory")
+    return os.path.expanduser(text)
 
 
 def exit_code(value: object) -> int:

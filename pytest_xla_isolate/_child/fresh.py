@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from .. import _compat, _orders
+from .._devices import hosts
 from .._fixtures import ISOLATED_HERE
 from .._process import libc, wire
 from .._process.traces import Traces
@@ -64,6 +65,7 @@ def main() -> None:
     [boot] = wire.Decoder(_orders.Boot).feed(Path(boot_file).read_bytes())
     sys.argv[:], sys.path[:] = boot.argv, boot.sys_path
     os.chdir(boot.directory)
+    hosts.settle(hosts.from_plain(boot.host))
     channel = wire.Channel(socket.socket(fileno=connection), _orders.Order)
     start = _Start(boot, channel, traces, terminal=(stdout, stderr))
     code = pytest.main(boot.args, [*boot.plugins, start])

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from os import getpid
 from typing import Any
 
@@ -35,6 +35,7 @@ class Relay:
         self._config = config
         self._channel: wire.Channel | None = None
         self._pid = 0
+        self.failed_rank: Callable[[], int | None] = lambda: None
         self._stopped_in: str | None = None
         # The logging plugin only labels live logs with the phase.
         keep = config.pluginmanager.get_plugin("logging-plugin")
@@ -81,7 +82,11 @@ class Relay:
         error = call.excinfo.value if call.excinfo else None
         self._stopped_in = call.when if isinstance(error, Stop) else None
         if error is not None:
-            self.send(_events.Raised(call.when, _classes(type(error)), wire.text(error)))
+            self.send(
+                _events.Raised(
+                    call.when, _classes(type(error)), wire.text(error), self.failed_rank()
+                )
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config

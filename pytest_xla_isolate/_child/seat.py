@@ -25,8 +25,17 @@ class Occupant:
         # At once, and in every process: each one's runtime waits for all the others, and only
         # the runtime knows which rank a chip is.
         if importlib.util.find_spec(torch_xla.MODULE):
-            self.ranks = torch_xla.start_rank(seat.process, seat.processes)
+            self.ranks = torch_xla.start_rank(seat.process, seat.processes, seat.size)
             os.environ["RANK"] = str(self.ranks[0])
+
+    def enter_thread(self, rank: int) -> None:
+        """Give the calling thread that rank's device, before the body can import torch_xla."""
+        if importlib.util.find_spec(torch_xla.MODULE):
+            torch_xla.use_device(self.ranks.index(rank))
+
+    def leave(self, rank: int) -> None:
+        if self._world is not None:
+            self._world.leave(rank)
 
     def end_round(self) -> None:
         """Called before and after teardown, so that its collectives never meet a body's."""

@@ -16,6 +16,9 @@ class Framework(Protocol):
 
     def runtime_started(self) -> bool: ...
 
+    def cpu_variables(self, devices: int | None) -> dict[str, str]:
+        """What keeps its runtime on the CPU, and gives it that many devices."""
+
     def prepare_template(self, for_ranks: bool) -> None:
         """Ready a template for forking. It has dropped the exit handlers that the import set."""
 
@@ -25,6 +28,10 @@ _FRAMEWORKS: tuple[Framework, ...] = (torch_xla,)
 
 def imported() -> list[Framework]:
     return [framework for framework in _FRAMEWORKS if sys.modules.get(framework.MODULE)]
+
+
+def cpu_variables(devices: int | None) -> dict[str, str]:
+    return {k: v for each in _FRAMEWORKS for k, v in each.cpu_variables(devices).items()}
 
 
 def started_runtime() -> str | None:

@@ -13,6 +13,10 @@ def runtime_started() -> bool:
     return native is not None and native._xla_runtime_is_initialized() is True
 
 
+def cpu_variables(devices: int | None) -> dict[str, str]:
+    return {"PJRT_DEVICE": "CPU"} | ({"CPU_NUM_DEVICES": str(devices)} if devices else {})
+
+
 def prepare_template(for_ranks: bool) -> None:
     if for_ranks:
         from . import cpu_ranks
@@ -23,7 +27,7 @@ def prepare_template(for_ranks: bool) -> None:
         atexit.register(handler)
 
 
-def start_rank(process: int, processes: int) -> tuple[int, ...]:
+def start_rank(process: int, processes: int, size: int) -> tuple[int, ...]:
     """Start the TPU runtime as a worker of ``xmp.spawn`` does. Return our devices' ranks.
 
     ``xmp.spawn`` itself takes no number of processes, hides a failed rank behind the others'
@@ -33,6 +37,9 @@ def start_rank(process: int, processes: int) -> tuple[int, ...]:
     import torch_xla.core.xla_model as xm
     from torch_xla._internal import pjrt
 
+    if size == 1:
+        pjrt.initialize_singleprocess()
+        return (0,)
     pjrt.initialize_multiprocess(process, processes)
     devices = xm.get_xla_supported_devices()
     use_device(0)

@@ -14,20 +14,21 @@ import pytest
 
 from .. import _compat, _events, _orders
 from .._child.runner import prepare_template
-from .._options import OPTIONS
+from .._devices import hosts
+from .._options import LOCK_DIR_VARIABLE, OPTIONS
 from .._process import wire
 from .._process.group import Group
 from .._process.handle import Template
 from .._process.template import Work
 from .._settings import Settings
-from .placement import Place, backend
+from .devices import Allotment
 
 # This package may have been found through a path that only the pytest process has.
 _FRESH = "import sys; sys.path += {!r}; from pytest_xla_isolate._child.fresh import main; main()"
 
 
 class Launcher:
-    def __init__(self, session: pytest.Session, hazards: list[str], for_ranks: bool) -> None:
+    def __init__(self, session: pytest.Session, hazard: str | None, for_ranks: bool) -> None:
         """Call this before any test has run: it forks the template."""
         self._config = config = session.config
         self._start = config.stash[OPTIONS].start
@@ -38,7 +39,7 @@ class Launcher:
         self._basetemp: Path | None = None
         self._scratch = ""
         self._template: Template | None = None
-        self.why_not_fork = hazards[0] if hazards and self._start == "auto" else None
+        self.why_not_fork = hazard if self._start == "auto" else None
         forks = self._start != "fresh" and not self.why_not_fork and sys.platform == "linux"
         try:
             self._new_template(
@@ -63,7 +64,7 @@ class Launcher:
         # By now this process has run tests, so a copy of it may only start new interpreters.
         return self._new_template(None)
 
-    def launch(self, item: pytest.Item, settings: Settings, places: list[Place]) -> Group:
+    def launch(self, item: pytest.Item, settings: Settings, allotment: Allotment) -> Group:
         """Raises OSError."""
         template = self._live_template()
         os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have emptied $TMPDIR
@@ -72,21 +73,24 @@ class Launcher:
         else:
             command, descriptors = self._command(item), _compat.terminal_descriptors(self._config)
             base = self._fresh_environment()
-        changes = [base | place.variables | dict(settings.env) for place in places]
+        # A pytest run inside the test is already covered by the test's lease.
+        base[LOCK_DIR_VARIABLE] = os.path.join(self._scratch, "nested-locks")
+        changes = [base | own | dict(settings.env) for own in allotment.variables]
+        template.hold(allotment.lease.descriptors)
         group = Group(template, self._scratch, changes, command, descriptors, _events.Sent)
-        junit = _compat.junit(self._config)
-        for index, place in enumerate(places):
+        junit, plan = _compat.junit(self._config), allotment.plan
+        for index, ranks in enumerate(plan.ranks):
             # One each, or a session fixture's mktemp(numbered=False) would work only once.
             group.tell(index, _orders.Prepare(self.new_temporary(), junit and junit.family))
             seat = _orders.Seat(
-                backend(),
-                settings.spawn,
-                place.ranks,
-                len(places),
-                index,
-                len(places),
-                settings.devices,
-                group.directory,
+                backend=allotment.host.kind,
+                spawned=plan.spawn,
+                ranks=ranks,
+                size=plan.size,
+                process=index,
+                processes=len(plan.ranks),
+                devices=plan.devices,
+                directory=group.directory,
             )
             group.tell(index, seat)
         return group
@@ -114,6 +118,7 @@ class Launcher:
             sys_path=self._sys_path,
             directory=str(invocation.dir),
             files=[str(item.path)],
+            host=hosts.to_plain(hosts.host()),
             # Plugins such as pytest-randomly draw one when they start.
             seeds={k: v for k, v in options.items() if k.endswith("seed") and type(v) is int},
             workerinput=wire.plain(getattr(self._config, "workerinput", None)),

@@ -17,6 +17,9 @@ import psutil
 from . import libc, tree
 
 DISMISSED = b"."
+# Comes with descriptors, such as locks, that are to stay open until all below us is gone.
+HOLD = b"+"
+_MAX_HELD = 64
 _PARENT_CHECK = 0.5
 
 
@@ -36,11 +39,20 @@ def guard(parent: int, lifeline: socket.socket, scratch: str, start: Callable[[]
 def _wait(parent: int, lifeline: socket.socket, template: psutil.Process) -> bool:
     # Any fork of the pytest process keeps the lifeline open, so look at the parent as well.
     lifeline.settimeout(_PARENT_CHECK)
+    held: list[int] = []
     while os.getppid() == parent:
         try:
-            return lifeline.recv(1) == DISMISSED
+            word, descriptors, _, _ = socket.recv_fds(lifeline, 1, _MAX_HELD)
         except TimeoutError:
             with contextlib.suppress(psutil.Error):
                 if template.status() == psutil.STATUS_STOPPED:  # it could report no exit
                     tree.send([template], signal.SIGCONT)
+            continue
+        except OSError:
+            break
+        if word != HOLD:
+            return word == DISMISSED
+        for descriptor in held:
+            os.close(descriptor)
+        held = descriptors
     return False

@@ -66,12 +66,18 @@ class Template:
         lifeline.close()
         self.channel = Channel(ours, Reply)
         ours.settimeout(_SEND_LIMIT)
+        self._lifeline.setblocking(False)
         self.pid: int | None = None  # known once it has started something
         self._closed = False
 
     def is_alive(self) -> bool:
         """Between groups a template says nothing, so anything to read is its end."""
         return not self._closed and not _readable(self.channel.socket, 0)
+
+    def hold(self, descriptors: list[int]) -> None:
+        """Keep these open for as long as any process lives, even if this one is killed."""
+        with contextlib.suppress(OSError):  # the guardian was killed
+            socket.send_fds(self._lifeline, [guardian.HOLD], descriptors)
 
     def processes(self) -> list[psutil.Process]:
         """All that the template started, and their descendants."""

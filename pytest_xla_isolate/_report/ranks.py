@@ -8,6 +8,7 @@ class Names:
     def __init__(self, ranks: Sequence[tuple[int, ...]] | None) -> None:
         """``ranks``: those of each process. None for an isolated test, which needs no name."""
         self._ranks = ranks
+        self.count = sum(map(len, ranks)) if ranks else 1
 
     def __call__(self, processes: Iterable[int]) -> str:
         if self._ranks is None:

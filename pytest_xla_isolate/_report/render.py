@@ -9,7 +9,7 @@ from typing import Any
 from .. import _events
 from . import stacks
 from .evidence import Evidence
-from .ranks import Names
+from .ranks import Names, name_ranks
 from .verdict import Broken, Cause, Died, Failed, Hung, Skipped, Survived, Verdict
 
 _FIRST_LINES, _LAST_LINES, _LINE_WIDTH = 5, 35, 400
@@ -84,18 +84,23 @@ def _message(report: _events.Report) -> str:
     return str(_crash(report)["message"]).strip().partition("\n")[0][:_LINE_WIDTH]
 
 
+def _name(causes: dict[int, Cause], context: Context) -> str:
+    ranks = [c.rank for c in causes.values() if isinstance(c, Failed) and c.rank is not None]
+    return name_ranks(ranks) if len(ranks) == len(causes) else context.names(causes)
+
+
 def _explain(alike: dict[int, Cause], context: Context) -> list[str]:
     (first, cause), *others = alike.items()
     # The first to fail is named alone; in a hang none is first.
     together = isinstance(cause, Hung | Skipped)
-    name = context.names(alike if together else [first])
+    name = _name(alike if together else {first: cause}, context)
     lines = [f"{name}: {headline(cause)}" if name else headline(cause)]
-    by_message: dict[str, list[int]] = {}
+    by_message: dict[str, dict[int, Cause]] = {}
     for index, other in [] if together else others:
-        by_message.setdefault(headline(other), []).append(index)
+        by_message.setdefault(headline(other), {})[index] = other
     for message, indexes in by_message.items():
         lines.append(
-            f"{context.names(indexes)}: {'the same' if message == headline(cause) else message}"
+            f"{_name(indexes, context)}: {'the same' if message == headline(cause) else message}"
         )
     match cause:
         case Died() | Hung():
@@ -125,7 +130,7 @@ def headline(cause: Cause) -> str:
             return f"skipped, while other ranks did not: {reason}"
         case Broken(phase, reason):
             first, newline, rest = reason.partition("\n")
-            return f"{first} ({_when(phase)}){newline}{rest}"
+            return reason if phase == "start" else f"{first} ({_when(phase)}){newline}{rest}"
 
 
 def describe_exit(code: int) -> str:

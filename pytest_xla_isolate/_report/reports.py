@@ -27,13 +27,14 @@ class Attempt:
     evidence: Sequence[Evidence]
     names: Names
     began: float  # by the wall clock
+    notes: Sequence[str] = ()  # for the summary
 
     def sent(self, process: int) -> list[_events.Report]:
         return [e for index, e in self.log if index == process and isinstance(e, _events.Report)]
 
 
 def build(attempt: Attempt) -> list[pytest.TestReport]:
-    verdict, alone = attempt.verdict, len(attempt.evidence) == 1
+    verdict, alone = attempt.verdict, attempt.names.count == 1
     sent = attempt.sent(0)
     ordinary = all(alone and isinstance(cause, Failed) for _, cause in verdict.causes)
     if ordinary and verdict.xfail is None and any(report.when == "teardown" for report in sent):
@@ -61,6 +62,13 @@ def _as_one_verdict(attempt: Attempt, sent: list[_events.Report]) -> list[pytest
     call.duration = max(call.stop - attempt.began - setup.duration - teardown.duration, 0)
     # junit XML takes the output from this report, and the terminal does not repeat it.
     teardown.sections = [(title, excerpt(text)) for title, text in output]
+    if verdict.skip is not None:
+        line = (item.location[1] or 0) + 1
+        setup.outcome, setup.longrepr = (
+            "skipped",
+            (str(item.path), line, f"Skipped: {verdict.skip}"),
+        )
+        return [setup, teardown]
     if verdict.xfail is not None:
         call.outcome, call.wasxfail = "skipped", verdict.xfail
     elif verdict.causes:

@@ -5,7 +5,7 @@ process: each phase reported, the protocol finished, and the expected exit code.
 """
 
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from .. import _events
@@ -41,6 +41,7 @@ class Failed:
 
     report: _events.Report
     knock_on: bool = False  # the error of a rank that had lost its peer
+    rank: int | None = None  # where its process has several
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ Cause: TypeAlias = Died | Hung | Survived | Failed | Broken | Skipped
 class Verdict:
     causes: tuple[tuple[int, Cause], ...]  # with their processes, the first cause first
     xfail: str | None = None  # the reason of an xfail mark that expects what happened
+    skip: str | None = None  # why the test was not started
 
 
 @dataclass
@@ -111,7 +113,9 @@ def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = 
             if report := process.report_of("xfailed"):
                 return Verdict((), report.data["wasxfail"])
     if all(_is_knock_on(cause) for _, cause in causes):  # with nothing to be the effect of
-        causes = [(i, Failed(cause.report)) for i, cause in causes if isinstance(cause, Failed)]
+        causes = [
+            (i, replace(cause, knock_on=False)) for i, cause in causes if isinstance(cause, Failed)
+        ]
     causes.sort(key=lambda entry: _is_knock_on(entry[1]))
     if not causes or (size == 1 and all(isinstance(cause, Failed) for _, cause in causes)):
         causes += [
@@ -146,7 +150,8 @@ def _follow(
             if outcome == "skipped" and not subtest:
                 return Skipped(event)
             if outcome not in ("passed", "skipped", "xfailed", "stopped"):
-                return Failed(event, bool(process.raised and is_knock_on(process.raised[1])))
+                raised = process.raised[1] if process.raised else None
+                return Failed(event, is_knock_on(raised), raised.rank) if raised else Failed(event)
         case _events.Expects():
             process.expects = event
         case _events.Leaving():

@@ -1,0 +1,165 @@
+"""The pytest process: taking turns on the host, across workers, runs and users.
+
+The locks are the kernel's, so none is left behind by a kill. A lease takes all that it needs
+at once or nothing, so waiters cannot deadlock; and they go in the order in which they came, so
+small tests cannot starve one that needs the whole host.
+"""
+
+import contextlib
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from . import owners
+from .hosts import Chip, Host
+from .lock_files import LockDirectory, LockFile, Record
+from .topology import Plan
+
+_POLL = 0.01
+_POLL_OWNERS = 0.25  # a scan of /proc is not cheap
+_FIRST_NOTICE, _LATER_NOTICES = 3.0, 60.0
+SETTLING = 0.5  # a real chip can stay busy briefly after its owner has exited
+
+_ALONE = "alone.lock"
+_SHARE = "share-"
+
+
+class LeaseError(Exception):
+    """The device could not be had. The test must not run."""
+
+
+class Lease:
+    def __init__(self, files: list[LockFile], chips: tuple[Chip, ...], test: str) -> None:
+        self.chips = chips
+        self.descriptors = [file.fd for file in files]
+        self._files = files
+        # How long the chips had been free. A holder that was killed could not say when it left.
+        now = time.time()
+        last = [record for file in files if (record := file.read())]
+        self.rested = min((abs(now - r.since) * r.released for r in last), default=math.inf)
+        self._record = Record(os.getpid(), test, now)
+        self.rename(test)
+
+    def rename(self, test: str) -> None:
+        self._record = self._record._replace(test=test)
+        for file in self._files:
+            file.write(self._record)
+
+    def release(self) -> None:
+        files, self._files = self._files, []
+        for file in files:
+            file.write(self._record._replace(since=time.time(), released=True))
+            file.unlock()
+            file.close()
+
+
+def acquire(
+    root: str, host: Host, plan: Plan, test: str, timeout: float, notify: Callable[[str], None]
+) -> Lease:
+    """Wait for the devices of ``plan``. ``notify`` is told of a long wait."""
+    wait = _Wait(timeout, notify)
+    kind = f"simulated-{host.name}" if host.simulated else host.kind.lower()
+    try:
+        with (
+            contextlib.closing(LockDirectory(root, kind)) as directory,
+            directory.ticket() as ticket,
+        ):
+            taker = _Taker(directory)
+            while not (directory.is_first(ticket) and (taken := taker.take(plan))):
+                directory.keep_place(ticket)
+                wait.pause(_POLL, taker.holders)
+    except OSError as error:
+        raise LeaseError(
+            f"the lock directory {root} cannot be used: {error}\n\n"
+            "Put that right, or give every run on this host another one with --xla-lock-dir."
+        ) from None
+    lease = Lease(*taken, test)
+    try:
+        _wait_until_free(lease, wait)
+    except BaseException:
+        lease.release()
+        raise
+    return lease
+
+
+def _wait_until_free(lease: Lease, wait: "_Wait") -> None:
+    nodes = {node for chip in lease.chips for node in chip.nodes}
+    while strangers := owners.find(nodes):
+        named = [f"pid {pid} ({command[:200]}), without our lock" for pid, command in strangers]
+        wait.pause(_POLL_OWNERS, named.copy)
+        lease.rested = 0
+    if nodes:
+        time.sleep(max(SETTLING - lease.rested, 0))
+
+
+class _Wait:
+    def __init__(self, timeout: float, notify: Callable[[str], None]) -> None:
+        self._began = time.monotonic()
+        self._timeout = timeout
+        self._notify = notify
+        self._next_notice = _FIRST_NOTICE
+
+    def pause(self, seconds: float, holders: Callable[[], list[str]]) -> None:
+        waited = time.monotonic() - self._began
+        if waited >= min(self._timeout, self._next_notice):
+            held = "; ".join(holders()) or "a test that is ahead in the queue"
+            if waited >= self._timeout:
+                raise LeaseError(
+                    f"the device was not free within {self._timeout:g} s: held by {held}"
+                    "\n\n--xla-lock-timeout sets the longest wait."
+                )
+            self._notify(f"waiting for the device, which is held by {held}")
+            self._next_notice = waited + _LATER_NOTICES
+        time.sleep(seconds)
+
+
+class _Taker:
+    """Every lease holds its chips' locks, and either the ``alone`` lock or a share of the host.
+
+    Each of those two takes its own lock first and then looks at the other's, so they can both
+    give way, but never both go on.
+    """
+
+    def __init__(self, directory: LockDirectory) -> None:
+        self._directory = directory
+
+    def take(self, plan: Plan) -> tuple[list[LockFile], tuple[Chip, ...]] | None:
+        for chips in plan.choices:
+            with contextlib.ExitStack() as undo:
+                files = [self._lock(f"chip-{chip.number}.lock", undo) for chip in chips]
+                files.append(self._lock(_ALONE, undo) if plan.alone else self._share(undo))
+                rivals = self._directory.names(_SHARE) if plan.alone else [_ALONE]
+                if all(files) and not self._held(rivals):
+                    undo.pop_all()
+                    return [file for file in files if file], chips
+        return None
+
+    def _lock(self, name: str, undo: contextlib.ExitStack) -> LockFile | None:
+        file = undo.enter_context(contextlib.closing(self._directory.open(name)))
+        return file if file.try_lock() else None
+
+    def _share(self, undo: contextlib.ExitStack) -> LockFile:
+        for number in itertools.count():
+            with contextlib.ExitStack() as attempt:
+                if file := self._lock(f"{_SHARE}{number}.lock", attempt):
+                    undo.push(attempt.pop_all())
+                    return file
+        raise AssertionError
+
+    def _held(self, names: Iterable[str]) -> list[Record | None]:
+        records = []
+        for name in names:
+            with contextlib.closing(self._directory.open(name)) as file:
+                if not file.try_lock():
+                    records.append(file.read())
+        return records
+
+    def holders(self) -> list[str]:
+        return [
+            f"pid {record.pid} for {time.time() - record.since:.0f} s ({record.test})"
+            if record and not record.released
+            else "a process that left no name"
+            for record in self._held([_ALONE, *self._directory.names(_SHARE)])
+        ]

@@ -1,0 +1,100 @@
+"""The pytest process: one attempt at a test, from the wait for its devices to its verdict."""
+
+import contextlib
+import dataclasses
+import time
+
+import pytest
+
+from .. import _compat, _events, _orders
+from .._devices import leases, topology
+from .._report import evidence, known_errors
+from .._report.ranks import Names
+from .._report.reports import Attempt
+from .._report.verdict import Verdict, judge
+from .._settings import Settings
+from . import publish
+from .devices import Allotment, Devices, say
+from .launcher import Launcher
+from .watch import Watch
+
+_BUSY_RETRIES = 3
+_JUST_RELEASED = 30.0
+
+
+class Attempts:
+    def __init__(self, session: pytest.Session, launcher: Launcher, devices: Devices) -> None:
+        self._launcher = launcher
+        self._devices = devices
+        self._indexes = {item: index for index, item in enumerate(session.items)}
+
+    def run(self, item: pytest.Item, settings: Settings) -> Attempt:
+        # A test that is skipped anyway should wait for no device. env= could change the answer.
+        if not settings.env and (reason := _compat.settled_skip(item)) is not None:
+            return _without_a_process(item, Verdict((), skip=reason))
+        try:
+            allotment = self._devices.allot(item, settings)
+            try:
+                return self._run_while_busy(item, settings, allotment)
+            finally:
+                allotment.lease.release()
+        except topology.TooSmall as error:
+            return _without_a_process(item, Verdict((), skip=str(error)))
+        except (topology.NoTopology, leases.LeaseError) as error:
+            trouble = _events.Trouble(str(error))
+        except OSError as error:
+            trouble = _events.Trouble(f"the test's process could not be started: {error}")
+        return _without_a_process(item, judge([(0, trouble)], 1, None))
+
+    def _run_while_busy(
+        self, item: pytest.Item, settings: Settings, allotment: Allotment
+    ) -> Attempt:
+        """A runtime that failed to start stays failed, so each try needs a new process."""
+        attempt = self._run_once(item, settings, allotment)
+        may_be_busy = allotment.host.is_exclusive and allotment.lease.rested < _JUST_RELEASED
+        for retry in range(1, _BUSY_RETRIES + 1):
+            if not (may_be_busy and attempt.verdict.causes and _was_busy(attempt)):
+                break
+            note = f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"
+            say(item, note)
+            time.sleep(leases.SETTLING * retry)
+            attempt = dataclasses.replace(self._run_once(item, settings, allotment), notes=[note])
+        return attempt
+
+    def _run_once(self, item: pytest.Item, settings: Settings, allotment: Allotment) -> Attempt:
+        began = time.time()
+        with contextlib.closing(self._launcher.launch(item, settings, allotment)) as group:
+            watch = Watch(group, settings)
+            address = (self._indexes[item], str(item.path), _orders.names_in_file(item))
+            tmp_path = self._launcher.new_temporary() if settings.spawn else None
+            count = getattr(item, "execution_count", None)
+            run = _orders.Run(address, tmp_path, settings.exitcode is not None, count)
+            for index in range(len(group.members)):
+                group.tell(index, run)
+                group.tell(index, _orders.Quit())
+            watch.follow()
+            found = [evidence.gather(member.traces, member.pid) for member in group.members]
+        publish.warn_of_leftovers(item, group.leftovers)
+        ranks = list(allotment.plan.ranks)
+        for index, event in watch.log:
+            if isinstance(event, _events.Seated):
+                ranks[index] = event.ranks
+        setup_only = item.config.getoption("setuponly", False)
+        verdict = judge(watch.log, len(found), settings.exitcode, setup_only)
+        names = Names(ranks if settings.spawn else None)
+        return Attempt(item, watch.log, verdict, found, names, began)
+
+
+def _without_a_process(item: pytest.Item, verdict: Verdict) -> Attempt:
+    return Attempt(item, [], verdict, [evidence.Evidence()], Names(None), time.time())
+
+
+def _was_busy(attempt: Attempt) -> bool:
+    """Whether the runtime said so: in an error of its own, or in its last words."""
+    said = [each.stderr for each in attempt.evidence]
+    for _, event in attempt.log:
+        if isinstance(event, _events.Trouble):
+            said.append(event.reason)
+        elif isinstance(event, _events.Raised) and known_errors.is_from_a_runtime(event):
+            said.append(event.message)
+    return any(map(known_errors.is_busy, said))
