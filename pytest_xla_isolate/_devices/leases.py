@@ -37,7 +37,8 @@ class Lease:
         self._files = files
         # How long the chips had been free. A holder that was killed could not say when it left.
         now = time.time()
-        last = [record for file in files if (record := file.read())]
+        of_chips = files[: len(chips)] or files  # a share's last holder may have had other chips
+        last = [record for file in of_chips if (record := file.read())]
         self.rested = min((abs(now - r.since) * r.released for r in last), default=math.inf)
         self._record = Record(os.getpid(), test, now)
         self.rename(test)

@@ -6,6 +6,7 @@ followed, and only a regular file with a single name is written to.
 
 import contextlib
 import json
+import math
 import os
 import stat
 import time
@@ -33,9 +34,9 @@ class Record(NamedTuple):
 
 
 @contextlib.contextmanager
-def _for_all_users() -> Iterator[None]:
+def _for_all_users(umask: int = 0) -> Iterator[None]:
     # Not a chmod afterwards: a kill in between would lock the other users out for good.
-    previous = os.umask(0)
+    previous = os.umask(umask)
     try:
         yield
     finally:
@@ -72,9 +73,9 @@ class LockFile:
         try:
             fields = json.loads(os.pread(self.fd, _RECORD_SIZE, 0))
             test = "".join(filter(str.isprintable, fields["test"]))
-            return Record(
-                int(fields["pid"]), test, float(fields["since"]), bool(fields["released"])
-            )
+            since = float(fields["since"])
+            record = Record(int(fields["pid"]), test, since, bool(fields["released"]))
+            return record if math.isfinite(since) else None
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
             return None
 
@@ -97,8 +98,9 @@ class LockDirectory:
     """The locks of one kind of host. Raises OSError."""
 
     def __init__(self, root: str, kind: str) -> None:
-        with _for_all_users():
-            os.makedirs(os.path.dirname(root), 0o755, exist_ok=True)
+        root = os.path.abspath(root)
+        with _for_all_users(umask=0o022):  # makedirs gives its mode to the last level only
+            os.makedirs(os.path.dirname(root), exist_ok=True)
         # A directory that the user chose may be a link. Anybody could have planted the default.
         self._fd = _enter(None, root, follow=root != DEFAULT_DIRECTORY)
         for name in (FORMAT, kind):
