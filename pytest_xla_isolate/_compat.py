@@ -79,11 +79,9 @@ def is_unittest(item: pytest.Item) -> bool:
     return isinstance(item, TestCaseFunction)
 
 
-def raise_unittest_error(item: pytest.Item) -> None:
+def unittest_errors(item: pytest.Item) -> list[BaseException]:
     """A case's errors are not raised, but kept on its item."""
-    __tracebackhide__ = True
-    for error in getattr(item, "_excinfo", None) or ():
-        raise error.value
+    return [error.value for error in getattr(item, "_excinfo", None) or ()]
 
 
 def argument_names(item: pytest.Function) -> tuple[str, ...]:

@@ -24,7 +24,14 @@ def test_values_as_people_type_them(parse, typed, value):
 
 
 @pytest.mark.parametrize(
-    "option", ["--xla-isolate=some", "--xla-start=spawn", "--xla-timeout=-1", "-oxla_timeout=soon"]
+    "option",
+    [
+        "--xla-isolate=some",
+        "--xla-start=spawn",
+        "--xla-simulate=v9-1",
+        "--xla-timeout=-1",
+        "-oxla_timeout=soon",
+    ],
 )
 def test_a_bad_option_is_a_usage_error_that_names_it(suite, option):
     suite.write("def test_it(): note('ran')")

@@ -107,10 +107,12 @@ class Runner:
         self._config.stash[RANK] = self._occupant.ranks[0]
         self._config.stash[WORLD_SIZE] = seat.size
         if len(self._occupant.ranks) > 1:
+            from .rank_fixtures import Placeholders
             from .threads import ThreadPerRank
 
             threads = ThreadPerRank(self._occupant)
             self._config.pluginmanager.register(threads, "xla-isolate-threads")
+            self._config.pluginmanager.register(Placeholders(), "xla-isolate-placeholders")
             self._relay.failed_rank = lambda: threads.failed_rank
         if seat.size > 1 and (pdb := self._config.pluginmanager.get_plugin("pdbinvoke")):
             self._config.pluginmanager.unregister(pdb)

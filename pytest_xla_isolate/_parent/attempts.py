@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import signal
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from .._devices import leases, topology
 from .._report import evidence, known_errors
 from .._report.ranks import Names
 from .._report.reports import Attempt
-from .._report.verdict import Verdict, judge
+from .._report.verdict import Broken, Died, Failed, Verdict, judge
 from .._settings import Settings
 from . import publish
 from .devices import Allotment, Devices, say
@@ -20,6 +21,7 @@ from .watch import Watch
 
 _BUSY_RETRIES = 3
 _JUST_RELEASED = 30.0
+_LAST_WORDS = 8000  # an abort prints its native stack after its message
 
 
 class Attempts:
@@ -53,7 +55,7 @@ class Attempts:
         attempt = self._run_once(item, settings, allotment)
         may_be_busy = allotment.host.is_exclusive and allotment.lease.rested < _JUST_RELEASED
         for retry in range(1, _BUSY_RETRIES + 1):
-            if not (may_be_busy and attempt.verdict.causes and _was_busy(attempt)):
+            if not (may_be_busy and _was_busy(attempt)):
                 break
             note = f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"
             say(item, note)
@@ -90,11 +92,18 @@ def _without_a_process(item: pytest.Item, verdict: Verdict) -> Attempt:
 
 
 def _was_busy(attempt: Attempt) -> bool:
-    """Whether the runtime said so: in an error of its own, or in its last words."""
-    said = [each.stderr for each in attempt.evidence]
-    for _, event in attempt.log:
-        if isinstance(event, _events.Trouble):
-            said.append(event.reason)
-        elif isinstance(event, _events.Raised) and known_errors.is_from_a_runtime(event):
-            said.append(event.message)
-    return any(map(known_errors.is_busy, said))
+    """Whether the runtime said so, and nothing else went wrong that a retry could hide."""
+    said = []
+    for index, cause in attempt.verdict.causes:
+        match cause:
+            case Failed(knock_on=True):
+                continue
+            case Failed(report, raised=_events.Raised() as raised) if report.when != "teardown":
+                said.append(raised.message if known_errors.is_from_a_runtime(raised) else "")
+            case Broken("start", reason):
+                said.append(reason)
+            case Died("start" | "setup" | "call", code) if code > 0 or code == -signal.SIGABRT:
+                said.append(attempt.evidence[index].stderr[-_LAST_WORDS:])
+            case _:
+                return False
+    return bool(said) and all(map(known_errors.is_busy, said))

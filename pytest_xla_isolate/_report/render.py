@@ -85,7 +85,8 @@ def _message(report: _events.Report) -> str:
 
 
 def _name(causes: dict[int, Cause], context: Context) -> str:
-    ranks = [c.rank for c in causes.values() if isinstance(c, Failed) and c.rank is not None]
+    raised = [cause.raised for cause in causes.values() if isinstance(cause, Failed)]
+    ranks = [each.rank for each in raised if each and each.rank is not None]
     return name_ranks(ranks) if len(ranks) == len(causes) else context.names(causes)
 
 

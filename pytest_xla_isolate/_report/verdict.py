@@ -41,7 +41,7 @@ class Failed:
 
     report: _events.Report
     knock_on: bool = False  # the error of a rank that had lost its peer
-    rank: int | None = None  # where its process has several
+    raised: _events.Raised | None = None
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def _follow(
                 return Skipped(event)
             if outcome not in ("passed", "skipped", "xfailed", "stopped"):
                 raised = process.raised[1] if process.raised else None
-                return Failed(event, is_knock_on(raised), raised.rank) if raised else Failed(event)
+                return Failed(event, raised is not None and is_knock_on(raised), raised)
         case _events.Expects():
             process.expects = event
         case _events.Leaving():
