@@ -18,9 +18,9 @@ from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
 
 
-def mark_decorator(name: str) -> pytest.MarkDecorator:
+def make_mark(name: str, *args: object, **kwargs: object) -> pytest.Mark:
     """``pytest.mark.<name>`` warns of an unknown marker if it is read before we register it."""
-    return pytest.MarkDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
+    return pytest.Mark(name, args, kwargs, _ispytest=True)
 
 
 def ini_value(config: pytest.Config, name: str) -> object:

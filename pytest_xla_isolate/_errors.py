@@ -1,5 +1,10 @@
 """Any process: the failures that a test can be expected to have."""
 
+NEVER_RAN = (
+    "the test never ran: a pass was reported, but its body was not entered\n\n"
+    "A decorator or a hook returned without calling it, or made a coroutine or a generator of it"
+    " and did not run that."
+)
 NO_PDB = "ranks cannot share a pdb prompt. To debug this test, give it nprocs=1."
 
 

@@ -25,6 +25,31 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class Entered:
+    """The test's own function began to run, on each of this process's ranks."""
+
+    doubt: str | None = None  # or it may have, out of our sight, for this reason
+
+
+@dataclass(frozen=True)
+class Used:
+    """What the test did with the device."""
+
+    imported: bool  # a framework
+    backends: tuple[str, ...]  # of the runtimes that started
+    computed: bool | None  # None: unknown
+
+    @staticmethod
+    def combine(parts: "list[Used]") -> "Used":
+        answers = {part.computed for part in parts}
+        return Used(
+            any(part.imported for part in parts),
+            tuple(sorted({backend for part in parts for backend in part.backends})),
+            True in answers or (False if answers == {False} else None),
+        )
+
+
+@dataclass(frozen=True)
 class Raised:
     """Sent at once, while formatting the report takes time: it orders the ranks' failures."""
 
@@ -120,6 +145,8 @@ class Stopped:
 Sent: TypeAlias = (
     Seated
     | Phase
+    | Entered
+    | Used
     | Raised
     | Report
     | Expects

@@ -29,7 +29,7 @@ class Hazards:
     def check(self, culprit: str) -> None:
         """Note each hazard present now. Those not seen before are ``culprit``'s doing."""
         present: dict[object, str] = {
-            ident: f"the thread {name!r}" for ident, name in _needed_threads().items()
+            ident: f"the thread {name!r}" for ident, name in needed_threads().items()
         }
         if framework := _frameworks.started_runtime():
             present = {_RUNTIME: f"the {framework} runtime", **present}
@@ -38,7 +38,8 @@ class Hazards:
         }
 
 
-def _needed_threads() -> dict[int, str]:
+def needed_threads() -> dict[int, str]:
+    """The names of the other threads that a test could depend on."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return {
         ident: names.get(ident, "unnamed")

@@ -20,11 +20,15 @@ class Options(NamedTuple):
     lock_dir: str | None = None
     lock_timeout: float = 3600.0
     simulate: str | None = None
+    require: str | None = None
+    strict: bool = False
+    allow_skip: tuple[str, ...] = ()
+    min_tests: int = 0
 
 
 class _Option(NamedTuple):
     parse: Callable[[object], Any]
-    metavar: str | None  # None: in the ini file only
+    metavar: str | None  # None: in the ini file only. "": takes no value
     help: str
     variable: str = ""  # read after the command line, and before the ini file
 
@@ -58,6 +62,20 @@ _OPTIONS = {
     "simulate": _Option(
         _values.host_name(*SIMULATED), "HOST", "Rehearse a TPU host, such as v3-8, on the CPU"
     ),
+    "require": _Option(
+        _values.one_of("TPU", "CPU"),
+        "TPU",
+        "Fail unless the host and each isolated test's backend are this",
+    ),
+    "strict": _Option(
+        _values.switch,
+        "",
+        "Fail for isolated tests that skip or never use the device, and any test that never ran",
+    ),
+    "allow_skip": _Option(
+        _values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
+    ),
+    "min_tests": _Option(_values.number(0), "N", "Fail if fewer isolated tests than this ran"),
 }
 
 OPTIONS = pytest.StashKey[Options]()
@@ -73,6 +91,8 @@ def declare(parser: pytest.Parser) -> None:
         parser.addini(f"xla_{name}", option.help, default="")
         if option.metavar:
             group.addoption(_flag(name), metavar=option.metavar, help=option.help)
+        elif option.metavar == "":
+            group.addoption(_flag(name), action="store_const", const=True, help=option.help)
 
 
 def read(config: pytest.Config, command_line: object) -> Options:

@@ -9,7 +9,10 @@ from . import _frameworks, _options
 from ._devices import hosts
 from ._fixtures import ISOLATED_HERE, xla_device, xla_rank, xla_world_size  # noqa: F401
 from ._hazards import Hazards
+from ._lost_tests import misspellings, would_have_held_one
+from ._markers import note_that_the_plugin_is_loaded
 from ._options import OPTIONS, Options
+from ._report.facts import Facts
 from ._report.summary import Summary
 from ._settings import Settings, SettingsError, is_marked, settings_for
 from ._sizes import one_per_size
@@ -20,6 +23,7 @@ _REFUSAL = pytest.StashKey[str]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     _options.declare(parser)
+    note_that_the_plugin_is_loaded()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -67,7 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     _read_options(config, config.option)
     config.stash[_HAZARDS] = Hazards()
-    config.pluginmanager.register(Summary(), "xla-isolate-summary")
+    config.pluginmanager.register(Summary(config), "xla-isolate-summary")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,6 +84,10 @@ def pytest_make_collect_report(
     report = yield
     if hazards:
         hazards.check(collector.nodeid)
+    options = collector.config.stash[OPTIONS]
+    if report.skipped and would_have_held_one(collector, options):
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
+        Facts(lost_module=str(reason).removeprefix("Skipped: ")).attach(report)
     report.result[:] = one_per_size(report.result)  # here, so that their ids can be selected
     return report
 
@@ -99,6 +107,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         return (yield)
     isolated = _read_settings(session)
     if not isolated:
+        _prove_in_process(config)
         return (yield)
     hazards = config.stash[_HAZARDS]
     hazards.check("a conftest.py or a plugin")
@@ -107,14 +116,27 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     else:
         from ._parent.supervisor import supervise as take_over
     with take_over(session, isolated, hazards):
+        _prove_in_process(config)  # after the fork: a test's process has its own proof
         return (yield)
+
+
+def _prove_in_process(config: pytest.Config) -> None:
+    if config.stash[OPTIONS].strict:
+        from ._proof.in_process import InProcessProof
+
+        config.pluginmanager.register(InProcessProof(), "xla-isolate-proof")
 
 
 def _read_settings(session: pytest.Session) -> dict[pytest.Item, Settings]:
     options = session.config.stash[OPTIONS]
     isolated = {}
-    for item in session.items:
-        if options.isolate == "all" or is_marked(item, options):
+    names = {item: {mark.name for mark in item.iter_markers()} for item in session.items}
+    misspelt = misspellings(set().union(*names.values()), session.config)
+    for item, own in names.items():
+        if wrong := sorted(own & misspelt.keys()):
+            hint = f"there is no marker {wrong[0]}: it is spelt {misspelt[wrong[0]]}"
+            item.stash[_REFUSAL] = f"{item.nodeid}: {hint}"
+        elif options.isolate == "all" or (own and is_marked(item, options)):
             try:
                 if sys.platform == "win32" and options.isolate != "off":
                     raise SettingsError(f"{item.nodeid}: tests cannot be isolated on Windows")

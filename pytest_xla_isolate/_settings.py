@@ -18,6 +18,7 @@ class SettingsError(Exception):
 
 
 class Settings(NamedTuple):
+    marked: bool = True  # not isolated merely by --xla-isolate=all
     spawn: bool = False
     nprocs: int | None = None  # None: every device of the host
     devices: int | None = None
@@ -25,6 +26,7 @@ class Settings(NamedTuple):
     call_timeout: float = 0  # pytest-timeout's func_only: a limit on the body alone
     env: tuple[tuple[str, str | None], ...] = ()
     fresh: bool = False
+    idle_ok: bool = False
     exitcode: int | None = None
     resets_tpu: bool = False
 
@@ -33,6 +35,7 @@ _SHARED: dict[str, Callable[[object], Any]] = {
     "timeout": _values.seconds,
     "env": _values.variables,
     "fresh": _values.flag,
+    "idle_ok": _values.flag,
 }
 _KEYWORDS = {
     ISOLATED: {
@@ -65,7 +68,7 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
             keywords |= _timeouts(item, options)
     except SettingsError as error:
         raise SettingsError(f"{item.nodeid}: {error}") from None
-    return Settings(**keywords)
+    return Settings(marked=is_marked(item, options), **keywords)
 
 
 def listed_nprocs(item: pytest.Item) -> tuple[int, ...]:

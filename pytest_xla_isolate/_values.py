@@ -42,6 +42,42 @@ def flag(value: object) -> bool:
     return value
 
 
+def switch(value: object) -> bool:
+    """For an ini file, where a flag is text."""
+    answers = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+        ("false", "no", "off", "0"), False
+    )
+    if (answer := answers.get(_text(str(value)).lower())) is None:
+        raise ValueError("expected true or false")
+    return answer
+
+
+def number(least: int, most: int = 10**9) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        digits = re.sub(r"(?<=\d)[,_](?=\d{3})", "", _text(str(value)))
+        if not re.fullmatch(r"[0-9]{1,12}", digits) or not least <= int(digits) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most:,}")
+        return int(digits)
+
+    return parse
+
+
+def patterns(value: object) -> tuple[str, ...]:
+    """Regular expressions: a list, or one to a line."""
+    if isinstance(value, str):
+        # Quotes and a trailing comma are how a list gets typed into an ini file.
+        lines = (line.strip().removesuffix(",") for line in value.splitlines())
+        value = [re.sub(r"""^(["'])(.*)\1$""", r"\2", line) for line in lines]
+    if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+        raise ValueError("expected a list of regular expressions")
+    for each in value:
+        try:
+            re.compile(each)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"{each!r} is not a regular expression: {error}") from None
+    return tuple(filter(None, value))  # an empty one would match every reason
+
+
 def one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         for choice in choices:

@@ -21,11 +21,14 @@ from .._fixtures import ISOLATED_HERE, RANK, WORLD_SIZE
 from .._process import wire
 from .._process.template import Work
 from .._process.traces import STOP_SIGNAL, Traces
+from .._proof.witness import Witness
+from . import workers
 from .relay import Relay, Stop
 from .seat import Occupant
 
 # These would fork or retry in this process. Each attempt gets a new one instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
+_NOTHING = contextlib.nullcontext()
 
 
 class NotFound(Exception):
@@ -76,6 +79,7 @@ class Runner:
         self._relay.connect(channel, traces)
         signal.signal(STOP_SIGNAL, self._on_stop)
         with self._stack:
+            self._meter = workers.follow(traces, self._stack)
             for order in channel:
                 match order:
                     case _orders.Prepare():
@@ -145,6 +149,7 @@ class Runner:
             for how in ("shouldfail", "shouldstop"):
                 if reason := getattr(session, how):
                     send(_events.EndsRun(how, wire.text(reason)))
+            send(self._meter.read())
             send(_events.Finished())
             self._occupant.end_round()
             return
@@ -159,14 +164,17 @@ class Runner:
             self._interruptible = False
             raise Stop("stopped by the pytest process")
 
-    def _phase(self, name: str) -> Generator[None, object, object]:
+    def _phase(
+        self, name: str, context: contextlib.AbstractContextManager[None] = _NOTHING
+    ) -> Generator[None, object, object]:
         __tracebackhide__ = True
         self._relay.send(_events.Phase(name))
         try:
             self._interruptible = name != "teardown"
             if self._stop_requested:
                 self._on_stop()
-            return (yield)
+            with context:
+                return (yield)
         finally:
             self._interruptible = False
             if self._relay.is_a_copy():
@@ -180,7 +188,16 @@ class Runner:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         self._relay.expectations(item)  # a fixture may have added an xfail mark
-        return (yield from self._phase("call"))
+        __tracebackhide__ = True
+        send = self._relay.send
+        witness = Witness(item, len(self._occupant.ranks), lambda: send(_events.Entered()))
+        if not witness.applies:
+            send(_events.Entered())
+        try:
+            return (yield from self._phase("call", witness.watching()))
+        finally:
+            if witness.doubt:
+                send(_events.Entered(witness.doubt))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, object]:

@@ -16,6 +16,15 @@ class Framework(Protocol):
 
     def runtime_started(self) -> bool: ...
 
+    def backend(self) -> str | None:
+        """Such as "TPU". Asked only once the runtime has started."""
+
+    def count_work(self) -> None:
+        """Called once in each test's process, after the import."""
+
+    def work(self) -> int:
+        """A number that grows when the device computes. Asked only once the runtime has started."""
+
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         """What keeps its runtime on the CPU, and gives it that many devices."""
 
@@ -23,15 +32,15 @@ class Framework(Protocol):
         """Ready a template for forking. It has dropped the exit handlers that the import set."""
 
 
-_FRAMEWORKS: tuple[Framework, ...] = (torch_xla,)
+ALL: tuple[Framework, ...] = (torch_xla,)
 
 
 def imported() -> list[Framework]:
-    return [framework for framework in _FRAMEWORKS if sys.modules.get(framework.MODULE)]
+    return [framework for framework in ALL if sys.modules.get(framework.MODULE)]
 
 
 def cpu_variables(devices: int | None) -> dict[str, str]:
-    return {k: v for each in _FRAMEWORKS for k, v in each.cpu_variables(devices).items()}
+    return {k: v for each in ALL for k, v in each.cpu_variables(devices).items()}
 
 
 def started_runtime() -> str | None:

@@ -2,15 +2,56 @@
 
 import atexit
 import sys
+from collections.abc import Callable
 from typing import Any
 
 MODULE = "torch_xla"
+
+# A computation that is still running has only been compiled, or found in the cache.
+_METRICS = (
+    "CompileTime",
+    "ExecuteTime",
+    "EagerOpExecuteTime",
+    "ExecuteReplicatedTime",
+    "TransferFromDeviceTime",
+)
+_COUNTERS = ("CachedCompile",)
+_cleared = 0
 
 
 def runtime_started() -> bool:
     native = getattr(sys.modules[MODULE], "_XLAC", None)
     # `is True`, because a suite may have put a mock in torch_xla's place.
     return native is not None and native._xla_runtime_is_initialized() is True
+
+
+def backend() -> str | None:
+    devices = sys.modules[MODULE]._XLAC._xla_get_runtime_devices()
+    return str(devices[0]).partition(":")[0] if devices else None
+
+
+def count_work() -> None:
+    """Many tests reset the metrics, which must not make them look idle."""
+    native = getattr(sys.modules[MODULE], "_XLAC", None)
+
+    def keeping_count(clear: Callable[[], None]) -> Callable[[], None]:
+        def clear_and_count() -> None:
+            global _cleared
+            before = work()
+            clear()
+            _cleared += before - work()
+
+        return clear_and_count
+
+    for name in ("_clear_xla_metrics", "_clear_xla_counters"):
+        if hasattr(native, name):
+            setattr(native, name, keeping_count(getattr(native, name)))
+
+
+def work() -> int:
+    native = sys.modules[MODULE]._XLAC
+    samples = sum((native._xla_metric_data(name) or [0])[0] for name in _METRICS)
+    return int(_cleared + samples + sum(native._xla_counter_value(name) or 0 for name in _COUNTERS))
 
 
 def cpu_variables(devices: int | None) -> dict[str, str]:

@@ -9,10 +9,12 @@ import pytest
 
 from .. import _compat, _events, _orders
 from .._devices import leases, topology
+from .._options import OPTIONS
 from .._report import evidence, known_errors
 from .._report.ranks import Names
 from .._report.reports import Attempt
-from .._report.verdict import Broken, Died, Failed, Verdict, judge
+from .._report.rules import refuse_host
+from .._report.verdict import Broken, Died, Failed, Refused, Verdict, judge
 from .._settings import Settings
 from . import publish
 from .devices import Allotment, Devices, say
@@ -34,6 +36,8 @@ class Attempts:
         # A test that is skipped anyway should wait for no device. env= could change the answer.
         if not settings.env and (reason := _compat.settled_skip(item)) is not None:
             return _without_a_process(item, Verdict((), skip=reason))
+        if refusal := refuse_host(self._devices.host_for(settings), item.config.stash[OPTIONS]):
+            return _without_a_process(item, Verdict(((0, Refused(refusal)),)))
         try:
             allotment = self._devices.allot(item, settings)
             try:

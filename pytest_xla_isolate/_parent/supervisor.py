@@ -12,8 +12,8 @@ import pytest
 
 from .. import _events
 from .._hazards import Hazards
-from .._report import reports
-from .._report.summary import FACTS
+from .._options import OPTIONS
+from .._report import policy, reports
 from .._settings import Settings
 from . import publish
 from .attempts import Attempts
@@ -69,12 +69,8 @@ class Supervisor:
         log: _events.Log = []
 
         def run() -> tuple[reports.Attempt, list[pytest.TestReport]]:
-            attempt = self._attempts.run(item, self._isolated[item])
+            attempt, made = self._run(item, nextitem)
             log.extend(attempt.log)
-            publish.replay(item, attempt.log)
-            made = reports.build(attempt)
-            publish.tear_down_here(item, nextitem, made[-1])
-            setattr(made[-1], FACTS, {"notes": self._notes(attempt)})
             return attempt, made
 
         if not run_with_reruns(item, nextitem, run):
@@ -85,6 +81,21 @@ class Supervisor:
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         publish.exit_if_asked(log)
         return True
+
+    def _run(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> tuple[reports.Attempt, list[pytest.TestReport]]:
+        settings, options = self._isolated[item], item.config.stash[OPTIONS]
+        host = self._devices.host_for(settings)
+        attempt = self._attempts.run(item, settings)
+        publish.replay(item, attempt.log)
+        facts = policy.facts(attempt, settings, host)
+        attempt = policy.enforce(attempt, facts, options)
+        made = reports.build(attempt)
+        publish.tear_down_here(item, nextitem, made[-1])
+        made[-1].user_properties = made[-1].user_properties + policy.properties(attempt, host)
+        facts._replace(notes=self._notes(attempt)).attach(made[-1])
+        return attempt, made
 
     def _notes(self, attempt: reports.Attempt) -> list[str]:
         notes = [f"{attempt.item.nodeid}: {note}" for note in attempt.notes]

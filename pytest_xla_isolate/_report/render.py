@@ -7,10 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from .. import _events
+from .._errors import NEVER_RAN
 from . import stacks
 from .evidence import Evidence
 from .ranks import Names, name_ranks
-from .verdict import Broken, Cause, Died, Failed, Hung, Skipped, Survived, Verdict
+from .verdict import (
+    Broken,
+    Cause,
+    Died,
+    Failed,
+    Hung,
+    NeverRan,
+    Refused,
+    Skipped,
+    Survived,
+    Verdict,
+)
 
 _FIRST_LINES, _LAST_LINES, _LINE_WIDTH = 5, 35, 400
 
@@ -93,9 +105,11 @@ def _name(causes: dict[int, Cause], context: Context) -> str:
 def _explain(alike: dict[int, Cause], context: Context) -> list[str]:
     (first, cause), *others = alike.items()
     # The first to fail is named alone; in a hang none is first.
-    together = isinstance(cause, Hung | Skipped)
+    together = isinstance(cause, Hung | Skipped | NeverRan)
     name = _name(alike if together else {first: cause}, context)
-    lines = [f"{name}: {headline(cause)}" if name else headline(cause)]
+    lines = [
+        f"{name}: {headline(cause)}" if name and not isinstance(cause, Refused) else headline(cause)
+    ]
     by_message: dict[str, dict[int, Cause]] = {}
     for index, other in [] if together else others:
         by_message.setdefault(headline(other), {})[index] = other
@@ -118,6 +132,10 @@ def headline(cause: Cause) -> str:
             return line if expected is None else f"{line}; {_wanted(expected, code)}"
         case Hung(phase, seconds):
             return f"timed out after {seconds:g} s {_when(phase)}"
+        case NeverRan():
+            return NEVER_RAN
+        case Refused(reason):
+            return reason
         case Survived(expected):
             return f"the test returned normally, but must end with {describe_exit(expected)}"
         case Failed(report, knock_on):

@@ -16,7 +16,7 @@ from .._errors import NO_PDB
 from .evidence import Evidence
 from .ranks import Names
 from .render import Context, excerpt, render
-from .verdict import Died, Failed, Hung, Verdict
+from .verdict import Died, Failed, Hung, Refused, Verdict
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _as_one_verdict(attempt: Attempt, sent: list[_events.Report]) -> list[pytest
 
 
 def _notes(attempt: Attempt) -> list[str]:
-    if len(attempt.evidence) == 1:
+    if len(attempt.evidence) == 1 or isinstance(attempt.verdict.causes[0][1], Refused):
         return []
     explained = {index for index, _ in attempt.verdict.causes}
     passed = {

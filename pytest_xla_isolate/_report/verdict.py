@@ -1,7 +1,7 @@
 """The pytest process: the verdict on one attempt, as a pure function of its log.
 
 A verdict is a list of causes of failure. It is empty only with positive proof from every
-process: each phase reported, the protocol finished, and the expected exit code.
+process: the body entered, each phase reported, the protocol finished, and the expected exit code.
 """
 
 import signal
@@ -57,7 +57,19 @@ class Skipped:
     report: _events.Report
 
 
-Cause: TypeAlias = Died | Hung | Survived | Failed | Broken | Skipped
+@dataclass(frozen=True)
+class NeverRan:
+    """A pass was reported, but the body was not entered."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The run's options do not accept how the test went."""
+
+    reason: str
+
+
+Cause: TypeAlias = NeverRan | Refused | Died | Hung | Survived | Failed | Broken | Skipped
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,7 @@ class _Process:
     phase: str = "start"
     reports: dict[str, _events.Report] = field(default_factory=dict)
     raised: tuple[int, _events.Raised] | None = None  # the latest, and its place in the log
+    entered: bool = False
     leaving: bool = False
     finished: bool = False
     excused: bool = False  # its end is our doing, or is already explained
@@ -147,6 +160,12 @@ def _follow(
             if outcome == "stopped" and not process.excused:
                 process.excused = True
                 return Broken(when, "the test was interrupted by a signal meant for us")
+            if (
+                when == "call"
+                and outcome in ("passed", "xpassed")
+                and not (subtest or process.entered)
+            ):
+                return NeverRan()
             if outcome == "skipped" and not subtest:
                 return Skipped(event)
             if outcome not in ("passed", "skipped", "xfailed", "stopped"):
@@ -154,6 +173,8 @@ def _follow(
                 return Failed(event, raised is not None and is_knock_on(raised), raised)
         case _events.Expects():
             process.expects = event
+        case _events.Entered():
+            process.entered = True
         case _events.Leaving():
             process.leaving = True
         case _events.Finished():
@@ -186,7 +207,7 @@ def _judge_exit(
         return None
     # The body must be what ended it: not a fixture, nor a handler after a normal return.
     in_body = process.phase == "call" and "call" not in process.reports
-    if code == expected and (in_body or (process.leaving and process.finished)):
+    if code == expected and process.entered and (in_body or (process.leaving and process.finished)):
         return None
     return Died(process.phase, code, expected)
 

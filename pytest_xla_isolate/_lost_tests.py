@@ -1,0 +1,47 @@
+"""The pytest process: tests that were meant to be isolated, and would quietly not be."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+import pytest
+
+from ._markers import ISOLATED, SPAWN
+from ._options import Options
+
+
+def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:
+    """For a module or package that was skipped at import, so only its text can tell."""
+    if options.isolate == "all":
+        return True
+    own = "|".join(map(re.escape, options.isolate_markers))
+    pattern = re.compile(
+        rf"^[^#\n]*\b({ISOLATED}|{SPAWN}" + (rf"|mark\.({own})" if own else "") + r")\b", re.M
+    )
+    for path in collector.path.rglob("*.py") if collector.path.is_dir() else [collector.path]:
+        try:
+            text = path.read_text(errors="replace")
+        except OSError:
+            continue
+        if pattern.search(
+            re.sub(r"(?m)^from pytest_xla_isolate import (\([^)]*\)|.*)", _aliases, text)
+        ):
+            return True
+    return False
+
+
+def _aliases(statement: re.Match[str]) -> str:
+    """An import alone marks nothing, unless it renames a marker, which we then cannot follow."""
+    return statement[0] if " as " in statement[0] else ""
+
+
+def misspellings(names: Iterable[str], config: pytest.Config) -> dict[str, str]:
+    """The unregistered markers that nearly spell one of ours, each with the right spelling."""
+    registered = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
+    return {
+        name: close[0]
+        for name in set(names) - registered
+        # Without the "x", it is more likely the suite's own: "isolated", "spawned".
+        if "x" in name.lower()
+        and (close := difflib.get_close_matches(name.lower(), (ISOLATED, SPAWN), 1, 0.8))
+    }

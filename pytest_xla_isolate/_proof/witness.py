@@ -1,0 +1,175 @@
+"""The process that runs a test: watches for the moment at which its body is entered.
+
+It is a profile function, which coverage tools and debuggers leave alone, and it removes itself
+at that moment, so the body runs at full speed. Wrapping the test would prove only that the
+outermost decorator was called.
+
+New threads and forks inherit it, and multiprocessing's new interpreters are given one. Where
+the body may have run out of its sight, it says so and accuses nobody.
+"""
+
+import contextlib
+import inspect
+import mmap
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import pytest
+
+from .._hazards import needed_threads
+from .._process import heirs
+from . import body
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ANOTHER_PROGRAM = "a wrapper started another program, which may have run it"
+_A_PROFILER = "a profiler was active"
+_OUT_OF_SIGHT = {
+    ("posix", "system"): _ANOTHER_PROGRAM,
+    ("posix", "posix_spawn"): _ANOTHER_PROGRAM,
+    ("posix", "posix_spawnp"): _ANOTHER_PROGRAM,
+    ("sys", "setprofile"): _A_PROFILER,
+}
+_SETS_ALL_THREADS = sys.version_info >= (3, 12)
+
+
+class _Lookout:
+    def __init__(self, target: body.Body, found: Callable[[], None]) -> None:
+        self.doubt: str | None = None
+        self._target = target
+        self._found = found
+        self._resumed: dict[FrameType, int] = {}
+        self._active = False
+
+    def start(self) -> None:
+        self._active = True
+        if sys.getprofile() or threading.getprofile():
+            self._active, self.doubt = False, _A_PROFILER
+        elif sys.version_info >= (3, 12):
+            threading.setprofile_all_threads(self._see)
+        else:
+            threading.setprofile(self._see)
+            sys.setprofile(self._see)
+
+    def stop(self) -> None:
+        """Other threads take it off at their next call."""
+        self._active = False
+        if threading.getprofile() == self._see:
+            threading.setprofile(None)
+        if sys.getprofile() == self._see:
+            sys.setprofile(None)
+
+    def _see(self, frame: FrameType, event: str, argument: Any) -> None:
+        if not self._active:
+            sys.setprofile(None)
+            return
+        # Closing a generator or coroutine that never ran also "calls" it, but moves it no further.
+        for resumed, offset in list(self._resumed.items()):
+            if resumed.f_lasti != offset:
+                self._resumed.pop(resumed, None)
+                self._enter()
+                return
+        if event == "call" and self._target.runs_in(frame):
+            if frame.f_code.co_flags & _RESUMABLE:
+                self._resumed[frame] = frame.f_lasti
+            else:
+                self._enter()
+        elif event == "call" and frame.f_globals.get("__name__") == "subprocess":
+            self.doubt = _ANOTHER_PROGRAM
+        elif event == "c_call" and frame.f_globals.get("__name__") not in ("threading", __name__):
+            key = getattr(argument, "__module__", ""), getattr(argument, "__name__", "")
+            profiler = type(getattr(argument, "__self__", None)).__name__ in ("Profile", "Profiler")
+            self.doubt = _A_PROFILER if profiler else _OUT_OF_SIGHT.get(key, self.doubt)
+
+    def _enter(self) -> None:
+        sys.setprofile(None)  # each thread counts once
+        self._found()
+
+
+class Witness:
+    def __init__(
+        self, item: pytest.Item, runs: int = 1, on_entry: Callable[[], None] = lambda: None
+    ) -> None:
+        """``runs``: how many threads must enter. ``on_entry`` is called when the last does."""
+        self._item = item
+        self._runs = runs
+        self._on_entry = on_entry
+        self._target = body.find(item)
+        self.applies = self._target is not None
+        self.entered = False
+        self.doubt: str | None = None  # why the body may have run unseen
+        self._log: str | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        if self._target is None:
+            yield
+            return
+        # Shared with forks. It stays open for them, and for any thread that is still to count.
+        self._count = mmap.mmap(-1, 1)
+        self._lookout = _Lookout(self._target, self._count_one)
+        self.doubt = _unwatched()
+        with heirs.calling("body", _watch_in_an_heir, self._arguments_for_an_heir):
+            self._lookout.start()
+            try:
+                yield
+            finally:
+                self._lookout.stop()
+                self._conclude()
+
+    def _count_one(self) -> None:
+        self._count[0] = min(self._count[0] + 1, self._runs)
+        if self._count[0] == self._runs:
+            self._lookout.stop()
+            self._declare()
+
+    def _declare(self) -> None:
+        if not self.entered:
+            self.entered = True
+            self._on_entry()
+
+    def _arguments_for_an_heir(self) -> tuple[object, ...]:
+        if self._log is None:
+            descriptor, self._log = tempfile.mkstemp(prefix="xla-isolate-")
+            os.close(descriptor)
+        return self._target, self._log
+
+    def _conclude(self) -> None:
+        elsewhere = b""
+        if self._log is not None:
+            with contextlib.suppress(OSError), open(self._log, "rb") as log:
+                elsewhere = log.read()
+                os.unlink(self._log)
+        if self._count[0] + elsewhere.count(b"+") >= self._runs:
+            self._declare()
+        if self.entered:
+            self.doubt = None
+        elif library := body.translator(self._item):
+            self.doubt = f"{library} may have run a compiled form of it"
+        else:
+            self.doubt = self._lookout.doubt or self.doubt
+
+
+def _unwatched() -> str | None:
+    """What is already running, and could be handed the body."""
+    if multiprocessing.active_children():
+        return "a process that was already running may have run it"
+    if not _SETS_ALL_THREADS and needed_threads():
+        return "a thread that was already running may have run it (Python 3.12 can tell)"
+    return None
+
+
+def _watch_in_an_heir(target: body.Body, path: str) -> None:
+    def found() -> None:
+        lookout.stop()
+        with contextlib.suppress(OSError), open(path, "r+b") as log:
+            log.seek(0, os.SEEK_END)
+            log.write(b"+")
+
+    lookout = _Lookout(target, found)
+    lookout.start()
