@@ -74,12 +74,14 @@ class _Lookout:
                 self._resumed.pop(resumed, None)
                 self._enter()
                 return
-        if event == "call" and self._target.runs_in(frame):
+        if event == "return":
+            self._resumed.pop(frame, None)
+        elif event == "call" and self._target.runs_in(frame):
             if frame.f_code.co_flags & _RESUMABLE:
                 self._resumed[frame] = frame.f_lasti
             else:
                 self._enter()
-        elif event == "call" and frame.f_globals.get("__name__") == "subprocess":
+        elif event == "call" and frame.f_code.co_name == "_execute_child":  # of subprocess.Popen
             self.doubt = _ANOTHER_PROGRAM
         elif event == "c_call" and frame.f_globals.get("__name__") not in ("threading", __name__):
             key = getattr(argument, "__module__", ""), getattr(argument, "__name__", "")
