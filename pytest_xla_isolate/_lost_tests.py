@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import pytest
 
@@ -18,16 +19,27 @@ def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:
     pattern = re.compile(
         rf"^[^#\n]*\b({ISOLATED}|{SPAWN}" + (rf"|mark\.({own})" if own else "") + r")\b", re.M
     )
-    for path in collector.path.rglob("*.py") if collector.path.is_dir() else [collector.path]:
-        try:
-            text = path.read_text(errors="replace")
-        except OSError:
-            continue
-        if pattern.search(
-            re.sub(r"(?m)^from pytest_xla_isolate import (\([^)]*\)|.*)", _aliases, text)
-        ):
+    files = list(collector.path.rglob("*.py")) if collector.path.is_dir() else [collector.path]
+    for path in files:
+        text = _code_of(path)
+        if pattern.search(text):
             return True
+        # A marker may come under another name from a module of the suite: `tpu = xla_spawn(8)`.
+        for module in re.findall(r"(?m)^(?:from|import) \.*([\w.]+)", text):
+            for directory in path.parents:
+                source = _code_of(directory / f"{module.replace('.', '/')}.py")
+                names = re.findall(rf"(?m)^(\w+) = .*\b(?:{ISOLATED}|{SPAWN})\b", source)
+                if any(re.search(rf"\b{name}\b", text) for name in names):
+                    return True
     return False
+
+
+def _code_of(path: Path) -> str:
+    try:
+        text = path.read_text(errors="replace")
+    except OSError:
+        return ""
+    return re.sub(r"(?m)^from pytest_xla_isolate import (\([^)]*\)|.*)", _aliases, text)
 
 
 def _aliases(statement: re.Match[str]) -> str:

@@ -119,6 +119,24 @@ def test_the_summary_is_the_same_under_xdist(suite):
     assert suite.run("-p", "xdist", "-n2", "--xla-min-tests=3").outcomes["run"] == "failed"
 
 
+def test_a_lost_module_whose_marker_has_another_name(suite):
+    suite.write("tpu = xla_spawn(8)", name="marks")
+    suite.write("from marks import tpu\npytest.importorskip('absent')\n@tpu\ndef test_it(): pass")
+    assert "test_it.py was skipped" in suite.run("--xla-strict").text("run")
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 9 reports subtests")
+def test_a_skipped_subtest_is_a_skip(suite):
+    suite.write("""
+        @xla_isolated
+        def test_it(subtests):
+            for reason in ("allowed", "no TPU"):
+                with subtests.test(): pytest.skip(reason)
+    """)
+    run = suite.run("--xla-strict", "-oxla_allow_skip=allowed").expect(test_it="failed")
+    assert "no TPU" in run.text("test_it")
+
+
 def test_a_registered_marker_is_no_misspelling(suite):
     suite.ini("markers = xla_spawned: ours")
     suite.write("@pytest.mark.xla_spawned\n@pytest.mark.isolated\ndef test_it(): pass")

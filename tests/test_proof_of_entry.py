@@ -86,10 +86,17 @@ SOURCE = """
     @forget
     def test_forgotten_hypothesis(x): pass
 
-    @by(lambda test: subprocess.run(["true"]))
+    @by(lambda test: subprocess.run([sys.executable, "-c", ""]))
     def test_unseen_program(): pass
     @by(lambda test: cProfile.Profile().runcall(test))
     def test_profiled(): pass
+    @by(lambda test: subprocess.run(["true", "/tmp/pytest-0"]))
+    def test_forgotten_beside_a_program(): pass
+    class Deep(unittest.TestCase):
+        def setUp(self):
+            def recurse(): recurse()
+            self.assertRaises(RecursionError, recurse)
+        def test_after_a_recursion_error(self): pass
     @pytest.fixture
     def pool():
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -109,7 +116,7 @@ MODES = {
 def test_wrappers(suite, mode):
     suite.write(SOURCE)
     run = suite.run("-p", "asyncio", *MODES[mode])
-    assert len(run.outcomes) == 27
+    assert len(run.outcomes) == 29
     for name, outcome in run.outcomes.items():
         assert outcome == ("failed" if "forgotten" in name else "passed"), name + run.text(name)
         assert ("never ran" in run.text(name)) == ("forgotten" in name)

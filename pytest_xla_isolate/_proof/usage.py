@@ -8,15 +8,13 @@ import contextlib
 import json
 import multiprocessing.util
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from .. import _events, _frameworks
 from .._frameworks.imports import when_imported
-
-_PYTHON_PROGRAM = re.compile(r"python|pytest|torchrun|accelerate|\.py\b|\.sh\b")
+from .programs import may_run_python
 
 
 class Meter:
@@ -33,7 +31,7 @@ class Meter:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
-            self._ran_a_program |= bool(_PYTHON_PROGRAM.search(repr(arguments[:2])))
+            self._ran_a_program |= any(map(may_run_python, arguments[:2]))
 
     def _before_a_fork(self) -> None:
         self._runtime_was_started = bool(_frameworks.started_runtime())

@@ -25,6 +25,7 @@ import pytest
 from .._hazards import needed_threads
 from .._process import heirs
 from . import body
+from .programs import may_run_python
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ANOTHER_PROGRAM = "a wrapper started another program, which may have run it"
@@ -45,6 +46,7 @@ class _Lookout:
         self._found = found
         self._resumed: dict[FrameType, int] = {}
         self._active = False
+        self._has_seen = False
 
     def start(self) -> None:
         self._active = True
@@ -55,6 +57,11 @@ class _Lookout:
         else:
             threading.setprofile(self._see)
             sys.setprofile(self._see)
+
+    def check(self) -> None:
+        """Python drops a profile function in which an exception lands, such as a RecursionError."""
+        if self._active and not self._has_seen and sys.getprofile() != self._see:
+            self.doubt = self.doubt or "our profile function was removed"
 
     def stop(self) -> None:
         """Other threads take it off at their next call."""
@@ -82,7 +89,8 @@ class _Lookout:
             else:
                 self._enter()
         elif event == "call" and frame.f_code.co_name == "_execute_child":  # of subprocess.Popen
-            self.doubt = _ANOTHER_PROGRAM
+            if may_run_python(frame.f_locals.get("args")):
+                self.doubt = _ANOTHER_PROGRAM
         elif event == "c_call" and frame.f_globals.get("__name__") not in ("threading", __name__):
             key = getattr(argument, "__module__", ""), getattr(argument, "__name__", "")
             profiler = type(getattr(argument, "__self__", None)).__name__ in ("Profile", "Profiler")
@@ -90,6 +98,7 @@ class _Lookout:
 
     def _enter(self) -> None:
         sys.setprofile(None)  # each thread counts once
+        self._has_seen = True
         self._found()
 
 
@@ -121,6 +130,7 @@ class Witness:
             try:
                 yield
             finally:
+                self._lookout.check()
                 self._lookout.stop()
                 self._conclude()
 

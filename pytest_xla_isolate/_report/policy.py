@@ -4,7 +4,7 @@ import dataclasses
 
 from .. import _events
 from .._devices.hosts import Host
-from .._options import Options
+from .._options import OPTIONS, Options
 from .._settings import Settings
 from .facts import Facts
 from .reports import Attempt
@@ -22,12 +22,13 @@ def facts(attempt: Attempt, settings: Settings, host: Host) -> Facts:
     reports = [e for e in events if isinstance(e, _events.Report) and not e.subtest]
     verdict, used = attempt.verdict, usage(attempt)
     clean = not verdict.causes and verdict.xfail is None
-    skips = [report.data["longrepr"] for report in reports if report.outcome == "skipped"]
-    skip = verdict.skip
-    if skips and clean:
-        skip = str(skips[0][2] if isinstance(skips[0], tuple) else skips[0]).removeprefix(
-            "Skipped: "
-        )
+    skips = [
+        e for e in events if isinstance(e, _events.Report) and e.outcome == "skipped" and clean
+    ]
+    reasons = [verdict.skip] if verdict.skip is not None else [_reason(each) for each in skips]
+    options = attempt.item.config.stash[OPTIONS]
+    # Subtests may have several. One that is forbidden must not hide behind one that is allowed.
+    skip = min(reasons, key=lambda reason: skip_is_allowed(reason, options), default=None)
     passed = (
         clean
         and any(report.when == "call" for report in reports)
@@ -38,7 +39,7 @@ def facts(attempt: Attempt, settings: Settings, host: Host) -> Facts:
     meant_to = used.imported or host.kind == "TPU"
     return Facts(
         host=str(host),
-        ran=bool(doubts) and skip is None,
+        ran=bool(doubts) and all(each.subtest for each in skips),
         skip=skip,
         idle=passed
         and meant_to
@@ -48,6 +49,11 @@ def facts(attempt: Attempt, settings: Settings, host: Host) -> Facts:
         and settings.exitcode is None,
         doubt=next(filter(None, doubts), None),
     )
+
+
+def _reason(report: _events.Report) -> str:
+    longrepr = report.data["longrepr"]
+    return str(longrepr[2] if isinstance(longrepr, tuple) else longrepr).removeprefix("Skipped: ")
 
 
 def usage(attempt: Attempt) -> _events.Used:
