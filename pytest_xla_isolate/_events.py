@@ -130,6 +130,20 @@ class Trouble:
 @dataclass(frozen=True)
 class Exited:
     code: int  # negative: a signal
+    peak: int = 0  # resident bytes
+
+
+@dataclass(frozen=True)
+class OverLimit:
+    """The test's processes together passed their memory limit."""
+
+    limit: int
+    added: int  # by this one and its descendants
+
+
+@dataclass(frozen=True)
+class KernelKilled:
+    """The kernel's count of kills for memory has gone up since the test began."""
 
 
 @dataclass(frozen=True)
@@ -158,5 +172,5 @@ Sent: TypeAlias = (
     | Finished
     | Trouble
 )
-Event: TypeAlias = Sent | Exited | Overdue | Stopped
+Event: TypeAlias = Sent | Exited | OverLimit | KernelKilled | Overdue | Stopped
 Log: TypeAlias = list[tuple[int, Event]]

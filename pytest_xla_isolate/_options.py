@@ -24,6 +24,8 @@ class Options(NamedTuple):
     strict: bool = False
     allow_skip: tuple[str, ...] = ()
     min_tests: int = 0
+    max_hangs: int = 0
+    logs: str | None = None
 
 
 class _Option(NamedTuple):
@@ -75,6 +77,8 @@ _OPTIONS = {
     "allow_skip": _Option(
         _values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
     ),
+    "max_hangs": _Option(_values.number(0), "N", "Stop the run after this many timeouts"),
+    "logs": _Option(_values.path, "DIR", "Keep each process's output and stack dumps here"),
     "min_tests": _Option(_values.number(0), "N", "Fail if fewer isolated tests than this ran"),
 }
 

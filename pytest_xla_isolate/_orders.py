@@ -34,6 +34,7 @@ class Boot:
 class Prepare:
     """The first order to each process."""
 
+    pytest_pid: int
     basetemp: str | None
     junit_family: str | None
 

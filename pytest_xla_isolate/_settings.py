@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     env: tuple[tuple[str, str | None], ...] = ()
     fresh: bool = False
     idle_ok: bool = False
+    memory_limit: int | None = None  # bytes
     exitcode: int | None = None
     resets_tpu: bool = False
 
@@ -35,6 +36,7 @@ _SHARED: dict[str, Callable[[object], Any]] = {
     "timeout": _values.seconds,
     "env": _values.variables,
     "fresh": _values.flag,
+    "memory_limit": _values.size,
     "idle_ok": _values.flag,
 }
 _KEYWORDS = {

@@ -11,6 +11,11 @@ import signal
 from collections.abc import Callable, Mapping
 
 _SECONDS_PER = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_BYTES_PER = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
 _QUANTITY = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)")
 
 
@@ -34,6 +39,13 @@ def seconds(value: object) -> float:
     if amount is None:
         raise ValueError("expected seconds, 0 or more, such as 90 or '5m'")
     return amount
+
+
+def size(value: object) -> int:
+    amount = _quantity(value, _BYTES_PER)
+    if amount is None or amount < 1e6:  # a small bare number was meant as megabytes, or gigabytes
+        raise ValueError("expected a size of 1 MB or more, such as '2GB' or '512 MiB'")
+    return int(amount)
 
 
 def flag(value: object) -> bool:

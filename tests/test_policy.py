@@ -6,8 +6,8 @@ from pytest_xla_isolate import _events
 from pytest_xla_isolate._devices.hosts import Host, simulate
 from pytest_xla_isolate._options import Options
 from pytest_xla_isolate._report import policy, rules
+from pytest_xla_isolate._report.attempt import Attempt
 from pytest_xla_isolate._report.facts import Facts
-from pytest_xla_isolate._report.reports import Attempt
 from pytest_xla_isolate._report.verdict import Verdict
 
 REQUIRE = Options(require="TPU")

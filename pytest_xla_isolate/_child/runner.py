@@ -79,11 +79,10 @@ class Runner:
         self._relay.connect(channel, traces)
         signal.signal(STOP_SIGNAL, self._on_stop)
         with self._stack:
-            self._meter = workers.follow(traces, self._stack)
             for order in channel:
                 match order:
                     case _orders.Prepare():
-                        self._prepare(order)
+                        self._prepare(order, traces)
                     case _orders.Seat() if not self._take_seat(order):
                         break
                     case _orders.Run():
@@ -93,7 +92,8 @@ class Runner:
         _save_coverage()
         return self._exit_code
 
-    def _prepare(self, order: _orders.Prepare) -> None:
+    def _prepare(self, order: _orders.Prepare, traces: Traces) -> None:
+        self._meter = workers.follow(traces, order.pytest_pid, self._stack)
         if order.basetemp:
             _compat.set_basetemp(self._config, order.basetemp)
         if order.junit_family:

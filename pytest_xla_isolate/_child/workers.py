@@ -1,22 +1,34 @@
 """A test's process and its workers: what we set up in each process that the test starts."""
 
 import contextlib
+import os
 
 from .._devices import hosts
-from .._process import heirs
+from .._process import heirs, libc
 from .._process.traces import Traces
 from .._proof.usage import Meter
 
 _meters: list[Meter] = []  # multiprocessing holds them only weakly
 
 
-def follow(traces: Traces, stack: contextlib.ExitStack) -> Meter:
-    arguments = traces.directory, hosts.host()
+def follow(traces: Traces, pytest_pid: int, stack: contextlib.ExitStack) -> Meter:
+    arguments = traces.directory, pytest_pid, hosts.host()
     stack.enter_context(heirs.calling("worker", _start_in_an_heir, lambda: arguments))
+    return _watch_this_and_its_forks(traces, pytest_pid)
+
+
+def _watch_this_and_its_forks(traces: Traces, pytest_pid: int) -> Meter:
+    def open_to_inspection() -> None:
+        libc.allow_tracing_by(pytest_pid)
+        traces.record_stacks()
+
+    libc.allow_tracing_by(pytest_pid)
+    os.register_at_fork(after_in_child=open_to_inspection)
     return Meter(traces.directory)
 
 
-def _start_in_an_heir(directory: str, host: hosts.Host) -> None:
+def _start_in_an_heir(directory: str, pytest_pid: int, host: hosts.Host) -> None:
     hosts.settle(host)
-    _meters.append(Meter(directory))
+    Traces(directory).record_stacks()
+    _meters.append(_watch_this_and_its_forks(Traces(directory), pytest_pid))
     _meters[-1].report_at_exit()

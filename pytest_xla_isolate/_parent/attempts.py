@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import signal
 import time
 
@@ -10,9 +11,10 @@ import pytest
 from .. import _compat, _events, _orders
 from .._devices import leases, topology
 from .._options import OPTIONS
-from .._report import evidence, known_errors
+from .._process.group import Group
+from .._report import evidence, known_errors, logs, reports
+from .._report.attempt import Attempt
 from .._report.ranks import Names
-from .._report.reports import Attempt
 from .._report.rules import refuse_host
 from .._report.verdict import Broken, Died, Failed, Refused, Verdict, judge
 from .._settings import Settings
@@ -70,7 +72,7 @@ class Attempts:
     def _run_once(self, item: pytest.Item, settings: Settings, allotment: Allotment) -> Attempt:
         began = time.time()
         with contextlib.closing(self._launcher.launch(item, settings, allotment)) as group:
-            watch = Watch(group, settings)
+            watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text))
             address = (self._indexes[item], str(item.path), _orders.names_in_file(item))
             tmp_path = self._launcher.new_temporary() if settings.spawn else None
             count = getattr(item, "execution_count", None)
@@ -79,16 +81,44 @@ class Attempts:
                 group.tell(index, run)
                 group.tell(index, _orders.Quit())
             watch.follow()
-            found = [evidence.gather(member.traces, member.pid) for member in group.members]
+            attempt = _conclude(item, settings, allotment, group, watch.log, began)
+            attempt = self._keep_logs(attempt, group)
         publish.warn_of_leftovers(item, group.leftovers)
-        ranks = list(allotment.plan.ranks)
-        for index, event in watch.log:
-            if isinstance(event, _events.Seated):
-                ranks[index] = event.ranks
-        setup_only = item.config.getoption("setuponly", False)
-        verdict = judge(watch.log, len(found), settings.exitcode, setup_only)
-        names = Names(ranks if settings.spawn else None)
-        return Attempt(item, watch.log, verdict, found, names, began)
+        return attempt
+
+    def _keep_logs(self, attempt: Attempt, group: Group) -> Attempt:
+        root = attempt.item.config.stash[OPTIONS].logs
+        if root is None and self._launcher.basetemp and not reports.is_ordinary(attempt):
+            root = str(self._launcher.basetemp / "xla-logs")  # for what the report leaves out
+        if root is None:
+            return attempt
+        try:
+            kept = logs.keep(root, attempt, [member.traces for member in group.members])
+        except OSError as error:
+            return dataclasses.replace(attempt, notes=[f"its logs could not be kept: {error}"])
+        return dataclasses.replace(attempt, kept=str(kept))
+
+
+def _say_on_a_terminal(item: pytest.Item, text: str) -> None:
+    if os.isatty(2 if hasattr(item.config, "workerinput") else 1):
+        say(item, text)
+
+
+def _conclude(
+    item: pytest.Item,
+    settings: Settings,
+    allotment: Allotment,
+    group: Group,
+    log: _events.Log,
+    began: float,
+) -> Attempt:
+    found = [evidence.gather(member.traces, member.pid) for member in group.members]
+    ranks = list(allotment.plan.ranks)
+    for index, event in log:
+        if isinstance(event, _events.Seated):
+            ranks[index] = event.ranks
+    verdict = judge(log, len(found), settings.exitcode, item.config.getoption("setuponly", False))
+    return Attempt(item, log, verdict, found, Names(ranks if settings.spawn else None), began)
 
 
 def _without_a_process(item: pytest.Item, verdict: Verdict) -> Attempt:

@@ -81,7 +81,9 @@ class Launcher:
         junit, plan = _compat.junit(self._config), allotment.plan
         for index, ranks in enumerate(plan.ranks):
             # One each, or a session fixture's mktemp(numbered=False) would work only once.
-            group.tell(index, _orders.Prepare(self.new_temporary(), junit and junit.family))
+            group.tell(
+                index, _orders.Prepare(os.getpid(), self.new_temporary(), junit and junit.family)
+            )
             seat = _orders.Seat(
                 backend=allotment.host.kind,
                 spawned=plan.spawn,
@@ -94,6 +96,10 @@ class Launcher:
             )
             group.tell(index, seat)
         return group
+
+    @property
+    def basetemp(self) -> Path | None:
+        return self._basetemp
 
     def new_temporary(self) -> str | None:
         """An unused name in pytest's base temporary directory."""

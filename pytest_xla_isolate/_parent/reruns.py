@@ -14,7 +14,7 @@ import pytest
 
 from .. import _compat, _events
 from .._errors import ProcessCrashed, ProcessHung
-from .._report.reports import Attempt
+from .._report.attempt import Attempt
 from .._report.verdict import Failed, Hung
 from .stand_ins import stand_in
 

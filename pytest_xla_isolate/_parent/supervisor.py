@@ -14,6 +14,7 @@ from .. import _events
 from .._hazards import Hazards
 from .._options import OPTIONS
 from .._report import policy, reports
+from .._report.attempt import Attempt
 from .._settings import Settings
 from . import publish
 from .attempts import Attempts
@@ -68,7 +69,7 @@ class Supervisor:
 
         log: _events.Log = []
 
-        def run() -> tuple[reports.Attempt, list[pytest.TestReport]]:
+        def run() -> tuple[Attempt, list[pytest.TestReport]]:
             attempt, made = self._run(item, nextitem)
             log.extend(attempt.log)
             return attempt, made
@@ -84,7 +85,7 @@ class Supervisor:
 
     def _run(
         self, item: pytest.Item, nextitem: pytest.Item | None
-    ) -> tuple[reports.Attempt, list[pytest.TestReport]]:
+    ) -> tuple[Attempt, list[pytest.TestReport]]:
         settings, options = self._isolated[item], item.config.stash[OPTIONS]
         host = self._devices.host_for(settings)
         attempt = self._attempts.run(item, settings)
@@ -97,7 +98,7 @@ class Supervisor:
         facts._replace(notes=self._notes(attempt)).attach(made[-1])
         return attempt, made
 
-    def _notes(self, attempt: reports.Attempt) -> list[str]:
+    def _notes(self, attempt: Attempt) -> list[str]:
         notes = [f"{attempt.item.nodeid}: {note}" for note in attempt.notes]
         if attempt.log and (reason := self._launcher.why_not_fork):
             notes.append(f"tests start in new interpreters, which is slower than a fork: {reason}")

@@ -4,13 +4,12 @@ Stopping escalates. A process is asked to tear down; if it does not react, or it
 takes too long, it gets SIGTERM; and then SIGKILL. Every wait here has a limit.
 """
 
-import math
 import signal
 from collections.abc import Callable
 from time import monotonic
 
 from .. import _events
-from .._process import tree
+from .._process import memory, snapshot, tree
 from .._process.group import Group, Lost
 from .._process.template import Reaped
 from .._process.traces import STOP_SIGNAL
@@ -22,51 +21,96 @@ _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
 _TO_ANSWER = 3.0  # for the template, once there is nothing left to wait for
+_CHECK_MEMORY = 0.05
+_CHECK_CRASHES = 0.5
+_SLOW = 60.0
 
 
 class Watch:
-    def __init__(self, group: Group, settings: Settings) -> None:
+    def __init__(self, group: Group, settings: Settings, notify: Callable[[str], None]) -> None:
+        """``notify`` is told when the test has run for long."""
         self.log: _events.Log = []
         self._group = group
         self._settings = settings
+        self._notify = notify
         self._phases = ["start"] * len(group.members)
         self._finished: set[int] = set()
         self._skipped: set[int] = set()
+        self._crashed: set[int] = set()  # pids
         self._troubled = False
-        # When each limit passes, by the setting that it comes from.
-        self._limits: dict[str, float] = {}
-        self._set_limit("timeout")
-
-    def _set_limit(self, name: str) -> None:
-        if seconds := getattr(self._settings, name):
-            self._limits.setdefault(name, monotonic() + seconds)
+        self._oom_kills = memory.oom_kills()
+        # What is to happen when, by name.
+        self._alarms: dict[str, tuple[float, Callable[[], None]]] = {}
+        self._set_deadline("deadline", settings.timeout)
+        self._set("crashes", _CHECK_CRASHES, self._check_crashes)
+        self._set("slow", _SLOW, self._say_slow)
+        if settings.memory_limit:
+            self._set("memory", _CHECK_MEMORY, self._check_memory)
+        self._gauge: memory.Gauge | None = None
 
     def follow(self) -> None:
         """Return once the group is gone."""
         try:
-            self._follow()
+            while self._running() and not self._troubled:
+                name, (due, action) = min(self._alarms.items(), key=lambda alarm: alarm[1][0])
+                left = due - monotonic()
+                self._hear(max(left, 0))
+                if left <= 0 and self._running() and name in self._alarms:
+                    del self._alarms[name]
+                    action()
         except KeyboardInterrupt:
             self._stop()  # for teardown's sake; a second Ctrl-C cuts this short
             raise
-        if self._troubled and len(self._phases) > 1:
+        if len(self._phases) > 1 and not self._is_hopeless():
             self._wait(_TO_FAIL_ALIKE, lambda: not self._running())
         self._stop()
+        if any(isinstance(e, _events.Report) and e.outcome == "failed" for _, e in self.log):
+            self._note_kernel_kill(0)  # of a worker, perhaps
 
-    def _follow(self) -> None:
-        while not self._group.gone and not self._troubled:
-            name = min(self._limits, key=self._limits.__getitem__, default=None)
-            left = self._limits[name] - monotonic() if name else math.inf
-            self._hear(max(left, 0))
-            if name == "skip" and left <= 0:
-                return
-            if name and left <= 0 and name in self._limits and (running := self._running()):
-                overdue = _events.Overdue(getattr(self._settings, name))
-                self.log += [(index, overdue) for index in running]
-                self._group.dump_stacks()
-                return
-            if not self._running():
-                self._limits.clear()
-                return
+    def _is_hopeless(self) -> bool:
+        return any(isinstance(e, _events.Overdue | _events.OverLimit) for _, e in self.log)
+
+    def _set(self, name: str, seconds: float, action: Callable[[], None]) -> None:
+        self._alarms.setdefault(name, (monotonic() + seconds, action))
+
+    def _set_deadline(self, name: str, seconds: float) -> None:
+        def overdue() -> None:
+            self.log += [(index, _events.Overdue(seconds)) for index in self._running()]
+            self._troubled = True
+            traces = [member.traces for member in self._group.members]
+            snapshot.take(list(zip(traces, self._group.trees(), strict=True)))
+
+        if seconds:
+            self._set(name, seconds, overdue)
+
+    def _give_up(self) -> None:
+        self._troubled = True
+
+    def _say_slow(self) -> None:
+        limit = self._settings.timeout
+        deadline = f"its deadline is {limit:g} s" if limit else "it has no deadline"
+        self._notify(f"still running after {_SLOW:g} s; {deadline}")
+
+    def _check_memory(self) -> None:
+        limit = self._settings.memory_limit or 0
+        self._gauge = self._gauge or memory.Gauge(limit, self._group.trees, self._group.forked_from)
+        if not self._gauge.is_exceeded():
+            return self._set("memory", _CHECK_MEMORY, self._check_memory)
+        self.log += [
+            (i, _events.OverLimit(limit, added)) for i, added in enumerate(self._gauge.added)
+        ]
+        self._troubled = True
+        return None
+
+    def _check_crashes(self) -> None:
+        """Finish any process that had crashed at the last look too: its handler is stuck."""
+        for member in self._group.members:
+            for pid in member.traces.pids():
+                if fault := member.traces.fault(pid):
+                    if pid in self._crashed and tree.exists(pid):
+                        tree.send((p for p in self._group.processes() if p.pid == pid), fault)
+                    self._crashed.add(pid)
+        self._set("crashes", _CHECK_CRASHES, self._check_crashes)
 
     def _hear(self, timeout: float) -> None:
         for index, news in self._group.poll(timeout):
@@ -75,8 +119,8 @@ class Watch:
     def _note(self, index: int, news: _events.Sent | Lost | Reaped) -> None:
         event: _events.Event
         match news:
-            case Reaped(code=code):
-                event = _events.Exited(code)
+            case Reaped(code=code, peak=peak):
+                event = _events.Exited(self._true_code(index, code), peak)
             case Lost(reason):
                 event = _events.Trouble(f"lost the test's process: {reason}")
             case _:
@@ -86,16 +130,17 @@ class Watch:
             case _events.Phase(name):
                 self._phases[index] = name
                 if name == "call":
-                    self._set_limit("call_timeout")
+                    self._set_deadline("call", self._settings.call_timeout)
                 elif "call" not in self._phases:
-                    self._limits.pop("call_timeout", None)
+                    self._alarms.pop("call", None)
             case _events.Debugging():
-                self._limits.clear()
+                for name in ("deadline", "call", "slow"):
+                    self._alarms.pop(name, None)
             case _events.Report(_, "skipped", subtest=False):
                 self._skipped.add(index)
-                self._limits.setdefault("skip", monotonic() + _TO_SKIP_ALIKE)
+                self._set("skip", _TO_SKIP_ALIKE, self._give_up)
                 if len(self._skipped) == len(self._phases):
-                    del self._limits["skip"]
+                    del self._alarms["skip"]
             case _events.Finished():
                 self._finished.add(index)
             case _events.Trouble():
@@ -105,6 +150,19 @@ class Watch:
                 self._troubled = True
             case _events.Report(_, "failed" | "xfailed", subtest=False) if len(self._phases) > 1:
                 self._troubled = True
+
+    def _note_kernel_kill(self, index: int) -> None:
+        kills = memory.oom_kills()
+        if kills is not None and self._oom_kills is not None and kills > self._oom_kills:
+            self.log.append((index, _events.KernelKilled()))
+
+    def _true_code(self, index: int, code: int) -> int:
+        if code == -signal.SIGKILL:
+            self._note_kernel_kill(index)
+        # While one thread was recording its crash, another may have exited, or we may have.
+        member = self._group.members[index]
+        fault = member.traces.fault(member.pid) if member.pid else None
+        return -fault if fault else code
 
     def _running(self) -> list[int]:
         return [index for index, member in enumerate(self._group.members) if member.running]
@@ -119,12 +177,11 @@ class Watch:
             return [index for index in self._running() if self._phases[index] != "teardown"]
 
         self.log += [(index, _events.Stopped()) for index in self._running()]
+        if any(isinstance(event, _events.OverLimit) for _, event in self.log):
+            tree.send(self._group.processes(), signal.SIGKILL)  # they may still be growing
         self._group.signal(self._running(), STOP_SIGNAL)
-        for seconds, late in (
-            (_TO_REACT, not_reacting),
-            (_TO_TEAR_DOWN - _TO_REACT, self._running),
-        ):
-            self._end(late, seconds)
+        self._end(not_reacting, _TO_REACT)
+        self._end(self._running, _TO_TEAR_DOWN - _TO_REACT)
         limit = monotonic() + tree.KILL_LIMIT
         while not self._group.gone and monotonic() < limit:
             dying = bool(self._running()) and any(map(tree.is_alive, self._group.processes()))

@@ -4,10 +4,8 @@ import contextlib
 import os
 import selectors
 import shutil
-import signal
 import socket
 import tempfile
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +15,9 @@ import psutil
 from . import tree
 from .handle import Template
 from .template import NotStarted, Reaped, Start, Started, Swept
-from .traces import DUMP_SIGNAL, Traces
+from .traces import Traces
 from .wire import Channel, Garbled
 
-_DUMP_LIMIT = 1.0
 _LONGEST_POLL = 3600.0  # poll() overflows on a very distant deadline
 
 
@@ -54,6 +51,7 @@ class Group:
         self.leftovers: list[tuple[int, str]] = []
         self.gone = False
         self._template = template
+        self._forked = command is None
         self._selector = selectors.PollSelector()
         self._selector.register(template.channel.socket, selectors.EVENT_READ)
         self.directory = tempfile.mkdtemp(dir=scratch)
@@ -155,19 +153,20 @@ class Group:
         if pids := {self.members[i].pid for i in indexes if self.members[i].running}:
             tree.send((process for process in self.processes() if process.pid in pids), number)
 
-    def dump_stacks(self) -> None:
-        """Have each member write its stacks to its traces, and wait for that."""
-        running = [index for index, member in enumerate(self.members) if member.running]
-        files = [m.traces.stacks(m.pid) for m in self.members if m.running and m.pid]
-        files = [file for file in files if file.exists()]
-        self.signal(running, DUMP_SIGNAL)
-        self.signal(running, signal.SIGCONT)
-        limit, sizes = time.monotonic() + _DUMP_LIMIT, None
-        while time.monotonic() < limit:
-            time.sleep(0.02)
-            before, sizes = sizes, [_size(file) for file in files]
-            if all(sizes) and sizes == before:
-                break
+    def trees(self) -> list[list[psutil.Process]]:
+        """Each member with its descendants. An orphan is known by its session, if at all."""
+        owners = {member.pid: index for index, member in enumerate(self.members)}
+        found: list[list[psutil.Process]] = [[] for _ in self.members]
+        for process in self.processes():  # parents come before their children
+            with contextlib.suppress(psutil.Error, OSError):
+                kin = (process.pid, process.ppid(), os.getsid(process.pid))
+                owners[process.pid] = next((owners[pid] for pid in kin if pid in owners), 0)
+                found[owners[process.pid]].append(process)
+        return found
+
+    @property
+    def forked_from(self) -> int | None:
+        return self._template.pid if self._forked else None
 
     def close(self) -> None:
         if not self.gone:
@@ -175,10 +174,3 @@ class Group:
         for member in self.members:
             member.channel.close()
         shutil.rmtree(self.directory, ignore_errors=True)
-
-
-def _size(file: os.PathLike[str]) -> int:
-    try:
-        return os.stat(file).st_size
-    except OSError:
-        return 0

@@ -7,6 +7,7 @@ import sys
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 
 # PyDLL keeps the GIL, so daemon threads stand still during exit(), as in a real shutdown.
 _libc = ctypes.PyDLL(None)
@@ -24,6 +25,11 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def allow_tracing_by(pid: int) -> None:
+    """Under Yama's default only an ancestor may trace us. pystack is a child of that process."""
+    _prctl(_PR_SET_PTRACER, pid)
 
 
 def flush() -> None:

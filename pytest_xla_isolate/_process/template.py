@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from . import libc, shutdown, tree
+from . import crash_frames, libc, shutdown, tree
 from .forking import Inheritance
 from .traces import Traces
 from .wire import Channel
@@ -52,6 +52,7 @@ class NotStarted:
 class Reaped:
     member: int
     code: int
+    peak: int  # resident bytes
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,10 @@ class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
 
     _start_method = None  # or "fork" would become the test's default, and could not be changed
 
-    def poll(self) -> int | None:
-        code: int | None = self.exitcode
-        if code is not None:
-            self.close()
-        return code
+    def ended(self, code: int) -> None:
+        """We reap it ourselves, for its peak memory, and multiprocessing must not try again."""
+        self._popen.returncode = code
+        self.close()
 
 
 class Server:
@@ -104,6 +104,7 @@ class Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._selector.register(self._channel.socket, selectors.EVENT_READ)
+        crash_frames.prepare()
         gc.freeze()  # or each fork's first collection copies the whole heap
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
@@ -185,26 +186,19 @@ class Server:
             )
 
     def _reap(self) -> None:
+        """Orphans too: the test may be waiting for one to be gone."""
         if not self._members:
             return
-        self._reap_members()
-        while self._members and (pid := _ended_child()):
-            if any(member.pid == pid for member in self._members.values()):
-                self._reap_members()
-            else:
-                os.waitpid(pid, 0)  # an orphan, whose end the test may be waiting for
+        while self._members and (ended := os.wait4(-1, os.WNOHANG))[0]:
+            pid, status, usage = ended
+            index = next((i for i, member in self._members.items() if member.pid == pid), None)
+            if index is not None:
+                member, code = self._members.pop(index), os.waitstatus_to_exitcode(status)
+                if isinstance(member, _Fork):
+                    member.ended(code)
+                else:
+                    member.returncode = code
+                peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+                self._channel.send(Reaped(index, code, peak))
         if not self._members:
             self._channel.send(Swept(tree.sweep(self._pids)))
-
-    def _reap_members(self) -> None:
-        for index, member in list(self._members.items()):
-            if (code := member.poll()) is not None:
-                del self._members[index]
-                self._channel.send(Reaped(index, code))
-
-
-def _ended_child() -> int | None:
-    if sys.platform != "linux":
-        return None
-    ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    return ended.si_pid if ended else None

@@ -6,13 +6,24 @@ They are files, not pipes: a writer never blocks, and what it wrote survives it.
 import contextlib
 import faulthandler
 import os
+import re
 import signal
 from pathlib import Path
+
+from . import crash_frames
 
 # Ignored by default, so it is safe to send to a process that has no handler for it.
 DUMP_SIGNAL = signal.SIGURG
 # Asks for teardown. Tests have uses of their own for SIGINT, SIGALRM and SIGUSR1.
 STOP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+_FAULTS = {
+    "Segmentation": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Bus": signal.SIGBUS,
+    "Floating": signal.SIGFPE,
+    "Illegal": signal.SIGILL,
+}
 
 
 class Traces:
@@ -23,12 +34,28 @@ class Traces:
         self.stdout = os.path.join(directory, "stdout")
         self.stderr = os.path.join(directory, "stderr")
 
-    def stacks(self, pid: int) -> Path:
-        return Path(self.directory, f"{pid}.stacks")
+    def file(self, pid: int, kind: str) -> Path:
+        """``stacks`` is the process's own; ``state`` and ``native`` are from a snapshot."""
+        return Path(self.directory, f"{pid}.{kind}")
+
+    def pids(self) -> list[int]:
+        try:
+            names = os.listdir(self.directory)
+        except OSError:
+            return []
+        return sorted({int(name.partition(".")[0]) for name in names if name[0].isdigit()})
+
+    def fault(self, pid: int) -> int | None:
+        """The signal of the crash that this process has recorded."""
+        with contextlib.suppress(OSError), self.file(pid, "stacks").open("rb") as file:
+            if found := re.search(rb"Fatal Python error: (\w+)", file.read(1 << 16)):
+                return _FAULTS.get(found[1].decode())
+        return None
 
     def record_stacks(self) -> None:
         """Dump every thread at a crash and on DUMP_SIGNAL, which works without the GIL."""
         with contextlib.suppress(OSError):
-            fd = os.open(self.stacks(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            faulthandler.enable(fd)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            fd = os.open(self.file(os.getpid(), "stacks"), flags, 0o600)
+            crash_frames.enable(fd)
             faulthandler.register(DUMP_SIGNAL, fd)

@@ -42,6 +42,10 @@ def command(process: psutil.Process) -> str:
         return ""
 
 
+def exists(pid: int) -> bool:
+    return bool(psutil.pid_exists(pid))
+
+
 def is_alive(process: psutil.Process) -> bool:
     try:
         # A process whose main thread has left shows as a zombie while its others run.
@@ -50,7 +54,7 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _leaves_by_itself(line: str) -> bool:
+def leaves_by_itself(line: str) -> bool:
     return not line or any(helper in line for helper in _HELPERS)
 
 
@@ -85,7 +89,7 @@ def sweep(sessions: Collection[int] = ()) -> list[tuple[int, str]]:
         if not _reap() and not strays:
             break
         for process in filter(is_alive, strays + descendants(os.getpid())):
-            if not _leaves_by_itself(line := command(process)):
+            if not leaves_by_itself(line := command(process)):
                 killed.setdefault(process.pid, line)
             elif waited < _HELPER_GRACE:
                 continue

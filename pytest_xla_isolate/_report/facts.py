@@ -13,6 +13,7 @@ class Facts(NamedTuple):
     host: str = ""
     ran: bool = False
     skip: str | None = None
+    hung: bool = False
     idle: bool = False  # it passed without using the device
     doubt: str | None = None  # why its entry could not be proved
     lost_module: str | None = None  # why a module with isolated tests was skipped

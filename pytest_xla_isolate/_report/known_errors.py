@@ -1,34 +1,185 @@
-"""The pytest process: errors whose text says more than it seems to."""
+"""The pytest process: errors whose text says more than it seems to.
+
+A hint is offered as likely, with its evidence, and never changes a verdict. The fragments come
+from the runtimes' sources and from public bug reports.
+"""
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from .._events import Raised
 
+
+class Known(NamedTuple):
+    fragment: str  # a regular expression, for one line
+    meaning: str
+    remedy: str
+
+
+_NODE, _REFUSED = r"/dev/(vfio/|accel)", "(Device or resource busy|Operation not permitted)"
+BUSY = Known(
+    rf"{_NODE}.*{_REFUSED}|{_REFUSED}.*{_NODE}"
+    "|The TPU is already in use|libtpu multi-process lockfile",
+    "another process has the chip",
+    "Stop it, or run it under this plugin with the same --xla-lock-dir.",
+)
+_LOST_A_PEER = Known(
+    "Lost connection to the SliceBuilder|SLICE_FAILURE_",
+    "another rank or host failed first",
+    "Look for the first error of the other ranks.",
+)
+KNOWN = (
+    BUSY,
+    Known(
+        "Ran out of memory in memory space hbm|Exceeded hbm capacity",
+        "the compiled program cannot fit in device memory",
+        "Use a smaller batch or model, or shard it. A retry will not help.",
+    ),
+    Known(
+        "Ran out of memory in memory space vmem|Exceeded vmem capacity",
+        "a kernel's blocks are too large",
+        "Use smaller block sizes.",
+    ),
+    Known(
+        r"Error allocating device buffer|Attempting to allocate",
+        "device memory ran out while the program ran",
+        "Drop tensors that are no longer needed, or use a smaller batch.",
+    ),
+    Known(
+        "Runtime is already initialized",
+        "the device was touched before xmp.spawn",
+        "Move that into the worker, or mark the test with @xla_spawn instead.",
+    ),
+    Known(
+        "XRT memory handle not found",
+        "the TPU was reset under a live client: 1-core and 8-core work shared a process",
+        "Give each its own test, marked @xla_isolated or @xla_spawn.",
+    ),
+    Known(
+        "Unsupported nprocs",
+        "xmp.spawn takes only nprocs=1 or None",
+        "@xla_spawn(N) takes other sizes.",
+    ),
+    Known(
+        "Invalid device string",
+        "something other than an index was passed as a device",
+        "Use the xla_device fixture, or torch_xla.device() without arguments.",
+    ),
+    Known(
+        "Unknown flags? in XLA_FLAGS",
+        "XLA_FLAGS has a flag that this runtime does not know",
+        "Remove it. A TPU's own flags belong in LIBTPU_INIT_ARGS.",
+    ),
+    Known(
+        "may be stuck|Termination timeout for",
+        "ranks never met in a collective",
+        "Have every rank call it, and run the ranks with @xla_spawn.",
+    ),
+    Known(
+        "slice_builder_worker_addresses|Could not find SliceBuilder port|Mesh build failed",
+        "the topology variables disagree",
+        "Unset any inherited TPU_PROCESS_ADDRESSES, TPU_PROCESS_BOUNDS or TPU_VISIBLE_CHIPS.",
+    ),
+    Known(
+        "Failed to establish SliceBuilder grpc channel|Failed to get global TPU topology",
+        "a rank or a host never started",
+        "Run the same command on every host of the slice.",
+    ),
+    _LOST_A_PEER,
+    Known(
+        "different launch id",
+        "the ranks ran different programs",
+        "Look for a branch on the rank around a sync or a collective.",
+    ),
+    Known(
+        "Core halted unexpectedly(?!.*different launch id)",
+        "a TPU core stopped",
+        "Look for an access out of bounds in a custom kernel.",
+    ),
+    Known(
+        "tensor_methods::all_reduce",
+        "CPU tensors reached a collective: the model was never moved to the device",
+        "Call model.to(device) before the optimizer is made.",
+    ),
+    Known(
+        r"GOMP_parallel|\[libgomp",
+        "OpenMP was used before a fork: torch starts it for any CPU tensor above 2^15 elements",
+        'Start workers with "spawn", or call torch.set_num_threads(1) first.',
+    ),
+    Known(
+        "Check failed:",
+        "an internal assertion of the runtime failed",
+        "The cause follows those words.",
+    ),
+    Known(
+        "BrokenProcessPool|pickle data was truncated",
+        "a worker died, and this error only follows from that",
+        "Look for the worker's signal, or for a kill for memory. @xla_spawn reports each rank's.",
+    ),
+)
+
 # What a rank's runtime raises when another rank has failed first.
-_KNOCK_ONS = (
-    "RankLeft",
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Lost connection to the SliceBuilder",
-    "SLICE_FAILURE_",
-)
-
-
-_BUSY = re.compile(
-    r"The TPU is already in use|libtpu multi-process lockfile"
-    r"|/dev/(vfio/|accel).*(Device or resource busy|Operation not permitted)"
-    r"|(Device or resource busy|Operation not permitted).*/dev/(vfio/|accel)"
-)
+_KNOCK_ON = re.compile(f"RankLeft|Connection (closed|reset) by peer|{_LOST_A_PEER.fragment}")
+_NOISE = re.compile(r"coredump_hook|Coroner|leaked semaphore|symbolize\.\S+/r/")
+_VICTIM = re.compile(r"\*\*\* SIGTERM .*received by PID")
+_FRAME = re.compile(r"(PC:)? +@ +(0x|\.\.\.)")
+_MAX_HINTS, _EVIDENCE_WIDTH = 2, 160
 
 
 def is_from_a_runtime(raised: Raised) -> bool:
-    return ("builtins", "RuntimeError") in raised.classes
+    """As opposed to an assertion, which may well quote a runtime's error."""
+    return ("builtins", "RuntimeError") in raised.classes or raised.classes[0][
+        1
+    ] == "UnpicklingError"
+
+
+def describe(raised: Raised) -> str:
+    return f"{raised.classes[0][1]}: {raised.message}"
 
 
 def is_knock_on(raised: Raised) -> bool:
-    text = f"{raised.classes[0][1]}: {raised.message}"
-    return is_from_a_runtime(raised) and any(fragment in text for fragment in _KNOCK_ONS)
+    return is_from_a_runtime(raised) and bool(_KNOCK_ON.search(describe(raised)))
 
 
 def is_busy(text: str) -> bool:
-    return bool(_BUSY.search(text))
+    return any(re.search(BUSY.fragment, line) for line in _lines([text]))
+
+
+def _lines(texts: Iterable[str]) -> list[str]:
+    return [line[:2000] for text in texts for line in text[:200_000].splitlines()]
+
+
+def hints(texts: Iterable[str]) -> list[str]:
+    lines, found = _lines(texts), []
+    for known in KNOWN:
+        if match := next(filter(None, (re.search(known.fragment, line) for line in lines)), None):
+            start = (
+                max(match.end() - _EVIDENCE_WIDTH // 2, 0)
+                if len(match.string) > _EVIDENCE_WIDTH
+                else 0
+            )
+            evidence = match.string[min(start, match.start()) :][:_EVIDENCE_WIDTH].strip()
+            found.append(
+                f"Likely cause: {known.meaning}.\n  Evidence: {evidence}\n  {known.remedy}"
+            )
+    return found[:_MAX_HINTS]
+
+
+def without_noise(text: str) -> str:
+    """libtpu's output, without its crash reporter's chatter or the stack of a stopped victim."""
+    kept, folded, in_victim = [], 0, False
+    for line in text.split("\n"):
+        if _VICTIM.search(line):
+            in_victim = True
+            kept.append(
+                "(libtpu's stack for SIGTERM: this process was stopped, and is not the cause)"
+            )
+        elif _NOISE.search(line) or (in_victim and _FRAME.match(line)):
+            folded += not in_victim
+        else:
+            in_victim = False
+            kept.append(line)
+    return "\n".join(kept) + (
+        f"\n({folded} lines of crash-reporter noise left out)" if folded else ""
+    )

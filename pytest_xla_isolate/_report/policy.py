@@ -6,10 +6,10 @@ from .. import _events
 from .._devices.hosts import Host
 from .._options import OPTIONS, Options
 from .._settings import Settings
+from .attempt import Attempt
 from .facts import Facts
-from .reports import Attempt
 from .rules import skip_is_allowed
-from .verdict import Refused, Verdict
+from .verdict import Hung, Refused, Verdict
 
 _IDLE = (
     "the test never used the device: it passed without running a computation\n\n"
@@ -41,6 +41,7 @@ def facts(attempt: Attempt, settings: Settings, host: Host) -> Facts:
         host=str(host),
         ran=bool(doubts) and all(each.subtest for each in skips),
         skip=skip,
+        hung=verdict.xfail is None and any(isinstance(cause, Hung) for _, cause in verdict.causes),
         idle=passed
         and meant_to
         and used.computed is False

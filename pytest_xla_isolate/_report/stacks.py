@@ -10,6 +10,8 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
 _OURS = str(Path(__file__).parents[1])
 _RUNNER = re.compile(r"/(_pytest|pluggy)/")
+# And these begin a worker, whose older frames are its parent's, or multiprocessing's own.
+_WORKER_ROOT = re.compile(r"/multiprocessing/process\.py$")
 # Frames older than one in these files belong to the pytest process that was forked.
 _ROOTS = tuple(
     f"{_OURS}/{name}.py" for name in ("_child/runner", "_child/fresh", "_process/shutdown")
@@ -48,7 +50,9 @@ def parse(dump: str) -> list[Thread]:
 def of_the_test(thread: Thread) -> Thread:
     frames = []
     for frame in thread.frames:
-        if frame.file in _ROOTS:
+        if frame.file in _ROOTS or (
+            _WORKER_ROOT.search(frame.file) and frame.function in ("run", "_bootstrap")
+        ):
             break
         if not frame.file.startswith(_OURS + "/") and not _RUNNER.search(frame.file):
             frames.append(frame)

@@ -22,6 +22,7 @@ _RUN = "xla-isolate::run"
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._hangs = 0
         self._ran: set[str] = set()
         self._hosts: dict[str, None] = {}
         self._notes: dict[str, None] = {}
@@ -33,6 +34,7 @@ class Summary:
         self._notes.update(dict.fromkeys(facts.notes))
         if facts.host:
             self._hosts[facts.host] = None
+        self._count_hang(facts)
         # Only a test's last attempt counts.
         self._ran.discard(report.nodeid)
         self._remarkable.pop(report.nodeid, None)
@@ -42,6 +44,16 @@ class Summary:
             self._remarkable[report.nodeid] = facts
 
     pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def _count_hang(self, facts: Facts) -> None:
+        self._hangs += facts.hung
+        if facts.hung and 0 < (most := self._config.stash[OPTIONS].max_hangs) <= self._hangs:
+            self._session.shouldfail = reason = f"stopping after {most} timeouts (--xla-max-hangs)"
+            if controller := self._config.pluginmanager.get_plugin("dsession"):
+                controller.shouldstop = reason
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:

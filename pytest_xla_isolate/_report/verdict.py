@@ -69,7 +69,17 @@ class Refused:
     reason: str
 
 
-Cause: TypeAlias = NeverRan | Refused | Died | Hung | Survived | Failed | Broken | Skipped
+@dataclass(frozen=True)
+class OutOfMemory:
+    phase: str
+    limit: int | None  # None: the kernel's
+
+
+Cause: TypeAlias = (
+    OutOfMemory | NeverRan | Refused | Died | Hung | Survived | Failed | Broken | Skipped
+)
+
+_EXCEPTIONS = {Died: "ProcessCrashed", OutOfMemory: "ProcessCrashed", Hung: "ProcessHung"}
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,7 @@ class _Process:
     finished: bool = False
     excused: bool = False  # its end is our doing, or is already explained
     exited: bool = False
+    kernel_killed: bool = False
     expects: _events.Expects | None = None
 
     def outcome(self, when: str) -> str | None:
@@ -181,6 +192,11 @@ def _follow(
             process.phase, process.finished = "exit", True
         case _events.Stopped():
             process.excused = True
+        case _events.KernelKilled():
+            process.kernel_killed = True
+        case _events.OverLimit(limit):
+            process.excused = True
+            return OutOfMemory(process.phase, limit)
         case _events.Overdue(seconds):
             process.excused = True
             return Hung(process.phase, seconds)
@@ -199,6 +215,8 @@ def _judge_exit(
     if process.excused:
         crashed = code in _FAULTS or (code > 0 and process.finished)
         return Died(process.phase, code, None) if crashed else None
+    if process.kernel_killed and code == -signal.SIGKILL:
+        return OutOfMemory(process.phase, None)
     if process.finished and code == 0 and not process.leaving:
         if not process.is_complete(setup_only):
             return Broken("exit", "the test never ran: a hook or plugin left out its phases")
@@ -218,7 +236,7 @@ def _expected(causes: list[tuple[int, Cause]], processes: list[_Process]) -> str
     for index, cause in causes:
         if _follows_from_a_failure(cause):
             continue
-        name = {Died: "ProcessCrashed", Hung: "ProcessHung"}.get(type(cause))
+        name = _EXCEPTIONS.get(type(cause))
         expects = processes[index].expects
         if expects is None or name not in expects.names:
             return None

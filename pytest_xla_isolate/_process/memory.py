@@ -1,0 +1,104 @@
+"""The pytest process: how much memory a test's processes add, and whether the kernel killed one.
+
+A fork's resident size includes all that it shares with the template, so what counts is each
+process's private pages, plus the pages that the test's own forks share with each other. Finding
+those takes a walk of the page tables. Between walks, the growth in resident size stands in.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_DUTY = 0.005  # the share of the time that walks may take
+ROOT = Path("/")
+
+
+def _fields(path: Path) -> dict[str, int]:
+    try:
+        return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):? +(\d+)", path.read_text())}
+    except (OSError, ValueError):
+        return {}
+
+
+def oom_kills() -> int | None:
+    """The kernel's count for our cgroup, or failing that for the machine."""
+    files = []
+    with contextlib.suppress(OSError, ValueError):
+        for line in (ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                mount, name = "sys/fs/cgroup", "memory.events"
+            elif "memory" in controllers.split(","):
+                mount, name = "sys/fs/cgroup/memory", "memory.oom_control"
+            else:
+                continue
+            # A container may have its own group mounted as the root.
+            files += [ROOT / mount / group.lstrip("/") / name, ROOT / mount / name]
+    for file in [*files, ROOT / "proc/vmstat"]:
+        if (count := _fields(file).get("oom_kill")) is not None:
+            return count
+    return None
+
+
+class _Pages(NamedTuple):
+    private: int
+    shared: int
+    resident: int
+
+
+def _resident(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
+def _walk(process: psutil.Process) -> _Pages:
+    resident = _resident(process)
+    if fields := _fields(Path(f"/proc/{process.pid}/smaps_rollup")):
+        return _Pages(1024 * fields["Private_Dirty"], 1024 * fields["Shared_Dirty"], resident)
+    return _Pages(resident, 0, resident)
+
+
+class Gauge:
+    def __init__(
+        self,
+        limit: int,
+        trees: Callable[[], Sequence[Sequence[psutil.Process]]],
+        template: int | None,
+    ) -> None:
+        """``trees``: each member with its descendants. ``template``: what they are forks of."""
+        self.added: list[int] = []  # by member, at the last walk
+        self._limit = limit
+        self._trees = trees
+        self._template = template
+        self._inherited: int | None = None
+        self._known: dict[psutil.Process, int] = {}
+        self._next_walk = 0.0
+
+    def is_exceeded(self) -> bool:
+        growth = sum(max(_resident(each) - before, 0) for each, before in self._known.items())
+        if time.monotonic() < self._next_walk and sum(self.added) + growth <= self._limit:
+            return False
+        began = time.thread_time()
+        self._measure()
+        self._next_walk = time.monotonic() + (time.thread_time() - began) / _DUTY
+        return sum(self.added) > self._limit
+
+    def _measure(self) -> None:
+        if self._inherited is None:
+            self._inherited = 0
+            with contextlib.suppress(psutil.Error):
+                if self._template is not None:
+                    self._inherited = sum(_walk(psutil.Process(self._template))[:2])
+        self.added, self._known = [], {}
+        for tree in self._trees():
+            pages = {process: _walk(process) for process in tree}
+            among_own = max((each.shared - self._inherited for each in pages.values()), default=0)
+            self.added.append(sum(each.private for each in pages.values()) + max(among_own, 0))
+            self._known |= {process: each.resident for process, each in pages.items()}
