@@ -21,7 +21,7 @@ _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
 _TO_ANSWER = 3.0  # for the template, once there is nothing left to wait for
-_CHECK_MEMORY = 0.05
+_CHECK_MEMORY = 0.1
 _CHECK_CRASHES = 0.5
 _SLOW = 60.0
 
