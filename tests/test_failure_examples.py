@@ -26,7 +26,7 @@ REPORTS = {
     ),
     "test_stale_memory_handle": (
         ".*XRT memory handle not found",
-        ["1-core and 8-core work shared a process", "@xla_isolated or @xla_spawn"],
+        ["1-core and 8-core work shared a process", "@xla_isolated for the 1-core test"],
     ),
 }
 
@@ -48,7 +48,7 @@ def test_the_cause_is_in_the_first_ten_lines(run, name):
 
 
 def test_the_broken_pool_is_a_knock_on(run):
-    assert re.search("As a knock-on, .*BrokenProcessPool", run.text("test_broken_process_pool"))
+    assert re.search("BrokenProcessPool.*a knock-on", run.text("test_broken_process_pool"))
 
 
 def test_the_hang_shows_where_the_test_and_its_worker_wait(run):

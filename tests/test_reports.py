@@ -41,6 +41,17 @@ SOURCE = r'''
         hang_in_c()
     @xla_spawn(2, memory_limit="0.1 g")
     def test_memory(xla_rank): data = b"x" * 120_000_000 * xla_rank; hang()
+    @xla_isolated(memory_limit="100MB")
+    def test_families():
+        for _ in range(3):
+            if not os.fork(): data = b"x" * 60_000_000; os.fork(); hang()
+        hang()
+    @xla_isolated
+    def test_lingering_worker():
+        if not (pid := os.fork()): test_crash_handler_cannot_get_the_gil()
+        os.waitpid(pid, 0)
+    @xla_isolated(memory_limit="50MB", fresh=True)
+    def test_not_charged_for_imports(): time.sleep(0.3)
     SHARED = b"x" * 150_000_000
     @xla_isolated(memory_limit="100MB")
     def test_not_charged_for_the_template(): SHARED.count(b"y"); time.sleep(0.3)
@@ -113,13 +124,15 @@ PINNED = {
     "crash_handler_cannot_get_the_gil": "SIGABRT during call",
     "memory": """
         out of memory during call: over the memory_limit of 100 MB
-        Peak memory added: rank 0 # MB; rank 1 # MB.
+        Peak memory added: rank 0 # MB; rank 1 # MB; together # MB.
     """,
+    "families": "out of memory during call",
+    "lingering_worker": "SIGABRT in a process that the test started",
     "known": """
         failed during call: RuntimeError: INTERNAL: XRT memory handle not found: 42
         Likely cause: the TPU was reset under a live client: 1-core and 8-core work shared a process.
           Evidence: RuntimeError: INTERNAL: XRT memory handle not found: 42
-          Give each its own test, marked @xla_isolated or @xla_spawn.
+          Split them: @xla_isolated for the 1-core test, @xla_spawn(8) for the other.
     """,
     "libtpu": """
         SIGSEGV during call: the process was killed (Segmentation fault)
@@ -144,9 +157,8 @@ def test_the_report_begins(run, name):
 @together
 def test_what_follows(run):
     assert run.text("test_crash").endswith("Captured stdout:\n  so far")
-    assert (
-        "As a knock-on, failed during call: concurrent.futures.process.BrokenProcessPool"
-        in run.text("test_worker")
+    assert "failed during call: concurrent.futures.process.BrokenProcessPool" in run.text(
+        "test_worker"
     )
     hang = run.text("test_hang")
     assert re.search(
@@ -161,6 +173,7 @@ def test_what_follows(run):
 def test_no_alarm_without_cause(run):
     assert run.outcomes["test_crashes_a_worker_on_purpose"] == "passed"
     assert run.outcomes["test_not_charged_for_the_template"] == "passed"
+    assert run.outcomes["test_not_charged_for_imports"] == "passed"
     assert "Likely" not in run.text("test_quotes_a_known_error")
 
 

@@ -83,7 +83,8 @@ class Attempts:
             watch.follow()
             attempt = _conclude(item, settings, allotment, group, watch.log, began)
             attempt = self._keep_logs(attempt, group)
-        publish.warn_of_leftovers(item, group.leftovers)
+        if not any(isinstance(event, _events.Stopped) for _, event in watch.log):
+            publish.warn_of_leftovers(item, group.leftovers)
         return attempt
 
     def _keep_logs(self, attempt: Attempt, group: Group) -> Attempt:

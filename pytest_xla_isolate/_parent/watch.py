@@ -44,8 +44,6 @@ class Watch:
         self._set_deadline("deadline", settings.timeout)
         self._set("crashes", _CHECK_CRASHES, self._check_crashes)
         self._set("slow", _SLOW, self._say_slow)
-        if settings.memory_limit:
-            self._set("memory", _CHECK_MEMORY, self._check_memory)
         self._gauge: memory.Gauge | None = None
 
     def follow(self) -> None:
@@ -92,8 +90,9 @@ class Watch:
         self._notify(f"still running after {_SLOW:g} s; {deadline}")
 
     def _check_memory(self) -> None:
-        limit = self._settings.memory_limit or 0
-        self._gauge = self._gauge or memory.Gauge(limit, self._group.trees, self._group.forked_from)
+        limit = self._settings.memory_limit
+        assert limit
+        assert self._gauge
         if not self._gauge.is_exceeded():
             return self._set("memory", _CHECK_MEMORY, self._check_memory)
         self.log += [
@@ -112,6 +111,15 @@ class Watch:
                     self._crashed.add(pid)
         self._set("crashes", _CHECK_CRASHES, self._check_crashes)
 
+    def _check_workers(self, index: int) -> None:
+        """A worker whose crash handler of ours got stuck may have looked alive to the test."""
+        member = self._group.members[index]
+        for pid in member.traces.pids():
+            if pid != member.pid and member.traces.is_stuck_in_a_crash(pid):
+                self._note(
+                    index, _events.Trouble(f"a process that the test started crashed (pid {pid})")
+                )
+
     def _hear(self, timeout: float) -> None:
         for index, news in self._group.poll(timeout):
             self._note(index, news)
@@ -129,6 +137,13 @@ class Watch:
         match event:
             case _events.Phase(name):
                 self._phases[index] = name
+                if (
+                    (limit := self._settings.memory_limit)
+                    and not self._gauge
+                    and "start" not in self._phases
+                ):
+                    self._gauge = memory.Gauge(limit, self._group.trees, self._group.forked_from)
+                    self._set("memory", _CHECK_MEMORY, self._check_memory)
                 if name == "call":
                     self._set_deadline("call", self._settings.call_timeout)
                 elif "call" not in self._phases:
@@ -143,6 +158,7 @@ class Watch:
                     del self._alarms["skip"]
             case _events.Finished():
                 self._finished.add(index)
+                self._check_workers(index)
             case _events.Trouble():
                 self._troubled = True
             # The other ranks would wait for this one until the deadline.

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import psutil
 
 _DUTY = 0.005  # the share of the time that walks may take
+_FIRST_WALK = 10.0
+_SCAN = 1.0  # for new processes
 ROOT = Path("/")
 
 
@@ -61,7 +63,10 @@ def _resident(process: psutil.Process) -> int:
 def _walk(process: psutil.Process) -> _Pages:
     resident = _resident(process)
     if fields := _fields(Path(f"/proc/{process.pid}/smaps_rollup")):
-        return _Pages(1024 * fields["Private_Dirty"], 1024 * fields["Shared_Dirty"], resident)
+        private = fields["Private_Dirty"]
+        if "Pss_Anon" in fields:  # without the pages of files that are yet to be written back
+            private = min(private, fields["Pss_Anon"] + fields["Pss_Shmem"])
+        return _Pages(1024 * private, 1024 * fields["Shared_Dirty"], resident)
     return _Pages(resident, 0, resident)
 
 
@@ -80,8 +85,21 @@ class Gauge:
         self._inherited: int | None = None
         self._known: dict[psutil.Process, int] = {}
         self._next_walk = 0.0
+        self._start: list[int] = []
+        if template is None:  # a new interpreter's imports are no more the test's than a template's
+            self._measure()
+            self._start, self.added = self.added, []
+        else:  # a new fork has added next to nothing
+            self._known = {each: _resident(each) for tree in trees() for each in tree}
+            self._next_walk = time.monotonic() + _FIRST_WALK
+        self._next_scan = 0.0
 
     def is_exceeded(self) -> bool:
+        if time.monotonic() >= self._next_scan:  # all of a new process counts as growth
+            self._known = {
+                each: self._known.get(each, 0) for tree in self._trees() for each in tree
+            }
+            self._next_scan = time.monotonic() + _SCAN
         growth = sum(max(_resident(each) - before, 0) for each, before in self._known.items())
         if time.monotonic() < self._next_walk and sum(self.added) + growth <= self._limit:
             return False
@@ -99,6 +117,14 @@ class Gauge:
         self.added, self._known = [], {}
         for tree in self._trees():
             pages = {process: _walk(process) for process in tree}
-            among_own = max((each.shared - self._inherited for each in pages.values()), default=0)
-            self.added.append(sum(each.private for each in pages.values()) + max(among_own, 0))
+            added = sum(each.private for each in pages.values())
+            shared = {process.pid: each.shared for process, each in pages.items()}
+            for process, each in pages.items():  # what it shares with its forks, not its parent
+                with contextlib.suppress(psutil.Error):
+                    added += max(
+                        each.shared - max(self._inherited, shared.get(process.ppid(), 0)), 0
+                    )
+            self.added.append(added)
             self._known |= {process: each.resident for process, each in pages.items()}
+        for index, start in enumerate(self._start):
+            self.added[index] = max(self.added[index] - start, 0)

@@ -52,6 +52,13 @@ class Traces:
                 return _FAULTS.get(found[1].decode())
         return None
 
+    def is_stuck_in_a_crash(self, pid: int) -> bool:
+        if not self.fault(pid) or crash_frames.prepare() is None:
+            return False
+        with contextlib.suppress(OSError):
+            return crash_frames.HEADING.encode() not in self.file(pid, "stacks").read_bytes()
+        return False
+
     def record_stacks(self) -> None:
         """Dump every thread at a crash and on DUMP_SIGNAL, which works without the GIL."""
         with contextlib.suppress(OSError):

@@ -54,7 +54,7 @@ KNOWN = (
     Known(
         "XRT memory handle not found",
         "the TPU was reset under a live client: 1-core and 8-core work shared a process",
-        "Give each its own test, marked @xla_isolated or @xla_spawn.",
+        "Split them: @xla_isolated for the 1-core test, @xla_spawn(8) for the other.",
     ),
     Known(
         "Unsupported nprocs",
@@ -105,7 +105,8 @@ KNOWN = (
     Known(
         r"GOMP_parallel|\[libgomp",
         "OpenMP was used before a fork: torch starts it for any CPU tensor above 2^15 elements",
-        'Start workers with "spawn", or call torch.set_num_threads(1) first.',
+        'Start workers with "spawn", or call torch.set_num_threads(1) first.'
+        " No fork? Suspect the kernel.",
     ),
     Known(
         "Check failed:",

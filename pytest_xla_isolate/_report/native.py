@@ -88,7 +88,7 @@ def show(frames: list[Frame], full: bool) -> list[str]:
 
 def _up_to_python(frames: list[Frame]) -> list[Frame]:
     end = next((i for i, frame in enumerate(frames) if frame.function.startswith("_PyEval_")), None)
-    return frames[:end]
+    return [frame for frame in frames[:end] if not _INTERPRETER.search(frame.library)]
 
 
 def _without_arguments(function: str) -> str:

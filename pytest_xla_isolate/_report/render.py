@@ -4,9 +4,12 @@ What happened and where; its likely cause; the stacks; the other ranks' fates; t
 whole is bounded, whatever the test printed and however many processes it had.
 """
 
+import re
 import signal
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import pytest
 
 from .. import _events
 from .._errors import NO_PDB
@@ -111,10 +114,16 @@ def _explain(alike: dict[int, Cause], attempt: Attempt) -> _Entry:
         details = [_hang_stacks([attempt.evidence[i].own for i in alike], attempt)]
         details += _hung_workers([w for i in alike for w in attempt.evidence[i].workers], attempt)
     elif isinstance(cause, Failed) and not cause.knock_on and not _follows_a_crash(cause, attempt):
-        details = [attempt.load(cause.report).longreprtext]
+        details = [_as_text(attempt.load(cause.report))]
     elif isinstance(cause, Failed) and not cause.knock_on:
-        lines[0] = f"As a knock-on, {lines[0]}"
+        lines[0] = f"{lines[0]} (a knock-on of that crash)"
     return _Entry("\n".join(lines), details)
+
+
+def _as_text(report: pytest.TestReport) -> str:
+    """``longreprtext``, which strips the indent of its first line."""
+    text = report.longreprtext
+    return f"    {text}" if re.match(r"@|def |async def ", text) else text
 
 
 def _python_stacks(dump: Dump, attempt: Attempt) -> str:
@@ -161,7 +170,7 @@ def _worker_crashes(attempt: Attempt) -> list[_Entry]:
     entries: dict[str, _Entry] = {}
     for index, cause in attempt.verdict.causes:
         evidence = attempt.evidence[index]
-        for dump in evidence.workers if isinstance(cause, Failed | Hung) else ():
+        for dump in evidence.workers if isinstance(cause, Failed | Hung | Broken) else ():
             if dump.fault:
                 what = describe_exit(-dump.fault)
                 what += f" in a process that the test started (pid {dump.pid})"
@@ -218,7 +227,12 @@ def _peaks(attempt: Attempt) -> list[str]:
     each = [
         f"{attempt.names([i])} {describe_size(size)}".strip() for i, size in sorted(sizes.items())
     ]
-    return [f"{title}: {'; '.join(each)}."]
+    together = (
+        f"; together {describe_size(sum(sizes.values()))}"
+        if len(sizes) > 1 and "added" in title
+        else ""
+    )
+    return [f"{title}: {'; '.join(each)}{together}."]
 
 
 def _notes(attempt: Attempt) -> Iterator[str]:
