@@ -1,165 +1,221 @@
-"""Time the plugin's ways of running a test against each other: python benchmarks/run.py
+"""Time the plugin against its peers: python benchmarks/run.py [WORKLOAD ...]
 
-Each repeat runs every contender once, in turn, so that a drift in the machine's load falls on
-all of them. A test's cost is the wall time of its whole run-test protocol in the pytest process,
-from before its process starts until that is gone and reported. Collection is not counted.
+It installs what it needs into .venv-bench. Each repeat runs every contender once, in turn, so
+that a drift in the machine's load falls on all of them. A figure is the wall time of pytest's
+whole test loop, our one-off start included, divided by the number of tests.
 """
 
 import argparse
 import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+PLUGIN = ("-p", "pytest_xla_isolate")
+# The last pytest that pytest-forked works with.
+REQUIREMENTS = ("pytest==9.0.2", "pytest-forked==1.7.5", "-e", f"{ROOT}[xla]")
 
 
-@dataclass(frozen=True)
-class Contender:
+class Contender(NamedTuple):
     name: str
-    options: tuple[str, ...]
-    tests: int  # per repeat
+    options: tuple[str, ...] = PLUGIN
+    marker: str = ""
+    tests: int = 200
 
 
-@dataclass(frozen=True)
-class Workload:
-    source: str  # a test module, with {tests} for the number of tests
-    baseline: Contender
-    contenders: tuple[Contender, ...]
-    speedup: float  # the least that each contender must gain on the baseline
+def isolated(name="isolated", keywords="", tests=200):
+    return Contender(name, PLUGIN, f"@pytest.mark.xla_isolated({keywords})", tests)
 
 
-SMALL_TEST = """
-import pytest
-import torch
-import torch_xla
-from pytest_xla_isolate import xla_isolated
+NONE = Contender("no isolation", ())
+FORKED = Contender("pytest-forked", ("-p", "pytest_forked", "--forked"))
+FLOOR = Contender("bare fork and exit", ("--floor",))
 
-@xla_isolated
-@pytest.mark.parametrize("index", range({tests}))
-def test_small(xla_device, index):
-    assert (torch.ones(2, device=xla_device) + 1).sum().item() == 4
-"""
+TORCH = "import torch, torch_xla, torch_xla.core.xla_model as xm"
+SMALL = 'assert (torch.ones(2, device="xla") + 1).sum().item() == 4'
+SUM = 'assert xm.all_reduce("sum", torch.ones(1, device="xla")).item() == 8'
 
-ALL_REDUCE = """
-import pytest
-import torch
-import torch_xla.core.xla_model as xm
-from pytest_xla_isolate import xla_spawn
 
-@xla_spawn(8)
-@pytest.mark.parametrize("index", range({tests}))
-def test_sum(xla_rank, xla_device, index):
-    assert xm.all_reduce("sum", torch.tensor([float(xla_rank)], device=xla_device)).item() == 28
-"""
+class Workload(NamedTuple):
+    imports: str
+    body: str
+    contenders: tuple[Contender, ...]  # ratios are to the first
+
 
 WORKLOADS = {
-    "all-reduce": Workload(
-        ALL_REDUCE,
-        baseline=Contender("fresh", ("--xla-start=fresh",), tests=1),
-        contenders=(Contender("fork", ("--xla-start=fork",), tests=10),),
-        speedup=30,
+    "empty": Workload(TORCH, "pass", (FORKED, isolated(), FLOOR, NONE)),
+    "small": Workload(
+        TORCH, SMALL, (FORKED, isolated(), FLOOR, isolated("new interpreter", "fresh=True", 1))
     ),
-    "small-test": Workload(
-        SMALL_TEST,
-        baseline=Contender("fresh", ("--xla-start=fresh",), tests=1),
-        contenders=(Contender("fork", ("--xla-start=fork",), tests=20),),
-        speedup=40,
+    "shared": Workload(TORCH, SMALL, (NONE, isolated("scope=module", "scope='module'"))),
+    "no-torch": Workload("", "pass", (FORKED, isolated(), FLOOR, NONE)),
+    "all-reduce": Workload(
+        TORCH,
+        SUM,
+        (
+            Contender("8 ranks", PLUGIN, "@pytest.mark.xla_spawn(8)", 20),
+            Contender("scope=module", PLUGIN, "@pytest.mark.xla_spawn(8, scope='module')"),
+        ),
+    ),
+    "scale": Workload(
+        "",
+        "pass",
+        (
+            isolated("1,000 isolated", tests=1000),
+            isolated("10,000 isolated", tests=10000),
+            Contender("10,000, no isolation", (), tests=10000),
+        ),
+    ),
+    "unmarked": Workload(
+        "", "pass", (Contender("plugin off", (), tests=1000), Contender("plugin on", tests=1000))
+    ),
+    # Slow: only when it is named.
+    "all-reduce-fresh": Workload(
+        TORCH,
+        SUM,
+        (Contender("8 new interpreters", PLUGIN, "@pytest.mark.xla_spawn(8, fresh=True)", 1),),
     ),
 }
 
-# The conftest.py of every workload. Only the pytest process that we started writes results.
+# The conftest.py of every run. Only the pytest process that we started writes results.
 STOPWATCH = """
 import json, os, time
-import pytest
+import psutil, pytest
 
-seconds, passed = [], []
+passed = []
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_protocol():
-    began = time.perf_counter()
-    result = yield
-    seconds.append(time.perf_counter() - began)
-    return result
+def pytest_addoption(parser):
+    parser.addoption("--floor", action="store_true")
 
 def pytest_runtest_logreport(report):
     if report.when == "call" and report.passed:
-        passed.append(report.nodeid)
+        passed.append(None)
 
-def pytest_sessionfinish(session):
+def run_in_a_bare_fork(item):
+    if not (pid := os.fork()):
+        code = 1
+        try:
+            item.obj(0)
+            code = 0
+        finally:
+            os._exit(code)
+    if os.waitpid(pid, 0)[1] == 0:
+        passed.append(None)
+
+class Floor:
+    def pytest_runtest_protocol(self, item):
+        run_in_a_bare_fork(item)
+        return True
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtestloop(session):
+    if session.config.option.floor:
+        session.config.pluginmanager.register(Floor())
+    memory, began = psutil.Process().memory_info().rss, time.perf_counter()
+    result = yield
+    seconds, grown = time.perf_counter() - began, psutil.Process().memory_info().rss - memory
     if os.getppid() == int(os.environ["BENCHMARK_PID"]):
-        results = {"seconds": seconds, "passed": len(passed)}
-        (session.config.rootpath / "results.json").write_text(json.dumps(results))
+        (session.config.rootpath / "results.json").write_text(json.dumps([seconds, grown, len(passed)]))
+    return result
+"""
+
+IMPORT = """
+import time, pytest
+began = time.perf_counter()
+import pytest_xla_isolate._plugin
+print(1000 * (time.perf_counter() - began))
 """
 
 
-def measure(workload: Workload, contender: Contender) -> list[float]:
-    """Each test's seconds in one pytest run. Exits unless every test passed."""
-    env = os.environ | {
+def environment() -> dict[str, str]:
+    unwanted = ("PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if name not in unwanted} | {
         "BENCHMARK_PID": str(os.getpid()),
         "PJRT_DEVICE": "CPU",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    for name in ("PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE"):
-        env.pop(name, None)
+
+
+def install() -> Path:
+    python = ROOT / ".venv-bench/bin/python"
+    if not python.with_name("uv").exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "uv"], check=True)
+    subprocess.run(
+        [python.with_name("uv"), "pip", "install", "-q", "-p", python, *REQUIREMENTS], check=True
+    )
+    return python
+
+
+def measure(python: Path, workload: Workload, contender: Contender) -> tuple[float, float]:
+    """Milliseconds per test, and megabytes that pytest grew by. Exits unless every test passed."""
+    source = (
+        f"import pytest\n{workload.imports}\n{contender.marker}\n"
+        f"@pytest.mark.parametrize('index', range({contender.tests}))\n"
+        f"def test_it(index):\n    {workload.body}\n"
+    )
     with tempfile.TemporaryDirectory() as directory:
         root = Path(directory)
-        (root / "pytest.ini").write_text("[pytest]\n")
-        (root / "conftest.py").write_text(STOPWATCH)
-        source = workload.source.replace("{tests}", str(contender.tests))
-        (root / "test_workload.py").write_text(source)
-        command = [sys.executable, "-m", "pytest", "-p", "pytest_xla_isolate", *contender.options]
-        run = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
+        for name, text in {
+            "pytest.ini": "",
+            "conftest.py": STOPWATCH,
+            "test_it.py": source,
+        }.items():
+            (root / name).write_text(text)
+        command = [python, "-m", "pytest", "-q", *contender.options]
+        run = subprocess.run(command, cwd=root, env=environment(), capture_output=True, text=True)
         if run.returncode == 0:
-            results = json.loads((root / "results.json").read_text())
-            if results["passed"] == len(results["seconds"]) == contender.tests:
-                return results["seconds"]
-    sys.exit(f"{contender.name}: not every test passed\n{run.stdout}{run.stderr}")
+            seconds, grown, passed = json.loads((root / "results.json").read_text())
+            if passed == contender.tests:
+                return 1000 * seconds / passed, grown / 1e6
+    sys.exit(f"{contender.name}: not every test passed\n{run.stdout[-3000:]}{run.stderr}")
 
 
-def compare(name: str, workload: Workload, repeats: int) -> bool:
-    """Print a workload's table, and return whether it met its target."""
-    samples = {contender: [] for contender in (workload.baseline, *workload.contenders)}
+def compare(python: Path, name: str, repeats: int) -> None:
+    workload = WORKLOADS[name]
+    samples = {contender: [] for contender in workload.contenders}
     for repeat in range(repeats):
         for contender in reversed(samples) if repeat % 2 else samples:
-            samples[contender] += measure(workload, contender)
-
-    print(f"\n{name}: seconds per test, {repeats} repeats")
-    print(f"{'':12}{'tests':>6}{'median':>9}{'min':>9}{'max':>9}  ratio")
-    baseline = statistics.median(samples[workload.baseline])
-    met = True
-    for contender, seconds in samples.items():
-        median = statistics.median(seconds)
-        row = f"{contender.name:12}{len(seconds):6}"
-        row += "".join(f"{value:9.3f}" for value in (median, min(seconds), max(seconds)))
-        if contender != workload.baseline:
-            enough = baseline / median >= workload.speedup
-            met &= enough
-            row += f"  1/{baseline / median:.1f}"
-            row += f" (target 1/{workload.speedup:g}: {'met' if enough else 'MISSED'})"
-        print(row)
-    return met
+            samples[contender].append(measure(python, workload, contender))
+    first = statistics.median(ms for ms, _ in samples[workload.contenders[0]])
+    for contender, results in samples.items():
+        times, grown = zip(*results, strict=True)
+        median = statistics.median(times)
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        cells = (
+            name,
+            contender.name,
+            f"{median:.2f}",
+            spread,
+            f"{median / first:.2f}",
+            f"{max(grown):.0f}",
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
-    parser.add_argument("--repeats", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        parser.error(f"no such workload: {', '.join(unknown)}")
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
-
-    machine = f"{os.cpu_count()} CPUs, load {os.getloadavg()[0]:.1f}"
-    print(f"Python {platform.python_version()}, {machine}")
-    names = arguments.workloads or WORKLOADS
-    met = [compare(name, WORKLOADS[name], arguments.repeats) for name in names]
-    return 0 if all(met) else 1
+    if set(arguments.workloads) - set(WORKLOADS) or arguments.repeats < 1:
+        parser.error(f"--repeats must be 1 or more, and the workloads among {', '.join(WORKLOADS)}")
+    python = install()
+    imports = [
+        float(subprocess.check_output([python, "-c", IMPORT], env=environment())) for _ in range(5)
+    ]
+    print(f"{os.cpu_count()} CPUs, load {os.getloadavg()[0]:.1f}")
+    print(f"Importing the plugin: {statistics.median(imports):.1f} ms\n")
+    print("| Workload | Contender | Median, ms per test | Spread | Ratio | pytest grew, MB |")
+    print("|---|---|---|---|---|---|")
+    for name in arguments.workloads or list(WORKLOADS)[:-1]:
+        compare(python, name, arguments.repeats)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -6,7 +6,10 @@ the others: pytest's plugins own some that no test needs, and OpenBLAS stops its
 
 import sys
 import threading
+from pathlib import Path
 from types import FrameType
+
+import pytest
 
 from . import _frameworks
 
@@ -16,17 +19,18 @@ _RUNTIME = "runtime"
 
 class Hazards:
     def __init__(self) -> None:
-        self._seen: dict[object, str] = {}
+        # Each hazard's description, and the file whose import brought it.
+        self._seen: dict[object, tuple[str, Path | None]] = {}
 
     @property
     def runtime(self) -> str | None:
-        return self._seen.get(_RUNTIME)
+        return self._seen[_RUNTIME][0] if _RUNTIME in self._seen else None
 
     @property
-    def first(self) -> str | None:
-        return next(iter(self._seen.values()), None)
+    def by_file(self) -> dict[Path | None, str]:
+        return {file: text for text, file in reversed(self._seen.values())}
 
-    def check(self, culprit: str) -> None:
+    def check(self, culprit: str = "a conftest.py or a plugin", file: Path | None = None) -> None:
         """Note each hazard present now. Those not seen before are ``culprit``'s doing."""
         present: dict[object, str] = {
             ident: f"the thread {name!r}" for ident, name in needed_threads().items()
@@ -34,8 +38,12 @@ class Hazards:
         if framework := _frameworks.started_runtime():
             present = {_RUNTIME: f"the {framework} runtime", **present}
         self._seen = {
-            key: self._seen.get(key, f"{culprit} started {what}") for key, what in present.items()
+            key: self._seen.get(key, (f"{culprit} started {what}", file))
+            for key, what in present.items()
         }
+
+
+HAZARDS = pytest.StashKey[Hazards]()
 
 
 def needed_threads() -> dict[int, str]:

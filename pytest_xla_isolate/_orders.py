@@ -28,6 +28,8 @@ class Boot:
     host: tuple[object, ...]
     seeds: dict[str, Any]
     workerinput: dict[str, Any] | None
+    as_template: bool  # or as a test's process
+    for_ranks: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Seat:
 @dataclass(frozen=True)
 class Run:
     test: Address
+    then: Address | None  # the test that is likely to follow in this process
     tmp_path: str | None  # where ranks share one
     expects_exit: bool
     execution_count: int | None  # pytest-rerunfailures' attribute of the item

@@ -8,7 +8,7 @@ import pytest
 from . import _frameworks, _options
 from ._devices import hosts
 from ._fixtures import ISOLATED_HERE, xla_device, xla_rank, xla_world_size  # noqa: F401
-from ._hazards import Hazards
+from ._hazards import HAZARDS, Hazards
 from ._lost_tests import misspellings, would_have_held_one
 from ._markers import note_that_the_plugin_is_loaded
 from ._options import OPTIONS, Options
@@ -17,7 +17,6 @@ from ._report.summary import Summary
 from ._settings import Settings, SettingsError, is_marked, settings_for
 from ._sizes import one_per_size
 
-_HAZARDS = pytest.StashKey[Hazards]()
 _REFUSAL = pytest.StashKey[str]()
 
 
@@ -70,7 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
     ):
         config.addinivalue_line("markers", line)
     _read_options(config, config.option)
-    config.stash[_HAZARDS] = Hazards()
+    config.stash[HAZARDS] = Hazards()
     config.pluginmanager.register(Summary(config), "xla-isolate-summary")
 
 
@@ -78,12 +77,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    hazards = collector.config.stash[_HAZARDS] if isinstance(collector, pytest.File) else None
+    hazards = collector.config.stash[HAZARDS] if isinstance(collector, pytest.File) else None
     if hazards:
-        hazards.check("a conftest.py or a plugin")
+        hazards.check()
     report = yield
     if hazards:
-        hazards.check(collector.nodeid)
+        hazards.check(collector.nodeid, collector.path)
     options = collector.config.stash[OPTIONS]
     if report.skipped and would_have_held_one(collector, options):
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
@@ -109,8 +108,8 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     if not isolated:
         _prove_in_process(config)
         return (yield)
-    hazards = config.stash[_HAZARDS]
-    hazards.check("a conftest.py or a plugin")
+    hazards = config.stash[HAZARDS]
+    hazards.check()
     if config.stash[OPTIONS].isolate == "off":
         from ._parent.in_process import run_in_process as take_over
     else:

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     call_timeout: float = 0  # pytest-timeout's func_only: a limit on the body alone
     env: tuple[tuple[str, str | None], ...] = ()
     fresh: bool = False
+    scope: str = "function"
     idle_ok: bool = False
     memory_limit: int | None = None  # bytes
     exitcode: int | None = None
@@ -37,6 +38,7 @@ _SHARED: dict[str, Callable[[object], Any]] = {
     "env": _values.variables,
     "fresh": _values.flag,
     "memory_limit": _values.size,
+    "scope": _values.one_of("function", "class", "module"),
     "idle_ok": _values.flag,
 }
 _KEYWORDS = {
@@ -71,6 +73,15 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
     except SettingsError as error:
         raise SettingsError(f"{item.nodeid}: {error}") from None
     return Settings(marked=is_marked(item, options), **keywords)
+
+
+def sharing_key(item: pytest.Item, settings: Settings) -> object:
+    """Consecutive tests share their processes if this is equal, and not None."""
+    if settings.scope == "function" or settings.exitcode is not None:
+        return None
+    node = item.getparent(pytest.Class if settings.scope == "class" else pytest.File)
+    # Each test keeps its own deadline and proofs, so those need not be equal.
+    return node and (node, settings._replace(timeout=0, call_timeout=0, idle_ok=False))
 
 
 def listed_nprocs(item: pytest.Item) -> tuple[int, ...]:

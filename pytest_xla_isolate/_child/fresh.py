@@ -1,24 +1,31 @@
-"""A new interpreter: repeats the pytest process's start, runs its test, and shuts down in full.
+"""A new interpreter: repeats the pytest process's start, does its work, and shuts down in full.
+
+That work is to run a test, or to be forked for a template.
 
 It gets the original arguments, so options and conftest files are the same, but collects only
 the files that it is told to. Like an xdist worker it runs the session's start and finish hooks,
 with the plugins that write the run's results switched off.
 """
 
+import functools
 import os
+import signal
 import socket
 import sys
 from collections.abc import Generator
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .. import _compat, _orders
 from .._devices import hosts
 from .._fixtures import ISOLATED_HERE
-from .._process import libc, wire
+from .._hazards import HAZARDS
+from .._options import OPTIONS
+from .._process import forking, libc, template, tree, wire
 from .._process.traces import Traces
-from .runner import NotFound, Runner
+from .runner import NotFound, Runner, prepare_template
 
 # Options whose effect belongs to the pytest process alone. Those that do not exist are left out.
 _OVERRIDES: dict[str, object] = {
@@ -82,6 +89,7 @@ class _Start:
         self._traces = traces
         self._terminal = terminal
         self._problems: list[str] = []
+        self._items: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
         self.exit_code: int | None = None
 
     def _override(self, namespace: object) -> None:
@@ -133,19 +141,40 @@ class _Start:
         # A plugin that shards or samples would choose differently from these few files.
         collected = list(items)
         result = yield
-        self._items = list(dict.fromkeys(collected + items))
+        for item in dict.fromkeys(collected + items):
+            self._items.setdefault((str(item.path), _orders.names_in_file(item)), []).append(item)
         return result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        runner = Runner(session, self._find, forked=False)
         self._point_output_at(session.config, self._terminal)
         for path in (self._traces.stdout, self._traces.stderr):
             os.truncate(path, 0)  # pytest's header is not the test's output
-        self.exit_code = runner.serve(self._channel, self._traces)
+        if self._boot.as_template:
+            self.exit_code = self._become_a_template(session)
+        else:
+            runner = Runner(session, self._find, forked=False)
+            self.exit_code = runner.serve(self._channel, self._traces)
         with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
             self._point_output_at(session.config, (stdout.fileno(), stderr.fileno()))
         return True
+
+    def _become_a_template(self, session: pytest.Session) -> int:
+        """This process takes the pytest process's part: it is forked once, and then waits."""
+        hazards = session.config.stash[HAZARDS]
+        hazards.check()
+        heeded = hazards.by_file.values() if session.config.stash[OPTIONS].start == "auto" else ()
+        hazard = next(iter(heeded), None)
+        self._channel.send(template.Ready(hazard))
+        if hazard is None:
+            prepare = functools.partial(prepare_template, session, self._boot.for_ranks, self._find)
+            inheritance = forking.prepare()
+            pid = forking.fork(lambda: template.serve(self._channel.socket, prepare, inheritance))
+            self._channel.close()
+            server = psutil.Process(pid)
+            while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # it could report no exit
+                tree.send([server], signal.SIGCONT)
+        return 0
 
     def _point_output_at(self, config: pytest.Config, targets: tuple[int, int]) -> None:
         """Choose where the output goes that pytest does not capture."""
@@ -158,12 +187,7 @@ class _Start:
 
     def _find(self, address: _orders.Address) -> pytest.Item:
         _, path, names = address
-        found = [
-            item
-            for item in self._items
-            if item.name == names[-1]
-            and (str(item.path), _orders.names_in_file(item)) == (path, names)
-        ]
+        found = self._items.get((path, names), [])
         if len(found) == 1:
             return found[0]
         advice = "A test's id must be unique, and the same in every interpreter."

@@ -28,6 +28,7 @@ from .seat import Occupant
 
 # These would fork or retry in this process. Each attempt gets a new one instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
+Find = Callable[[_orders.Address], pytest.Item]
 _NOTHING = contextlib.nullcontext()
 
 
@@ -35,11 +36,11 @@ class NotFound(Exception):
     """This process did not collect exactly the test that it is to run."""
 
 
-def prepare_template(session: pytest.Session, for_ranks: bool) -> Work:
+def prepare_template(session: pytest.Session, for_ranks: bool, find: Find | None = None) -> Work:
     """Do once, in the template, what each of its forks would otherwise repeat."""
     for framework in _frameworks.imported():
         framework.prepare_template(for_ranks)
-    runner = Runner(session, lambda address: session.items[address[0]], forked=True)
+    runner = Runner(session, find or (lambda address: session.items[address[0]]), forked=True)
 
     def work(connection: socket.socket, traces: Traces) -> int:
         traces.record_stacks()
@@ -53,9 +54,7 @@ def prepare_template(session: pytest.Session, for_ranks: bool) -> Work:
 
 
 class Runner:
-    def __init__(
-        self, session: pytest.Session, find: Callable[[_orders.Address], pytest.Item], forked: bool
-    ) -> None:
+    def __init__(self, session: pytest.Session, find: Find, forked: bool) -> None:
         self._session = session
         self._config = config = session.config
         self._find = find
@@ -64,6 +63,7 @@ class Runner:
         self._interruptible = False
         self._stop_requested = False
         self._expects_exit = False
+        self._last = True
         self._exit_code = 0
         self._stack = contextlib.ExitStack()
         config.stash[ISOLATED_HERE] = True
@@ -88,6 +88,7 @@ class Runner:
                     case _orders.Run():
                         self._run(order)
                     case _orders.Quit():
+                        self._tear_down_the_rest()
                         break
         _save_coverage()
         return self._exit_code
@@ -132,7 +133,7 @@ class Runner:
             if order.tmp_path:
                 _compat.set_tmp_path(self._config, order.tmp_path)
             self._relay.begin(item)
-            self._config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._following(order))
         except NotFound as error:
             send(_events.Trouble(wire.text(error)))
         except pytest.exit.Exception as error:
@@ -156,6 +157,30 @@ class Runner:
         send(_events.Phase("teardown"))
         with contextlib.suppress(BaseException):  # the test has failed already
             _compat.tear_down(session, None)
+
+    def _following(self, order: _orders.Run) -> pytest.Item | None:
+        self._last = order.then is None
+        with contextlib.suppress(NotFound):  # that test will say so
+            return self._find(order.then) if order.then else None
+        return None
+
+    def _tear_down_the_rest(self) -> None:
+        """The wider fixtures that were left up for a test which is not coming."""
+        if not _compat.has_fixtures_up(self._session):
+            return
+        self._relay.send(_events.Phase("teardown"))
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        if capture:
+            capture.resume_global_capture()
+        try:
+            _compat.tear_down(self._session, None)
+        except BaseException as error:
+            summary = f"a wider fixture failed: {error!r}"
+            self._relay.send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+        else:
+            self._relay.send(_events.Finished())
+        if capture:
+            capture.suspend_global_capture()
 
     def _on_stop(self, *_: object) -> None:
         __tracebackhide__ = True
@@ -202,7 +227,7 @@ class Runner:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, object]:
         self._occupant.end_round()
-        if self._forked:
+        if self._forked and self._last:
             # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
             gc.collect()
         return (yield from self._phase("teardown"))

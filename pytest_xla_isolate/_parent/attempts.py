@@ -1,8 +1,7 @@
 """The pytest process: one attempt at a test, from the wait for its devices to its verdict."""
 
-import contextlib
 import dataclasses
-import os
+import itertools
 import signal
 import time
 
@@ -11,17 +10,15 @@ import pytest
 from .. import _compat, _events, _orders
 from .._devices import leases, topology
 from .._options import OPTIONS
-from .._process.group import Group
-from .._report import evidence, known_errors, logs, reports
+from .._report import evidence, known_errors
 from .._report.attempt import Attempt
 from .._report.ranks import Names
 from .._report.rules import refuse_host
 from .._report.verdict import Broken, Died, Failed, Refused, Verdict, judge
-from .._settings import Settings
-from . import publish
+from .._settings import Settings, sharing_key
+from .crew import Crew
 from .devices import Allotment, Devices, say
 from .launcher import Launcher
-from .watch import Watch
 
 _BUSY_RETRIES = 3
 _JUST_RELEASED = 30.0
@@ -29,97 +26,99 @@ _LAST_WORDS = 8000  # an abort prints its native stack after its message
 
 
 class Attempts:
-    def __init__(self, session: pytest.Session, launcher: Launcher, devices: Devices) -> None:
+    def __init__(
+        self,
+        session: pytest.Session,
+        isolated: dict[pytest.Item, Settings],
+        launcher: Launcher,
+        devices: Devices,
+    ) -> None:
+        self._isolated = isolated
         self._launcher = launcher
         self._devices = devices
         self._indexes = {item: index for index, item in enumerate(session.items)}
+        # These last from one test to the next only where the two share their processes.
+        self._allotment: Allotment | None = None
+        self._crew: Crew | None = None
+        self._last: Attempt | None = None
 
-    def run(self, item: pytest.Item, settings: Settings) -> Attempt:
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+        then = nextitem if self._share(item, nextitem) else None
+        self._last = None
+        try:
+            if self._crew is not None and self._allotment is not None:
+                self._allotment.lease.rename(item.nodeid)
+                self._last = self._run_on(self._crew, item, then)
+            else:
+                self._last = self._start(item, then)
+        except topology.TooSmall as error:
+            return _without_a_process(item, Verdict((), skip=str(error)))
+        except (topology.NoTopology, leases.LeaseError) as error:
+            return _without_a_process(item, judge([(0, _events.Trouble(str(error)))], 1, None))
+        except OSError as error:
+            trouble = _events.Trouble(f"the test's process could not be started: {error}")
+            return _without_a_process(item, judge([(0, trouble)], 1, None))
+        finally:
+            if self._last is None or self._crew is None or self._crew.is_gone:
+                self.close()
+        return self._last
+
+    def dismiss_unless_for(self, item: pytest.Item | None) -> Attempt | None:
+        """End processes that stayed for another test. Return their last if that went badly."""
+        crew, last = self._crew, self._last
+        if crew is None or last is None or self._share(last.item, item):
+            return None
+        try:
+            judged_again = crew.dismiss(last, self._isolated[last.item])
+        finally:
+            self.close()
+        return judged_again if len(judged_again.verdict.causes) > len(last.verdict.causes) else None
+
+    def close(self) -> None:
+        crew, self._crew = self._crew, None
+        allotment, self._allotment = self._allotment, None
+        if crew is not None:
+            crew.close()
+        if allotment is not None:  # only now that the last process is gone
+            allotment.lease.release()
+
+    def _share(self, item: pytest.Item, other: pytest.Item | None) -> bool:
+        if other not in self._isolated:
+            return False
+        key = sharing_key(item, self._isolated[item])
+        return key is not None and key == sharing_key(other, self._isolated[other])
+
+    def _start(self, item: pytest.Item, then: pytest.Item | None) -> Attempt:
+        settings = self._isolated[item]
         # A test that is skipped anyway should wait for no device. env= could change the answer.
         if not settings.env and (reason := _compat.settled_skip(item)) is not None:
             return _without_a_process(item, Verdict((), skip=reason))
         if refusal := refuse_host(self._devices.host_for(settings), item.config.stash[OPTIONS]):
             return _without_a_process(item, Verdict(((0, Refused(refusal)),)))
-        try:
-            allotment = self._devices.allot(item, settings)
-            try:
-                return self._run_while_busy(item, settings, allotment)
-            finally:
-                allotment.lease.release()
-        except topology.TooSmall as error:
-            return _without_a_process(item, Verdict((), skip=str(error)))
-        except (topology.NoTopology, leases.LeaseError) as error:
-            trouble = _events.Trouble(str(error))
-        except OSError as error:
-            trouble = _events.Trouble(f"the test's process could not be started: {error}")
-        return _without_a_process(item, judge([(0, trouble)], 1, None))
-
-    def _run_while_busy(
-        self, item: pytest.Item, settings: Settings, allotment: Allotment
-    ) -> Attempt:
-        """A runtime that failed to start stays failed, so each try needs a new process."""
-        attempt = self._run_once(item, settings, allotment)
+        self._allotment = allotment = self._devices.allot(item, settings)
         may_be_busy = allotment.host.is_exclusive and allotment.lease.rested < _JUST_RELEASED
-        for retry in range(1, _BUSY_RETRIES + 1):
-            if not (may_be_busy and _was_busy(attempt)):
+        notes: list[str] = []
+        for retry in itertools.count(1):
+            self._crew = Crew(self._launcher, item, settings, allotment)
+            attempt = self._run_on(self._crew, item, then)
+            if not (may_be_busy and retry <= _BUSY_RETRIES and _was_busy(attempt)):
                 break
-            note = f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"
-            say(item, note)
+            # A runtime that failed to start stays failed, so each try needs a new process.
+            if not self._crew.is_gone:
+                self._crew.dismiss(attempt, settings)
+            self._crew.close()
+            notes = [f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"]
+            say(item, notes[0])
             time.sleep(leases.SETTLING * retry)
-            attempt = dataclasses.replace(self._run_once(item, settings, allotment), notes=[note])
-        return attempt
+        return dataclasses.replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
-    def _run_once(self, item: pytest.Item, settings: Settings, allotment: Allotment) -> Attempt:
-        began = time.time()
-        with contextlib.closing(self._launcher.launch(item, settings, allotment)) as group:
-            watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text))
-            address = (self._indexes[item], str(item.path), _orders.names_in_file(item))
-            tmp_path = self._launcher.new_temporary() if settings.spawn else None
-            count = getattr(item, "execution_count", None)
-            run = _orders.Run(address, tmp_path, settings.exitcode is not None, count)
-            for index in range(len(group.members)):
-                group.tell(index, run)
-                group.tell(index, _orders.Quit())
-            watch.follow()
-            attempt = _conclude(item, settings, allotment, group, watch.log, began)
-            attempt = self._keep_logs(attempt, group)
-        if not any(isinstance(event, _events.Stopped) for _, event in watch.log):
-            publish.warn_of_leftovers(item, group.leftovers)
-        return attempt
+    def _run_on(self, crew: Crew, item: pytest.Item, then: pytest.Item | None) -> Attempt:
+        return crew.run(
+            item, self._isolated[item], self._address(item), self._address(then) if then else None
+        )
 
-    def _keep_logs(self, attempt: Attempt, group: Group) -> Attempt:
-        root = attempt.item.config.stash[OPTIONS].logs
-        if root is None and self._launcher.basetemp and not reports.is_ordinary(attempt):
-            root = str(self._launcher.basetemp / "xla-logs")  # for what the report leaves out
-        if root is None:
-            return attempt
-        try:
-            kept = logs.keep(root, attempt, [member.traces for member in group.members])
-        except OSError as error:
-            return dataclasses.replace(attempt, notes=[f"its logs could not be kept: {error}"])
-        return dataclasses.replace(attempt, kept=str(kept))
-
-
-def _say_on_a_terminal(item: pytest.Item, text: str) -> None:
-    if os.isatty(2 if hasattr(item.config, "workerinput") else 1):
-        say(item, text)
-
-
-def _conclude(
-    item: pytest.Item,
-    settings: Settings,
-    allotment: Allotment,
-    group: Group,
-    log: _events.Log,
-    began: float,
-) -> Attempt:
-    found = [evidence.gather(member.traces, member.pid) for member in group.members]
-    ranks = list(allotment.plan.ranks)
-    for index, event in log:
-        if isinstance(event, _events.Seated):
-            ranks[index] = event.ranks
-    verdict = judge(log, len(found), settings.exitcode, item.config.getoption("setuponly", False))
-    return Attempt(item, log, verdict, found, Names(ranks if settings.spawn else None), began)
+    def _address(self, item: pytest.Item) -> _orders.Address:
+        return self._indexes[item], str(item.path), _orders.names_in_file(item)
 
 
 def _without_a_process(item: pytest.Item, verdict: Verdict) -> Attempt:

@@ -21,6 +21,7 @@ from .attempts import Attempts
 from .devices import Devices
 from .launcher import Launcher
 from .reruns import run_with_reruns
+from .templates import Templates
 
 
 @contextlib.contextmanager
@@ -31,25 +32,35 @@ def supervise(
     for_ranks = devices.host.simulated or any(
         each.spawn or each.devices for each in isolated.values()
     )
-    with contextlib.closing(Launcher(session, hazards.first, for_ranks)) as launcher:
+    with contextlib.ExitStack() as stack:
+        templates = Templates(session, isolated, hazards, for_ranks)
+        stack.callback(templates.close)
+        attempts = Attempts(session, isolated, Launcher(session.config, templates), devices)
+        stack.callback(attempts.close)
         # After the fork, so that the template does not have it; and last, so that it runs first.
-        supervisor = Supervisor(session, isolated, launcher, devices)
+        supervisor = Supervisor(isolated, attempts, templates, devices)
         session.config.pluginmanager.register(supervisor, "xla-isolate-supervisor")
+        stack.callback(supervisor.dismiss_unless_for, None)
         yield
 
 
 class Supervisor:
     def __init__(
         self,
-        session: pytest.Session,
         isolated: dict[pytest.Item, Settings],
-        launcher: Launcher,
+        attempts: Attempts,
+        templates: Templates,
         devices: Devices,
     ) -> None:
         self._isolated = isolated
-        self._launcher = launcher
+        self._attempts = attempts
+        self._templates = templates
         self._devices = devices
-        self._attempts = Attempts(session, launcher, devices)
+
+    def dismiss_unless_for(self, item: pytest.Item | None) -> None:
+        """The run stopped, or changed its order, after processes had stayed for the next test."""
+        if attempt := self._attempts.dismiss_unless_for(item):
+            attempt.item.ihook.pytest_runtest_logreport(report=reports.late_error(attempt))
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         self._devices.look_for_a_runtime(nodeid)
@@ -63,6 +74,7 @@ class Supervisor:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
+        self.dismiss_unless_for(item)
         if item not in self._isolated:
             return None
         faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
@@ -88,7 +100,7 @@ class Supervisor:
     ) -> tuple[Attempt, list[pytest.TestReport]]:
         settings, options = self._isolated[item], item.config.stash[OPTIONS]
         host = self._devices.host_for(settings)
-        attempt = self._attempts.run(item, settings)
+        attempt = self._attempts.run(item, nextitem)
         publish.replay(item, attempt.log)
         facts = policy.facts(attempt, settings, host)
         attempt = policy.enforce(attempt, facts, options)
@@ -99,7 +111,5 @@ class Supervisor:
         return attempt, made
 
     def _notes(self, attempt: Attempt) -> list[str]:
-        notes = [f"{attempt.item.nodeid}: {note}" for note in attempt.notes]
-        if attempt.log and (reason := self._launcher.why_not_fork):
-            notes.append(f"tests start in new interpreters, which is slower than a fork: {reason}")
-        return notes
+        own = [f"{attempt.item.nodeid}: {note}" for note in attempt.notes]
+        return [*own, *self._templates.notes]

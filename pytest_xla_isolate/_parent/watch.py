@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from time import monotonic
 
-from .. import _events
+from .. import _events, _orders
 from .._process import memory, snapshot, tree
 from .._process.group import Group, Lost
 from .._process.template import Reaped
@@ -38,7 +38,7 @@ class Watch:
         self._skipped: set[int] = set()
         self._crashed: set[int] = set()  # pids
         self._troubled = False
-        self._oom_kills = memory.oom_kills()
+        self._oom_kills = memory.oom_kills(max_age=1.0)
         # What is to happen when, by name.
         self._alarms: dict[str, tuple[float, Callable[[], None]]] = {}
         self._set_deadline("deadline", settings.timeout)
@@ -46,10 +46,14 @@ class Watch:
         self._set("slow", _SLOW, self._say_slow)
         self._gauge: memory.Gauge | None = None
 
-    def follow(self) -> None:
-        """Return once the group is gone."""
+    def follow_until_idle(self) -> bool:
+        """Return whether every process has finished the test, and is fit for another."""
+        self._follow(lambda: len(self._finished) == len(self._phases))
+        return not self._troubled and len(self._running()) == len(self._phases)
+
+    def _follow(self, done: Callable[[], bool]) -> None:
         try:
-            while self._running() and not self._troubled:
+            while self._running() and not self._troubled and not done():
                 name, (due, action) = min(self._alarms.items(), key=lambda alarm: alarm[1][0])
                 left = due - monotonic()
                 self._hear(max(left, 0))
@@ -57,8 +61,14 @@ class Watch:
                     del self._alarms[name]
                     action()
         except KeyboardInterrupt:
+            self._group.tell_all(_orders.Quit())
             self._stop()  # for teardown's sake; a second Ctrl-C cuts this short
             raise
+
+    def follow_to_the_end(self) -> None:
+        """Return once the group is gone."""
+        self._group.tell_all(_orders.Quit())
+        self._follow(lambda: False)
         if len(self._phases) > 1 and not self._is_hopeless():
             self._wait(_TO_FAIL_ALIKE, lambda: not self._running())
         self._stop()

@@ -6,6 +6,9 @@ import os
 import random
 import re
 import sys
+import traceback
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,22 @@ class Inheritance:
     def claim(self) -> None:
         random.setstate(self.random_state)  # a fork reseeds it
         self.files.detach_readers()
+
+
+def fork(body: Callable[[], None]) -> int:
+    """The child never returns: it would unwind into a second copy of the pytest run."""
+    with warnings.catch_warnings():
+        # Python and JAX warn of any fork beside a thread. Our callers have looked closer.
+        warnings.simplefilter("ignore")
+        pid = os.fork()
+    if pid:
+        return pid
+    try:
+        body()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
 
 
 def prepare() -> Inheritance:

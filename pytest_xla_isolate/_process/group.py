@@ -14,7 +14,7 @@ import psutil
 
 from . import tree
 from .handle import Template
-from .template import NotStarted, Reaped, Start, Started, Swept
+from .template import Changes, NotStarted, Reaped, Start, Started, Swept
 from .traces import Traces
 from .wire import Channel, Garbled
 
@@ -41,7 +41,7 @@ class Group:
         self,
         template: Template,
         scratch: str,
-        changes: Sequence[dict[str, str | None]],
+        changes: Sequence[Changes],
         command: list[str] | None,
         descriptors: Sequence[int],
         expected: object,
@@ -76,6 +76,10 @@ class Group:
     def tell(self, index: int, order: object) -> None:
         with contextlib.suppress(OSError):  # it has died, which the template will report
             self.members[index].channel.send(order)
+
+    def tell_all(self, order: object) -> None:
+        for index in range(len(self.members)):
+            self.tell(index, order)
 
     def poll(self, timeout: float) -> list[tuple[int, Any]]:
         """Wait for news: the members' messages, Lost, and Reaped after a member's last message."""

@@ -17,6 +17,9 @@ import psutil
 from . import libc, tree
 
 DISMISSED = b"."
+# A template that began as an interpreter has exit handlers to run, for what its imports made.
+DISMISSED_GENTLY = b","
+GENTLE_WAIT = 5.0
 # Comes with descriptors, such as locks, that are to stay open until all below us is gone.
 HOLD = b"+"
 _MAX_HELD = 64
@@ -51,7 +54,10 @@ def _wait(parent: int, lifeline: socket.socket, template: psutil.Process) -> boo
         except OSError:
             break
         if word != HOLD:
-            return word == DISMISSED
+            if word == DISMISSED_GENTLY:
+                with contextlib.suppress(psutil.Error):
+                    template.wait(GENTLE_WAIT)
+            return word in (DISMISSED, DISMISSED_GENTLY)
         for descriptor in held:
             os.close(descriptor)
         held = descriptors

@@ -5,70 +5,101 @@ import os
 import selectors
 import signal
 import socket
-import traceback
-import warnings
+import tempfile
 from collections.abc import Callable
 
 import psutil
 
-from . import forking, guardian, shutdown, tree
-from .template import Reply, Server, Work
-from .wire import Channel
+from . import forking, guardian, template, tree
+from .template import Changes, Reply, Work
+from .traces import Traces
+from .wire import Channel, Garbled
 
 _SEND_LIMIT = 10.0  # a stopped template must not block us
+_A_DAY = 86400.0
 
 
-def _fork(body: Callable[[], None]) -> int:
-    """The child never returns: it would unwind into a second copy of the pytest run."""
-    if pid := os.fork():
-        return pid
-    try:
-        body()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
+class Unfit(Exception):
+    """A new interpreter did not become a template that is safe to fork."""
 
 
 class Template:
-    def __init__(self, scratch: str, prepare: Callable[[], Work] | None) -> None:
-        """Fork this process now. ``prepare`` runs in the template; without it, it cannot fork.
+    """``scratch`` is removed if this process dies."""
 
-        ``scratch`` is removed if this process dies.
-        """
-        self.can_fork = prepare is not None
-        parent, filters = os.getpid(), warnings.filters[:]
+    @classmethod
+    def forked(cls, scratch: str, prepare: Callable[[], Work] | None) -> "Template":
+        """A fork of this process, now. ``prepare`` runs in it; without that, it cannot fork."""
+        inheritance = forking.prepare()
+
+        def start(connection: socket.socket, lifeline: socket.socket) -> int:
+            def be_template() -> None:
+                lifeline.close()
+                template.serve(connection, prepare, inheritance)
+
+            return forking.fork(be_template)
+
+        return cls(scratch, start, can_fork=prepare is not None)
+
+    @classmethod
+    def executed(
+        cls,
+        scratch: str,
+        command: list[str],
+        changes: Changes,
+        descriptors: list[int],
+        patience: float,
+    ) -> "Template":
+        """A new interpreter, once it is ready. ``patience``: 0 for no limit."""
+        traces = Traces(tempfile.mkdtemp(dir=scratch))
+
+        def start(connection: socket.socket, _: socket.socket) -> int:
+            return template.execute(
+                command, traces, changes, [connection.fileno(), *descriptors]
+            ).pid
+
+        self = cls(scratch, start, can_fork=True)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            if not _readable(self.channel.socket, min(patience or _A_DAY, _A_DAY)):
+                raise Unfit(f"a new template was not ready after {patience:g} s")
+            try:
+                ready = next(self.channel.receive())
+            except (EOFError, Garbled, StopIteration):
+                raise Unfit("a new template ended while it collected") from None
+            self._shuts_down = True
+            if ready.hazard:
+                raise Unfit(ready.hazard)
+            on_error.pop_all()
+        return self
+
+    def __init__(
+        self, scratch: str, start: Callable[[socket.socket, socket.socket], int], can_fork: bool
+    ) -> None:
+        self.can_fork = can_fork
+        self.pid: int | None = None  # known once it has started something
+        self._closed = False
+        self._shuts_down = False
+        parent = os.getpid()
+
+        def start_template() -> int:
+            with theirs:
+                return start(theirs, lifeline)
 
         def be_guardian() -> None:
-            warnings.filters[:] = filters  # type: ignore[index]
             ours.close()
             self._lifeline.close()
             guardian.guard(parent, lifeline, scratch, start_template)
 
-        def start_template() -> int:
-            with theirs:
-                return _fork(be_template)
-
-        def be_template() -> None:
-            lifeline.close()
-            shutdown.forget_inherited_handlers()
-            Server(theirs, prepare() if prepare else None, inheritance).serve()
-
-        with contextlib.ExitStack() as on_error, warnings.catch_warnings():
-            # Python and JAX warn of any fork beside a thread. Our caller has looked closer.
-            warnings.simplefilter("ignore")
+        with contextlib.ExitStack() as on_error:
             ours, theirs = map(on_error.enter_context, socket.socketpair())
             self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
-            inheritance = forking.prepare()
-            self._guardian = _fork(be_guardian)
+            self._guardian = forking.fork(be_guardian)
             on_error.pop_all()
         theirs.close()
         lifeline.close()
         self.channel = Channel(ours, Reply)
         ours.settimeout(_SEND_LIMIT)
         self._lifeline.setblocking(False)
-        self.pid: int | None = None  # known once it has started something
-        self._closed = False
 
     def is_alive(self) -> bool:
         """Between groups a template says nothing, so anything to read is its end."""
@@ -89,10 +120,12 @@ class Template:
             return
         self._closed = True
         with contextlib.suppress(OSError):
-            self._lifeline.send(guardian.DISMISSED)
-        with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
-        if not _readable(self._lifeline, tree.KILL_LIMIT + 2):
+        with contextlib.suppress(OSError):
+            self._lifeline.send(
+                guardian.DISMISSED_GENTLY if self._shuts_down else guardian.DISMISSED
+            )
+        if not _readable(self._lifeline, tree.KILL_LIMIT + guardian.GENTLE_WAIT + 2):
             stuck = [*tree.descendants(self._guardian), psutil.Process(self._guardian)]
             tree.send(stuck, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):  # an in-process test may have reaped it

@@ -1,12 +1,16 @@
 """Any process: the calls into the C library that Python has no name for."""
 
+import contextlib
 import ctypes
 import os
+import re
 import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MADV_COLLAPSE = 25  # since Linux 6.1; an older one refuses it
+_HUGE = 2 << 20
 _PR_SET_PTRACER = 0x59616D61
 
 # PyDLL keeps the GIL, so daemon threads stand still during exit(), as in a real shutdown.
@@ -30,6 +34,17 @@ def die_with_parent() -> None:
 def allow_tracing_by(pid: int) -> None:
     """Under Yama's default only an ancestor may trace us. pystack is a child of that process."""
     _prctl(_PR_SET_PTRACER, pid)
+
+
+def use_huge_pages() -> None:
+    """Make forks cheaper: a fork copies, and an exit frees, one entry per page."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
+        for start, end in re.findall(
+            r"(?m)^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\])?$", maps.read()
+        ):
+            first, last = -(-int(start, 16) // _HUGE) * _HUGE, int(end, 16) // _HUGE * _HUGE
+            if first < last:
+                _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), _MADV_COLLAPSE)
 
 
 def flush() -> None:

@@ -6,6 +6,7 @@ those takes a walk of the page tables. Between walks, the growth in resident siz
 """
 
 import contextlib
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -27,8 +28,18 @@ def _fields(path: Path) -> dict[str, int]:
         return {}
 
 
-def oom_kills() -> int | None:
+_last_reading: tuple[float, int | None] = (-math.inf, None)
+
+
+def oom_kills(max_age: float = 0) -> int | None:
     """The kernel's count for our cgroup, or failing that for the machine."""
+    global _last_reading
+    if time.monotonic() - _last_reading[0] >= max_age:  # a reading costs as much as a short test
+        _last_reading = time.monotonic(), _read_oom_kills()
+    return _last_reading[1]
+
+
+def _read_oom_kills() -> int | None:
     files = []
     with contextlib.suppress(OSError, ValueError):
         for line in (ROOT / "proc/self/cgroup").read_text().splitlines():

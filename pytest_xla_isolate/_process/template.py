@@ -22,6 +22,7 @@ from .forking import Inheritance
 from .traces import Traces
 from .wire import Channel
 
+Changes: TypeAlias = dict[str, str | None]  # to the environment; None unsets
 # What a forked process does with its connection and its directory. Returns the exit code.
 Work: TypeAlias = Callable[[socket.socket, Traces], int]
 
@@ -30,9 +31,8 @@ Work: TypeAlias = Callable[[socket.socket, Traces], int]
 class Start:
     """Comes with a socket for each member, then the descriptors that all of them get."""
 
-    members: list[tuple[str, dict[str, str | None]]]  # directory, and changes to the environment
-    # Run with the directory and the descriptors' numbers appended. None: fork.
-    command: list[str] | None
+    members: list[tuple[str, Changes]]  # with their directories
+    command: list[str] | None  # None: fork
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,46 @@ class Swept:
     leftovers: list[tuple[int, str]]
 
 
-Reply: TypeAlias = Started | NotStarted | Reaped | Swept
+@dataclass(frozen=True)
+class Ready:
+    """A template that began as a new interpreter has collected its files."""
+
+    hazard: str | None  # why it must not be forked after all
 
 
-def change_environment(changes: dict[str, str | None]) -> None:
+Reply: TypeAlias = Ready | Started | NotStarted | Reaped | Swept
+
+
+def change_environment(changes: Changes) -> None:
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def execute(
+    command: list[str], traces: Traces, changes: Changes, descriptors: list[int]
+) -> subprocess.Popen[bytes]:
+    """The directory and the descriptors' numbers are appended to the command."""
+    environment = {k: v for k, v in (os.environ | changes).items() if v is not None}
+    with open(traces.stdout, "ab") as stdout, open(traces.stderr, "ab") as stderr:
+        return subprocess.Popen(
+            [*command, traces.directory, *map(str, descriptors)],
+            env=environment,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+
+
+def serve(
+    connection: socket.socket, prepare: Callable[[], Work] | None, inheritance: Inheritance
+) -> None:
+    """Be a template, in a fork made for that. Without ``prepare`` it can only execute."""
+    shutdown.forget_inherited_handlers()
+    _Server(connection, prepare() if prepare else None, inheritance).serve()
 
 
 class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
@@ -84,7 +115,7 @@ class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
         self.close()
 
 
-class Server:
+class _Server:
     def __init__(
         self, connection: socket.socket, work: Work | None, inheritance: Inheritance
     ) -> None:
@@ -106,6 +137,8 @@ class Server:
         self._selector.register(self._channel.socket, selectors.EVENT_READ)
         crash_frames.prepare()
         gc.freeze()  # or each fork's first collection copies the whole heap
+        if self._work is not None:
+            libc.use_huge_pages()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 for key, _ in self._selector.select():
@@ -129,7 +162,7 @@ class Server:
                 member = (
                     self._fork(traces, changes, own[0], others)
                     if request.command is None
-                    else self._execute(request.command, traces, changes, own)
+                    else execute(request.command, traces, changes, own)
                 )
             except OSError as error:
                 self._channel.send(NotStarted(index, str(error)))
@@ -142,9 +175,7 @@ class Server:
         if not self._members:
             self._channel.send(Swept([]))
 
-    def _fork(
-        self, traces: Traces, changes: dict[str, str | None], connection: int, others: list[int]
-    ) -> _Fork:
+    def _fork(self, traces: Traces, changes: Changes, connection: int, others: list[int]) -> _Fork:
         stdin = sys.stdin
 
         def run() -> None:
@@ -170,20 +201,6 @@ class Server:
         finally:
             sys.stdin = stdin
         return process
-
-    def _execute(
-        self, command: list[str], traces: Traces, changes: dict[str, str | None], own: list[int]
-    ) -> subprocess.Popen[bytes]:
-        environment = {k: v for k, v in (os.environ | changes).items() if v is not None}
-        with open(traces.stdout, "ab") as stdout, open(traces.stderr, "ab") as stderr:
-            return subprocess.Popen(
-                [*command, traces.directory, *map(str, own)],
-                env=environment,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=own,
-                start_new_session=True,
-            )
 
     def _reap(self) -> None:
         """Orphans too: the test may be waiting for one to be gone."""

@@ -10,7 +10,7 @@ import re
 import signal
 from pathlib import Path
 
-from . import crash_frames
+from . import crash_frames, tree
 
 # Ignored by default, so it is safe to send to a process that has no handler for it.
 DUMP_SIGNAL = signal.SIGURG
@@ -58,6 +58,13 @@ class Traces:
         with contextlib.suppress(OSError):
             return crash_frames.HEADING.encode() not in self.file(pid, "stacks").read_bytes()
         return False
+
+    def forget_ended_workers(self) -> None:
+        """So that a worker's crash is not laid to the next test in the same process."""
+        pids = self.pids()
+        for pid in pids if len(pids) > 1 else ():
+            if not tree.exists(pid):
+                self.file(pid, "stacks").unlink(missing_ok=True)
 
     def record_stacks(self) -> None:
         """Dump every thread at a crash and on DUMP_SIGNAL, which works without the GIL."""

@@ -30,8 +30,8 @@ class Evidence:
     stderr: str = ""
 
 
-def gather(traces: Traces, pid: int | None) -> Evidence:
-    dumps = {each: _dump(traces, each) for each in traces.pids()}
+def gather(traces: Traces, pid: int | None, with_dumps: bool) -> Evidence:
+    dumps = {each: _dump(traces, each) for each in (traces.pids() if with_dumps else ())}
     own = dumps.pop(pid or 0, Dump())
     workers = tuple(dump for dump in dumps.values() if dump.fault or dump.command)
     return Evidence(own, workers, _ends(traces.stdout) or "", _ends(traces.stderr) or "")

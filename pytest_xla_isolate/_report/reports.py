@@ -29,6 +29,17 @@ def build(attempt: Attempt) -> list[pytest.TestReport]:
     return _as_reported(attempt) if is_ordinary(attempt) else _as_one_verdict(attempt)
 
 
+def late_error(attempt: Attempt) -> pytest.TestReport:
+    """For a test whose reports were published before its processes ended badly."""
+    report = _blank(attempt, "teardown")
+    output = attempt.by_rank([attempt.streams(index) for index in attempt.processes])
+    report.outcome, report.longrepr = (
+        "failed",
+        _compat.failure_text(attempt.item, render(attempt, output)),
+    )
+    return report
+
+
 def _as_reported(attempt: Attempt) -> list[pytest.TestReport]:
     reports = [attempt.load(report) for report in attempt.sent(0)]
     for report in reports:

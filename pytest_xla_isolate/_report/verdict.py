@@ -113,7 +113,10 @@ class _Process:
         return self.finished and called and {"setup", "teardown"} <= self.reports.keys()
 
 
-def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = False) -> Verdict:
+def judge(
+    log: _events.Log, size: int, exitcode: int | None, setup_only: bool = False, stays: bool = False
+) -> Verdict:
+    """``stays``: the processes live on, and their last test will answer for their exit."""
     processes = [_Process() for _ in range(size)]
     found: list[tuple[int, int, Cause]] = []
     for place, (index, event) in enumerate(log):
@@ -145,7 +148,7 @@ def judge(log: _events.Log, size: int, exitcode: int | None, setup_only: bool = 
         causes += [
             (index, Broken(process.phase, "the test's process was not seen to finish"))
             for index, process in enumerate(processes)
-            if process.excused or not process.exited
+            if process.excused or not (process.is_complete(setup_only) if stays else process.exited)
         ]
     return Verdict(tuple(causes), _expected(causes, processes))
 
@@ -164,7 +167,7 @@ def _follow(
 ) -> Cause | None:
     match event:
         case _events.Phase(name):
-            process.phase, process.raised = name, None
+            process.phase, process.raised, process.finished = name, None, False
         case _events.Report(when, outcome, subtest):
             if not subtest:
                 process.reports[when] = event

@@ -1,0 +1,119 @@
+"""The pytest process: a group of processes at work, for one test or for consecutive ones."""
+
+import dataclasses
+import os
+import time
+
+import pytest
+
+from .. import _events, _orders
+from .._options import OPTIONS
+from .._report import evidence, logs, reports
+from .._report.attempt import Attempt
+from .._report.ranks import Names
+from .._report.verdict import Verdict, judge
+from .._settings import Settings
+from . import publish
+from .devices import Allotment, say
+from .launcher import Launcher
+from .watch import Watch
+
+
+class Crew:
+    def __init__(
+        self, launcher: Launcher, item: pytest.Item, settings: Settings, allotment: Allotment
+    ) -> None:
+        """Raises OSError."""
+        self._launcher = launcher
+        self._ranks = list(allotment.plan.ranks)
+        self._group = launcher.launch(item, settings, allotment)
+
+    @property
+    def is_gone(self) -> bool:
+        return self._group.gone
+
+    def run(
+        self,
+        item: pytest.Item,
+        settings: Settings,
+        test: _orders.Address,
+        then: _orders.Address | None,
+    ) -> Attempt:
+        """With ``then``, the processes stay for that test if all goes well."""
+        began, group = time.time(), self._group
+        tmp_path = self._launcher.new_temporary() if settings.spawn else None
+        count = getattr(item, "execution_count", None)
+        watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text))
+        group.tell_all(_orders.Run(test, then, tmp_path, settings.exitcode is not None, count))
+        if then is not None and watch.follow_until_idle():
+            verdict = _judge(item, settings, watch.log, len(self._ranks), stays=True)
+            if self._may_stay(item, verdict, watch.log):
+                return self._conclude(item, settings, watch.log, verdict, began)
+        watch.follow_to_the_end()
+        verdict = _judge(item, settings, watch.log, len(self._ranks), stays=False)
+        return self._conclude(item, settings, watch.log, verdict, began)
+
+    def dismiss(self, last: Attempt, settings: Settings) -> Attempt:
+        """End processes that stayed for a test which is not coming. Judge their last one again."""
+        watch = Watch(self._group, settings, lambda text: None)
+        watch.follow_to_the_end()
+        log = last.log + watch.log
+        verdict = _judge(last.item, settings, log, len(self._ranks), stays=False)
+        return self._conclude(last.item, settings, log, verdict, last.began)
+
+    def _may_stay(self, item: pytest.Item, verdict: Verdict, log: _events.Log) -> bool:
+        if any(isinstance(event, _events.EndsRun) for _, event in log):
+            return False
+        # A rerun needs a new process, and after -x their exit must be this test's to answer for.
+        final = hasattr(item, "execution_count") or item.config.getoption("maxfail", 0)
+        return not verdict.causes or not (final or sum(map(len, self._ranks)) > 1)
+
+    def _conclude(
+        self,
+        item: pytest.Item,
+        settings: Settings,
+        log: _events.Log,
+        verdict: Verdict,
+        began: float,
+    ) -> Attempt:
+        for index, event in log:
+            if isinstance(event, _events.Seated):
+                self._ranks[index] = event.ranks
+        found = [
+            evidence.gather(member.traces, member.pid, with_dumps=bool(verdict.causes))
+            for member in self._group.members
+        ]
+        names = Names(list(self._ranks) if settings.spawn else None)
+        attempt = self._keep_logs(Attempt(item, log, verdict, found, names, began))
+        if not self.is_gone:
+            for member in self._group.members:
+                member.traces.forget_ended_workers()
+        if not any(isinstance(event, _events.Stopped) for _, event in log):
+            publish.warn_of_leftovers(item, self._group.leftovers)
+        return attempt
+
+    def _keep_logs(self, attempt: Attempt) -> Attempt:
+        root = attempt.item.config.stash[OPTIONS].logs
+        if root is None and self._launcher.basetemp and not reports.is_ordinary(attempt):
+            root = str(self._launcher.basetemp / "xla-logs")  # for what the report leaves out
+        if root is None:
+            return attempt
+        try:
+            kept = logs.keep(root, attempt, [member.traces for member in self._group.members])
+        except OSError as error:
+            return dataclasses.replace(attempt, notes=[f"its logs could not be kept: {error}"])
+        return dataclasses.replace(attempt, kept=str(kept))
+
+    def close(self) -> None:
+        self._group.close()
+
+
+def _judge(
+    item: pytest.Item, settings: Settings, log: _events.Log, size: int, stays: bool
+) -> Verdict:
+    return judge(log, size, settings.exitcode, item.config.getoption("setuponly", False), stays)
+
+
+def _say_on_a_terminal(item: pytest.Item, text: str) -> None:
+    if os.isatty(2 if hasattr(item.config, "workerinput") else 1):
+        say(item, text)

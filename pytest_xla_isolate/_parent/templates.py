@@ -1,0 +1,121 @@
+"""The pytest process: finds each test a template that is safe to fork for it.
+
+The first is a fork of this process. Tests with ``env=``, and all tests once that first one is
+unsafe or lost, get a template that began as a new interpreter and collected only their files.
+If that turns out unsafe too, each file gets its own, so a file that starts the runtime at import
+slows down only itself.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from .. import _compat
+from .._child.runner import prepare_template
+from .._hazards import Hazards
+from .._options import OPTIONS
+from .._process.handle import Template, Unfit
+from .._settings import Settings
+from .interpreters import Interpreters
+
+_MOST_LIVE = 4  # beside the first; each holds a torch of its own
+_LEAST_PATIENCE = 60.0  # for one to start, where the test's deadline is shorter
+
+_Key = tuple[object, tuple[Path, ...]]  # an env=, and files
+
+
+class Templates:
+    def __init__(
+        self,
+        session: pytest.Session,
+        isolated: dict[pytest.Item, Settings],
+        hazards: Hazards,
+        for_ranks: bool,
+    ) -> None:
+        """Call this before any test has run: it forks the first template."""
+        self._config = session.config
+        self.interpreters = Interpreters(session.config, for_ranks)
+        self.notes: dict[str, None] = {}
+        self._scratch = ""
+        self._first: Template | None = None
+        self._others: dict[_Key, Template] = {}  # the least recently used first
+        self._unfit: dict[_Key, str] = {}
+        start = session.config.stash[OPTIONS].start
+        self._forks = start != "fresh" and sys.platform == "linux"
+        self._culprits = hazards.by_file if start == "auto" else {}
+        files: dict[object, dict[Path, None]] = {}
+        for item, settings in isolated.items():
+            if not settings.fresh and item.path not in self._culprits:
+                files.setdefault(settings.env, {})[item.path] = None
+        self._files = {env: tuple(paths) for env, paths in files.items()}
+        for hazard in self._culprits.values():
+            self._note(f"the pytest process cannot be forked, which costs an import: {hazard}")
+        if self._forks and not self._culprits:
+            with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
+                prepare = functools.partial(prepare_template, session, for_ranks)
+                self._first = Template.forked(self.scratch(), prepare)
+
+    def _note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def scratch(self) -> str:
+        self._scratch = self._scratch or tempfile.mkdtemp(prefix="xla-isolate-")
+        os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have emptied $TMPDIR
+        return self._scratch
+
+    def to_fork(self, item: pytest.Item, settings: Settings) -> Template | None:
+        """None if the test needs a new interpreter. Raises OSError."""
+        if not self._forks or settings.fresh:
+            return None
+        if not settings.env and self._first and self._first.can_fork and self._first.is_alive():
+            return self._first
+        reason = self._culprits.get(None) or self._culprits.get(item.path)
+        for files in () if reason else (self._files[settings.env], (item.path,)):
+            key = settings.env, files
+            if key not in self._unfit:
+                try:
+                    return self._other(key, settings)
+                except Unfit as error:
+                    self._unfit[key] = str(error)
+            reason = self._unfit[key]
+        self._note(f"some tests start in new interpreters, which is much slower: {reason}")
+        return None
+
+    def to_execute(self) -> Template:
+        """One that can start a new interpreter. Raises OSError."""
+        if self._first is None or not self._first.is_alive():
+            if self._first is not None:
+                self._first.close()
+            # By now this process has run tests, so a copy of it is good for nothing more.
+            self._first = Template.forked(self.scratch(), None)
+        return self._first
+
+    def _other(self, key: _Key, settings: Settings) -> Template:
+        template = self._others.pop(key, None)
+        if template is None or not template.is_alive():
+            if template is not None:
+                template.close()
+            if len(self._others) >= _MOST_LIVE:
+                self._others.pop(next(iter(self._others))).close()
+            template = Template.executed(
+                self.scratch(),
+                self.interpreters.command(self.scratch(), key[1], as_template=True),
+                self.interpreters.changes() | dict(settings.env),
+                _compat.terminal_descriptors(self._config),
+                settings.timeout and max(settings.timeout, _LEAST_PATIENCE),
+            )
+        self._others[key] = template
+        return template
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._scratch:
+                stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            for template in filter(None, [self._first, *self._others.values()]):
+                stack.callback(template.close)
