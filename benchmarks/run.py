@@ -120,7 +120,8 @@ def pytest_runtestloop(session):
     result = yield
     seconds, grown = time.perf_counter() - began, psutil.Process().memory_info().rss - memory
     if os.getppid() == int(os.environ["BENCHMARK_PID"]):
-        (session.config.rootpath / "results.json").write_text(json.dumps([seconds, grown, len(passed)]))
+        results = json.dumps([seconds, grown, len(passed)])
+        (session.config.rootpath / "results.json").write_text(results)
     return result
 """
 

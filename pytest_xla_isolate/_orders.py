@@ -37,6 +37,7 @@ class Prepare:
     """The first order to each process."""
 
     pytest_pid: int
+    changes: dict[str, str | None]  # to the environment; a fork may be older than its lease
     basetemp: str | None
     junit_family: str | None
 

@@ -168,7 +168,9 @@ class _Start:
         self._channel.send(template.Ready(hazard))
         if hazard is None:
             prepare = functools.partial(prepare_template, session, self._boot.for_ranks, self._find)
-            inheritance = forking.prepare()
+            inheritance = forking.prepare(
+                many_forks=sum(map(len, self._items.values())) >= forking.MANY
+            )
             pid = forking.fork(lambda: template.serve(self._channel.socket, prepare, inheritance))
             self._channel.close()
             server = psutil.Process(pid)

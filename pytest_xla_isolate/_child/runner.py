@@ -19,7 +19,7 @@ from .. import _compat, _events, _frameworks, _orders
 from .._errors import NO_PDB
 from .._fixtures import ISOLATED_HERE, RANK, WORLD_SIZE
 from .._process import wire
-from .._process.template import Work
+from .._process.template import Work, change_environment
 from .._process.traces import STOP_SIGNAL, Traces
 from .._proof.witness import Witness
 from . import workers
@@ -90,10 +90,12 @@ class Runner:
                     case _orders.Quit():
                         self._tear_down_the_rest()
                         break
-        _save_coverage()
+        if hasattr(self, "_occupant"):  # not a fork that was made ahead, and then not needed
+            _save_coverage()
         return self._exit_code
 
     def _prepare(self, order: _orders.Prepare, traces: Traces) -> None:
+        change_environment(order.changes)
         self._meter = workers.follow(traces, order.pytest_pid, self._stack)
         if order.basetemp:
             _compat.set_basetemp(self._config, order.basetemp)

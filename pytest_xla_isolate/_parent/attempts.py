@@ -41,10 +41,14 @@ class Attempts:
         self._allotment: Allotment | None = None
         self._crew: Crew | None = None
         self._last: Attempt | None = None
+        self._next_is_alike = False
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
         then = nextitem if self._share(item, nextitem) else None
         self._last = None
+        self._next_is_alike = (
+            nextitem in self._isolated and self._isolated[nextitem] == self._isolated[item]
+        )
         try:
             if self._crew is not None and self._allotment is not None:
                 self._allotment.lease.rename(item.nodeid)
@@ -114,7 +118,11 @@ class Attempts:
 
     def _run_on(self, crew: Crew, item: pytest.Item, then: pytest.Item | None) -> Attempt:
         return crew.run(
-            item, self._isolated[item], self._address(item), self._address(then) if then else None
+            item,
+            self._isolated[item],
+            self._address(item),
+            self._address(then) if then else None,
+            self._next_is_alike,
         )
 
     def _address(self, item: pytest.Item) -> _orders.Address:

@@ -38,6 +38,7 @@ class Crew:
         settings: Settings,
         test: _orders.Address,
         then: _orders.Address | None,
+        fork_ahead: bool,
     ) -> Attempt:
         """With ``then``, the processes stay for that test if all goes well."""
         began, group = time.time(), self._group
@@ -45,6 +46,8 @@ class Crew:
         count = getattr(item, "execution_count", None)
         watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text))
         group.tell_all(_orders.Run(test, then, tmp_path, settings.exitcode is not None, count))
+        if then is None and fork_ahead:
+            self._launcher.fork_ahead(like=group)
         if then is not None and watch.follow_until_idle():
             verdict = _judge(item, settings, watch.log, len(self._ranks), stays=True)
             if self._may_stay(item, verdict, watch.log):

@@ -1,5 +1,6 @@
 """The pytest process: starts a test's processes, and gives each its first orders."""
 
+import contextlib
 import itertools
 import os
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 from .. import _compat, _events, _orders
 from .._options import LOCK_DIR_VARIABLE
 from .._process.group import Group
+from .._process.handle import Template
+from .._process.template import Changes
 from .._settings import Settings
 from .devices import Allotment
 from .templates import Templates
@@ -19,30 +22,23 @@ class Launcher:
         self._config = config
         self._templates = templates
         self._serials = itertools.count()
+        self._spare: Group | None = None
         self.basetemp: Path | None = None
 
     def launch(self, item: pytest.Item, settings: Settings, allotment: Allotment) -> Group:
         """Raises OSError."""
         self.basetemp = _compat.basetemp(self._config)
-        templates, scratch = self._templates, self._templates.scratch()
-        if template := templates.to_fork(item, settings):
-            command, descriptors, base = None, [], {}
-        else:
-            template = templates.to_execute()
-            command = templates.interpreters.command(scratch, [item.path], as_template=False)
-            descriptors, base = (
-                _compat.terminal_descriptors(self._config),
-                templates.interpreters.changes(),
-            )
         # A pytest run inside the test is already covered by the test's lease.
-        base[LOCK_DIR_VARIABLE] = os.path.join(scratch, "nested-locks")
-        changes = [base | own | dict(settings.env) for own in allotment.variables]
-        template.hold(allotment.lease.descriptors)
-        group = Group(template, scratch, changes, command, descriptors, _events.Sent)
+        nested = {LOCK_DIR_VARIABLE: os.path.join(self._templates.scratch(), "nested-locks")}
+        changes = [nested | own | dict(settings.env) for own in allotment.variables]
+        group = self._take_spare(settings, len(changes)) or self._start(item, settings, changes)
+        group.template.hold(allotment.lease.descriptors)
         junit, plan = _compat.junit(self._config), allotment.plan
         for index, ranks in enumerate(plan.ranks):
             # One each, or a session fixture's mktemp(numbered=False) would work only once.
-            prepare = _orders.Prepare(os.getpid(), self.new_temporary(), junit and junit.family)
+            prepare = _orders.Prepare(
+                os.getpid(), changes[index], self.new_temporary(), junit and junit.family
+            )
             seat = _orders.Seat(
                 backend=allotment.host.kind,
                 spawned=plan.spawn,
@@ -56,6 +52,48 @@ class Launcher:
             group.tell(index, prepare)
             group.tell(index, seat)
         return group
+
+    def _start(self, item: pytest.Item, settings: Settings, changes: list[Changes]) -> Group:
+        templates, scratch = self._templates, self._templates.scratch()
+        if template := templates.to_fork(item, settings):
+            return self._fork(template, len(changes))
+        template = templates.to_execute()
+        command = templates.interpreters.command(scratch, [item.path], as_template=False)
+        changes = [templates.interpreters.changes() | own for own in changes]
+        terminal = _compat.terminal_descriptors(self._config)
+        return Group(template, scratch, changes, command, terminal, _events.Sent)
+
+    def _fork(self, template: Template, size: int) -> Group:
+        return Group(template, self._templates.scratch(), [{}] * size, None, [], _events.Sent)
+
+    def fork_ahead(self, like: Group) -> None:
+        """For the next test, while this one runs. The fork touches no device before its orders."""
+        templates = self._templates
+        if (
+            not self._spare
+            and templates.is_twin(like.template)
+            and (twin := templates.twin(other_than=like.template))
+        ):
+            with contextlib.suppress(OSError):  # the next test will meet it again
+                self._spare = self._fork(twin, len(like.members))
+
+    def _take_spare(self, settings: Settings, size: int) -> Group | None:
+        spare = self._spare
+        if (
+            spare
+            and len(spare.members) == size
+            and not (settings.env or settings.fresh)
+            and spare.is_intact()
+        ):
+            self._spare = None
+            return spare
+        self.close()
+        return None
+
+    def close(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            spare.discard()
 
     def new_temporary(self) -> str | None:
         """An unused name in pytest's base temporary directory."""

@@ -35,7 +35,9 @@ def supervise(
     with contextlib.ExitStack() as stack:
         templates = Templates(session, isolated, hazards, for_ranks)
         stack.callback(templates.close)
-        attempts = Attempts(session, isolated, Launcher(session.config, templates), devices)
+        launcher = Launcher(session.config, templates)
+        stack.callback(launcher.close)
+        attempts = Attempts(session, isolated, launcher, devices)
         stack.callback(attempts.close)
         # After the fork, so that the template does not have it; and last, so that it runs first.
         supervisor = Supervisor(isolated, attempts, templates, devices)

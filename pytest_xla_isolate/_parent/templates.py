@@ -1,6 +1,6 @@
 """The pytest process: finds each test a template that is safe to fork for it.
 
-The first is a fork of this process. Tests with ``env=``, and all tests once that first one is
+The usual one is a fork of this process. Tests with ``env=``, and all tests once that one is
 unsafe or lost, get a template that began as a new interpreter and collected only their files.
 If that turns out unsafe too, each file gets its own, so a file that starts the runtime at import
 slows down only itself.
@@ -20,11 +20,12 @@ from .. import _compat
 from .._child.runner import prepare_template
 from .._hazards import Hazards
 from .._options import OPTIONS
+from .._process import forking
 from .._process.handle import Template, Unfit
 from .._settings import Settings
 from .interpreters import Interpreters
 
-_MOST_LIVE = 4  # beside the first; each holds a torch of its own
+_MOST_LIVE = 4  # that began as interpreters; each holds a torch of its own
 _LEAST_PATIENCE = 60.0  # for one to start, where the test's deadline is shorter
 
 _Key = tuple[object, tuple[Path, ...]]  # an env=, and files
@@ -43,7 +44,9 @@ class Templates:
         self.interpreters = Interpreters(session.config, for_ranks)
         self.notes: dict[str, None] = {}
         self._scratch = ""
-        self._first: Template | None = None
+        # Two, in turn: while one's fork runs a test, the other forks for the next.
+        self._twins: list[Template] = []
+        self._executor: Template | None = None
         self._others: dict[_Key, Template] = {}  # the least recently used first
         self._unfit: dict[_Key, str] = {}
         start = session.config.stash[OPTIONS].start
@@ -56,10 +59,15 @@ class Templates:
         self._files = {env: tuple(paths) for env, paths in files.items()}
         for hazard in self._culprits.values():
             self._note(f"the pytest process cannot be forked, which costs an import: {hazard}")
-        if self._forks and not self._culprits:
+        forks = sum(
+            not (each.env or each.fresh) and each.scope == "function" for each in isolated.values()
+        )
+        if self._forks and not self._culprits and () in self._files:
+            prepare = functools.partial(prepare_template, session, for_ranks)
+            inheritance = forking.prepare(many_forks=forks >= forking.MANY)
             with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
-                prepare = functools.partial(prepare_template, session, for_ranks)
-                self._first = Template.forked(self.scratch(), prepare)
+                for _ in range(2 if forks > 1 else 1):
+                    self._twins.append(Template.forked(self.scratch(), prepare, inheritance))
 
     def _note(self, text: str) -> None:
         self.notes[text] = None
@@ -73,8 +81,8 @@ class Templates:
         """None if the test needs a new interpreter. Raises OSError."""
         if not self._forks or settings.fresh:
             return None
-        if not settings.env and self._first and self._first.can_fork and self._first.is_alive():
-            return self._first
+        if not settings.env and (twin := self.twin()):
+            return twin
         reason = self._culprits.get(None) or self._culprits.get(item.path)
         for files in () if reason else (self._files[settings.env], (item.path,)):
             key = settings.env, files
@@ -87,14 +95,25 @@ class Templates:
         self._note(f"some tests start in new interpreters, which is much slower: {reason}")
         return None
 
+    def twin(self, other_than: Template | None = None) -> Template | None:
+        """An idle fork of this process as collection left it."""
+        return next(
+            (each for each in self._twins if each is not other_than and each.is_alive()), None
+        )
+
+    def is_twin(self, template: Template) -> bool:
+        return template in self._twins
+
     def to_execute(self) -> Template:
         """One that can start a new interpreter. Raises OSError."""
-        if self._first is None or not self._first.is_alive():
-            if self._first is not None:
-                self._first.close()
+        if self._executor is None or not self._executor.is_alive():
+            if self._executor is not None:
+                self._executor.close()
             # By now this process has run tests, so a copy of it is good for nothing more.
-            self._first = Template.forked(self.scratch(), None)
-        return self._first
+            self._executor = Template.forked(
+                self.scratch(), None, forking.prepare(many_forks=False)
+            )
+        return self._executor
 
     def _other(self, key: _Key, settings: Settings) -> Template:
         template = self._others.pop(key, None)
@@ -117,5 +136,5 @@ class Templates:
         with contextlib.ExitStack() as stack:
             if self._scratch:
                 stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-            for template in filter(None, [self._first, *self._others.values()]):
+            for template in filter(None, [*self._twins, self._executor, *self._others.values()]):
                 stack.callback(template.close)

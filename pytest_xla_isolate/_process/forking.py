@@ -15,6 +15,7 @@ from typing import Any
 
 from . import files, libc
 
+MANY = 40
 _OMP_PAUSE_HARD = 2
 
 
@@ -46,12 +47,15 @@ def fork(body: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def prepare() -> Inheritance:
+def prepare(many_forks: bool) -> Inheritance:
     _stop_openmp()
     # Or the child would write what is buffered a second time.
     files.flush([sys.stdout, sys.stderr])
     libc.flush()
-    return Inheritance(random.getstate(), files.Inherited())
+    inheritance = Inheritance(random.getstate(), files.Inherited())
+    if many_forks:  # it costs as much as it saves in a few dozen
+        libc.use_huge_pages()
+    return inheritance
 
 
 def _stop_openmp() -> None:

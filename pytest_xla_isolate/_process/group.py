@@ -6,6 +6,7 @@ import selectors
 import shutil
 import socket
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from .template import Changes, NotStarted, Reaped, Start, Started, Swept
 from .traces import Traces
 from .wire import Channel, Garbled
 
+_DISCARD_LIMIT = 2.0
 _LONGEST_POLL = 3600.0  # poll() overflows on a very distant deadline
 
 
@@ -50,7 +52,7 @@ class Group:
         self.members: list[Member] = []
         self.leftovers: list[tuple[int, str]] = []
         self.gone = False
-        self._template = template
+        self.template = template
         self._forked = command is None
         self._selector = selectors.PollSelector()
         self._selector.register(template.channel.socket, selectors.EVENT_READ)
@@ -112,14 +114,14 @@ class Group:
 
     def _hear_template(self, news: list[tuple[int, Any]]) -> None:
         try:
-            replies = list(self._template.channel.receive())
+            replies = list(self.template.channel.receive())
         except (EOFError, Garbled):
             news += self.abandon("the template process, its parent, was killed")
             return
         for reply in replies:
             match reply:
                 case Started(index, pid, parent):
-                    self.members[index].pid, self._template.pid = pid, parent
+                    self.members[index].pid, self.template.pid = pid, parent
                 case NotStarted(index, reason):
                     self.members[index].running = False
                     news.append((index, Lost(f"it could not be started: {reason}")))
@@ -139,7 +141,7 @@ class Group:
 
     def abandon(self, reason: str) -> list[tuple[int, Any]]:
         """Give up the template, whose guardian kills everything."""
-        self._template.close()
+        self.template.close()
         self.gone = True
         news: list[tuple[int, Any]] = []
         for index, member in enumerate(self.members):
@@ -151,7 +153,7 @@ class Group:
 
     def processes(self) -> list[psutil.Process]:
         """The members and their descendants."""
-        return self._template.processes()
+        return self.template.processes()
 
     def signal(self, indexes: Iterable[int], number: int) -> None:
         if pids := {self.members[i].pid for i in indexes if self.members[i].running}:
@@ -170,11 +172,25 @@ class Group:
 
     @property
     def forked_from(self) -> int | None:
-        return self._template.pid if self._forked else None
+        return self.template.pid if self._forked else None
+
+    def is_intact(self) -> bool:
+        """For a group that has had no orders yet."""
+        return not self.poll(0) and not self.gone
+
+    def discard(self) -> None:
+        """End a group that has had no orders, and keep its template."""
+        for member in self.members:
+            with contextlib.suppress(OSError):
+                member.channel.socket.shutdown(socket.SHUT_WR)
+        limit = time.monotonic() + _DISCARD_LIMIT
+        while not self.gone and (left := limit - time.monotonic()) > 0:
+            self.poll(left)
+        self.close()
 
     def close(self) -> None:
         if not self.gone:
-            self._template.close()
+            self.template.close()
         for member in self.members:
             member.channel.close()
         shutil.rmtree(self.directory, ignore_errors=True)

@@ -27,9 +27,10 @@ class Template:
     """``scratch`` is removed if this process dies."""
 
     @classmethod
-    def forked(cls, scratch: str, prepare: Callable[[], Work] | None) -> "Template":
+    def forked(
+        cls, scratch: str, prepare: Callable[[], Work] | None, inheritance: forking.Inheritance
+    ) -> "Template":
         """A fork of this process, now. ``prepare`` runs in it; without that, it cannot fork."""
-        inheritance = forking.prepare()
 
         def start(connection: socket.socket, lifeline: socket.socket) -> int:
             def be_template() -> None:
@@ -38,7 +39,7 @@ class Template:
 
             return forking.fork(be_template)
 
-        return cls(scratch, start, can_fork=prepare is not None)
+        return cls(scratch, start)
 
     @classmethod
     def executed(
@@ -57,7 +58,7 @@ class Template:
                 command, traces, changes, [connection.fileno(), *descriptors]
             ).pid
 
-        self = cls(scratch, start, can_fork=True)
+        self = cls(scratch, start)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             if not _readable(self.channel.socket, min(patience or _A_DAY, _A_DAY)):
@@ -72,10 +73,7 @@ class Template:
             on_error.pop_all()
         return self
 
-    def __init__(
-        self, scratch: str, start: Callable[[socket.socket, socket.socket], int], can_fork: bool
-    ) -> None:
-        self.can_fork = can_fork
+    def __init__(self, scratch: str, start: Callable[[socket.socket, socket.socket], int]) -> None:
         self.pid: int | None = None  # known once it has started something
         self._closed = False
         self._shuts_down = False

@@ -31,7 +31,7 @@ Work: TypeAlias = Callable[[socket.socket, Traces], int]
 class Start:
     """Comes with a socket for each member, then the descriptors that all of them get."""
 
-    members: list[tuple[str, Changes]]  # with their directories
+    members: list[tuple[str, Changes]]  # a directory each, and what a command gets
     command: list[str] | None  # None: fork
 
 
@@ -137,8 +137,6 @@ class _Server:
         self._selector.register(self._channel.socket, selectors.EVENT_READ)
         crash_frames.prepare()
         gc.freeze()  # or each fork's first collection copies the whole heap
-        if self._work is not None:
-            libc.use_huge_pages()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 for key, _ in self._selector.select():
@@ -160,7 +158,7 @@ class _Server:
             traces = Traces(directory)
             try:
                 member = (
-                    self._fork(traces, changes, own[0], others)
+                    self._fork(traces, own[0], others)
                     if request.command is None
                     else execute(request.command, traces, changes, own)
                 )
@@ -175,7 +173,7 @@ class _Server:
         if not self._members:
             self._channel.send(Swept([]))
 
-    def _fork(self, traces: Traces, changes: Changes, connection: int, others: list[int]) -> _Fork:
+    def _fork(self, traces: Traces, connection: int, others: list[int]) -> _Fork:
         stdin = sys.stdin
 
         def run() -> None:
@@ -189,7 +187,6 @@ class _Server:
                 os.close(descriptor)
             sys.stdin = stdin
             self._inheritance.claim()
-            change_environment(changes)
             code = self._work(socket.socket(fileno=connection), traces)
             shutdown.leave(code, self._inheritance.files)
 
