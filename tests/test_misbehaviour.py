@@ -72,6 +72,7 @@ CASES = {
     "known_hang": Case("hang()", "xfailed", "", DEADLINE, marks="xfail(raises=ProcessHung)"),
 }
 
+AT_EXIT = re.compile("atexit|handler|Thread")
 SUPPORT = """
     @pytest.fixture
     def bad_setup(): segfault()
@@ -91,6 +92,7 @@ SUPPORT = """
 MODES = {
     "fork": ("xla_isolated(", []),
     "fresh": ("xla_isolated(", ["--xla-start=fresh"]),
+    "reused": ("xla_isolated(scope='module', ", []),
     "ranks": ("xla_spawn(2, ", []),
     "xdist": ("xla_isolated(", ["-p", "xdist", "-n2"]),
 }
@@ -105,6 +107,9 @@ def run(request, tmp_path_factory):
         f"@pytest.mark.{case.marks}\n" * bool(case.marks)
         + f"@{marker}{case.keywords})\ndef test_{name}({case.fixtures}):\n"
         + textwrap.indent(case.body, "    ")
+        # A shared process's exit is its last test's, so have each such case be the last.
+        + f"\n@xla_isolated\ndef test_after_{name}(): pass"
+        * ("scope" in marker and bool(AT_EXIT.search(case.body)))
         for name, case in CASES.items()
     ]
     with Suite(tmp_path_factory.mktemp(request.param)) as suite:
@@ -120,5 +125,5 @@ def test_verdict(run, name):
 
 
 def test_each_test_has_one_verdict(run):
-    assert len(run.cases) == len(CASES)
+    assert len([case for case in run.cases if "_after_" not in case.get("name")]) == len(CASES)
     assert run.code == 1

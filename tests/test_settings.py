@@ -14,6 +14,8 @@ from pytest_xla_isolate import _values
         (_values.seconds, "'30'  # slow hosts", 30),
         (_values.seconds, 1e-05, 1e-05),
         (_values.number(0), "1,000", 1000),
+        (_values.size, "2 GiB", 2**31),
+        (_values.size, "1.5g", 1_500_000_000),
         (_values.switch, "Yes", True),
         (_values.patterns, "\n'a b',\n\nx{1,2}", ("a b", "x{1,2}")),
         (_values.words, "tpu,forked,", ("tpu", "forked")),

@@ -76,6 +76,7 @@ def main() -> None:
     channel = wire.Channel(socket.socket(fileno=connection), _orders.Order)
     start = _Start(boot, channel, traces, terminal=(stdout, stderr))
     code = pytest.main(boot.args, [*boot.plugins, start])
+    channel.close()
     traces.record_stacks()  # pytest has switched faulthandler off
     sys.exit(code if start.exit_code is None else start.exit_code)
 

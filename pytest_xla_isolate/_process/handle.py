@@ -6,6 +6,7 @@ import selectors
 import signal
 import socket
 import tempfile
+import weakref
 from collections.abc import Callable
 
 import psutil
@@ -17,6 +18,8 @@ from .wire import Channel, Garbled
 
 _SEND_LIMIT = 10.0  # a stopped template must not block us
 _A_DAY = 86400.0
+# No test may inherit a line to another template.
+_our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Unfit(Exception):
@@ -84,8 +87,8 @@ class Template:
                 return start(theirs, lifeline)
 
         def be_guardian() -> None:
-            ours.close()
-            self._lifeline.close()
+            for end in (ours, self._lifeline, *_our_ends):
+                end.close()
             guardian.guard(parent, lifeline, scratch, start_template)
 
         with contextlib.ExitStack() as on_error:
@@ -95,6 +98,7 @@ class Template:
             on_error.pop_all()
         theirs.close()
         lifeline.close()
+        _our_ends.update((ours, self._lifeline))
         self.channel = Channel(ours, Reply)
         ours.settimeout(_SEND_LIMIT)
         self._lifeline.setblocking(False)

@@ -1,0 +1,140 @@
+"""Tests that share their processes, and templates for tests with env=."""
+
+import pytest
+
+
+def pids(suite):
+    """Each note's pid as a letter: the first is "a", the next new one "b"."""
+    notes = suite.notes("pid")
+    return "".join(chr(ord("a") + list(dict.fromkeys(notes)).index(pid)) for pid in notes)
+
+
+HERE = "def here(): note('pid', os.getpid())"
+
+
+@pytest.mark.parametrize("options", ["--xla-start=fork", "--xla-start=fresh", "-p xdist -n1"])
+def test_who_shares(suite, options):
+    suite.write(
+        HERE,
+        """
+        pytestmark = xla_isolated(scope="module")
+        @pytest.fixture(scope="module", autouse=True)
+        def model():
+            yield
+            note("torn")
+        def test_1(): here(); print("first's")
+        @pytest.mark.skip
+        def test_skipped(): pass
+        @xla_isolated(timeout=99)
+        def test_2(): here(); print("second's"); assert False
+        def test_3(): here(); segfault()
+        def test_4(): here()
+        @xla_isolated(scope="class")
+        class TestClass:
+            def test_5(self): here()
+            def test_6(self): here(); atexit.register(os._exit, 3)
+            def test_7(self): here()
+        @xla_isolated(env={"A": 1})
+        def test_8(): here()
+        """,
+    )
+    suite.write(HERE, "@xla_isolated(scope='module')\ndef test_9(): here()", name="test_other")
+    run = suite.run(*options.split())
+    assert pids(suite) == "aaabcccde"
+    assert [name for name, outcome in run.outcomes.items() if outcome == "failed"] == [
+        "test_2",
+        "test_3",
+        "test_7",
+    ]
+    assert "exit code 3 at exit" in run.text("test_7")
+    assert "second's\n" in run.output
+    assert "first's\n" not in run.output
+    assert len(suite.notes("torn")) == 3
+
+
+def test_ranks_go_on_in_new_processes_after_a_failure(suite):
+    suite.write("""
+        pytestmark = xla_spawn(2, scope="module")
+        @pytest.mark.parametrize("i", range(4))
+        def test_it(i, xla_rank, tmp_path):
+            note("tmp", tmp_path)
+            if xla_rank: note("pid", os.getpid()); assert i != 1
+    """)
+    assert list(suite.run().outcomes.values()) == ["passed", "failed", "passed", "passed"]
+    assert pids(suite) == "aabb"
+    assert len(set(suite.notes("tmp"))) == 4
+
+
+SLOPPY = """
+    pytestmark = xla_isolated(scope="module")
+    @pytest.fixture(scope="module", autouse=True)
+    def sloppy():
+        yield
+        os.abort()
+"""
+
+
+def test_exitfirst_still_awaits_the_exit(suite):
+    suite.write(SLOPPY, "def test_a(): assert False\ndef test_b(): pass")
+    assert "SIGABRT during teardown" in suite.run("-x").expect(test_a="failed").text("test_a")
+
+
+def test_a_run_that_stops_early_still_awaits_the_exit(suite):
+    suite.write(
+        "def pytest_collection_finish(session): global S; S = session\ndef pytest_runtest_logfinish(): S.shouldstop = 'enough'",
+        name="conftest",
+    )
+    suite.write(SLOPPY, "def test_a(): pass\ndef test_b(): pass")
+    run = suite.run()
+    assert run.outcomes == {"test_a": "error"}
+    assert "SIGABRT during teardown" in run.text("test_a")
+
+
+def test_the_lease_lasts_as_long_as_the_process(suite):
+    suite.write(
+        "def pytest_runtest_logfinish(): note('between'); await_note('go')", name="conftest"
+    )
+    suite.write(
+        "pytestmark = xla_isolated(scope='module', resets_tpu=True)\ndef test_a(): pass\ndef test_b(): pass"
+    )
+    suite.write("@xla_isolated\ndef test_rival(): pass", name="rival")
+    run = suite.start()
+    suite.await_note("between")
+    suite.run("rival.py", "--noconftest", "--xla-lock-timeout=0").expect(test_rival="failed")
+    suite.note("go")
+    run.wait().expect(test_a="passed", test_b="passed")
+
+
+def test_one_import_per_env_and_few_templates_alive(suite):
+    suite.write("""
+        import psutil, tempfile
+        note("import", os.environ.get("NUMBER"))
+        directory = tempfile.TemporaryDirectory(prefix="made-at-import")
+        @pytest.mark.parametrize("i", range(2))
+        @pytest.mark.parametrize("n", [pytest.param(n, marks=xla_isolated(env={"NUMBER": n})) for n in range(6)])
+        def test_it(n, i): assert os.environ["NUMBER"] == str(n)
+        def test_last(): assert len(psutil.Process().children()) == 4
+    """)
+    assert suite.run().code == 0
+    assert suite.notes("import") == ["None", *"012345"]
+    assert not list(suite.tmp.glob("made-at-import*"))
+
+
+def test_an_unsafe_module_slows_down_only_itself(suite):
+    tests = "note('{}')\n@xla_isolated\n@pytest.mark.parametrize('i', range(3))\ndef test_it(i): {}"
+    suite.write(
+        "thread = threading.Thread(target=hang, daemon=True); thread.start()", name="starter"
+    )
+    suite.write(
+        "from starter import thread", tests.format("a", "assert thread.is_alive()"), name="test_a"
+    )
+    suite.write(tests.format("b", "assert threading.active_count() == 1"), name="test_b")
+    # It imports the same module, so it looks innocent in the pytest process.
+    suite.write(
+        "from starter import thread", tests.format("c", "assert thread.is_alive()"), name="test_c"
+    )
+    run = suite.run()
+    assert (run.code, len(run.cases)) == (0, 9)
+    assert len(suite.notes("a")) == 1 + 3
+    assert len(suite.notes("b")) == 1 + 2  # the template of both, and then its own
+    assert "test_c.py started the thread" in run.output
