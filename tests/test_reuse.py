@@ -79,6 +79,16 @@ def test_exitfirst_still_awaits_the_exit(suite):
     assert "SIGABRT during teardown" in suite.run("-x").expect(test_a="failed").text("test_a")
 
 
+def test_a_rerun_does_not_hide_an_earlier_tests_doing(suite):
+    suite.write("""
+        pytestmark = xla_isolated(scope="module")
+        def test_a(): atexit.register(os.abort)
+        def test_b(): pass
+    """)
+    run = suite.run("-p", "rerunfailures", "--reruns=1").expect(test_a="passed", test_b="failed")
+    assert "Earlier tests in the same process: 1" in run.text("test_b")
+
+
 def test_a_run_that_stops_early_still_awaits_the_exit(suite):
     suite.write(
         "def pytest_collection_finish(session): global S; S = session\ndef pytest_runtest_logfinish(): S.shouldstop = 'enough'",

@@ -25,6 +25,7 @@ class Crew:
     ) -> None:
         """Raises OSError."""
         self._launcher = launcher
+        self._tests = 0
         self._ranks = list(allotment.plan.ranks)
         self._group = launcher.launch(item, settings, allotment)
 
@@ -41,6 +42,7 @@ class Crew:
         fork_ahead: bool,
     ) -> Attempt:
         """With ``then``, the processes stay for that test if all goes well."""
+        self._tests += 1
         began, group = time.time(), self._group
         tmp_path = self._launcher.new_temporary() if settings.spawn else None
         count = getattr(item, "execution_count", None)
@@ -87,7 +89,9 @@ class Crew:
             for member in self._group.members
         ]
         names = Names(list(self._ranks) if settings.spawn else None)
-        attempt = self._keep_logs(Attempt(item, log, verdict, found, names, began))
+        attempt = self._keep_logs(
+            Attempt(item, log, verdict, found, names, began, earlier=self._tests - 1)
+        )
         if not self.is_gone:
             for member in self._group.members:
                 member.traces.forget_ended_workers()

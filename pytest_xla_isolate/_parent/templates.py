@@ -26,7 +26,7 @@ from .._settings import Settings
 from .interpreters import Interpreters
 
 _MOST_LIVE = 4  # that began as interpreters; each holds a torch of its own
-_LEAST_PATIENCE = 60.0  # for one to start, where the test's deadline is shorter
+_LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for one to start; between them, the deadline
 
 _Key = tuple[object, tuple[Path, ...]]  # an env=, and files
 
@@ -127,7 +127,7 @@ class Templates:
                 self.interpreters.command(self.scratch(), key[1], as_template=True),
                 self.interpreters.changes() | dict(settings.env),
                 _compat.terminal_descriptors(self._config),
-                settings.timeout and max(settings.timeout, _LEAST_PATIENCE),
+                min(max(settings.timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE),
             )
         self._others[key] = template
         return template

@@ -17,7 +17,6 @@ from .traces import Traces
 from .wire import Channel, Garbled
 
 _SEND_LIMIT = 10.0  # a stopped template must not block us
-_A_DAY = 86400.0
 # No test may inherit a line to another template.
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -53,7 +52,7 @@ class Template:
         descriptors: list[int],
         patience: float,
     ) -> "Template":
-        """A new interpreter, once it is ready. ``patience``: 0 for no limit."""
+        """A new interpreter, once it is ready."""
         traces = Traces(tempfile.mkdtemp(dir=scratch))
 
         def start(connection: socket.socket, _: socket.socket) -> int:
@@ -64,7 +63,7 @@ class Template:
         self = cls(scratch, start)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            if not _readable(self.channel.socket, min(patience or _A_DAY, _A_DAY)):
+            if not _readable(self.channel.socket, patience):
                 raise Unfit(f"a new template was not ready after {patience:g} s")
             try:
                 ready = next(self.channel.receive())

@@ -8,7 +8,7 @@ import pytest
 from .. import _compat, _events
 from .evidence import Evidence
 from .ranks import Names
-from .verdict import Verdict
+from .verdict import Broken, Died, Hung, Verdict
 
 Section = tuple[str, str]  # a title and a text
 
@@ -22,11 +22,19 @@ class Attempt:
     names: Names
     began: float  # by the wall clock
     notes: Sequence[str] = ()  # for the summary
+    earlier: int = 0  # tests that ran in the same processes before it
     kept: str | None = None  # the directory with its whole output
 
     @property
     def processes(self) -> range:
         return range(len(self.evidence))
+
+    @property
+    def may_be_an_earlier_tests_doing(self) -> bool:
+        return self.earlier > 0 and any(
+            isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit")
+            for _, cause in self.verdict.causes
+        )
 
     def sent(self, process: int) -> list[_events.Report]:
         return [e for index, e in self.log if index == process and isinstance(e, _events.Report)]

@@ -237,6 +237,8 @@ def _peaks(attempt: Attempt) -> list[str]:
 
 def _notes(attempt: Attempt) -> Iterator[str]:
     causes = attempt.verdict.causes
+    if attempt.may_be_an_earlier_tests_doing:
+        yield f"Earlier tests in the same process: {attempt.earlier}. Any of them may be the cause."
     if any(isinstance(cause, Hung) for _, cause in causes):
         dumps = [dump for each in attempt.evidence for dump in (each.own, *each.workers)]
         yield from filter(None, [native.how_to_get_more(dumps)])
