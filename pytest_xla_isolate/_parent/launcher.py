@@ -69,6 +69,8 @@ class Launcher:
     def fork_ahead(self, like: Group) -> None:
         """For the next test, while this one runs. The fork touches no device before its orders."""
         templates = self._templates
+        if len(like.members) >= (os.cpu_count() or 1):
+            return  # no core is idle, so it would only slow this test down
         if (
             not self._spare
             and templates.is_twin(like.template)
