@@ -13,7 +13,15 @@ import pytest
 
 from . import _frameworks
 
-_HARMLESS = ("execnet", "pytest_rerunfailures", "pytest_timeout", "tqdm", "debugpy", "pydevd")
+_HARMLESS = (
+    "pytest_xla_isolate._pod",
+    "execnet",
+    "pytest_rerunfailures",
+    "pytest_timeout",
+    "tqdm",
+    "debugpy",
+    "pydevd",
+)
 _RUNTIME = "runtime"
 
 

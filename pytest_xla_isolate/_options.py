@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import pytest
 
 from . import _compat, _values
-from ._devices.hosts import SIMULATED
+from ._devices.hosts import SIMULATED, discover
 
+NO_XDIST_IN_A_POD = "the hosts of a pod must run their tests in one order, so xdist cannot be used"
 LOCK_DIR_VARIABLE = "XLA_ISOLATE_LOCK_DIR"
 
 
@@ -26,6 +27,11 @@ class Options(NamedTuple):
     min_tests: int = 0
     max_hangs: int = 0
     logs: str | None = None
+    pod: tuple[str, ...] = ()  # none, or two hosts and more
+    pod_index: int | None = None
+    pod_port: int = 29470
+    pod_timeout: float = 60.0
+    pod_was_given: bool = False
 
 
 class _Option(NamedTuple):
@@ -77,6 +83,20 @@ _OPTIONS = {
     "allow_skip": _Option(
         _values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
     ),
+    "pod": _Option(
+        _values.addresses, "H0,H1,...", "The hosts of a slice (default: TPU_WORKER_HOSTNAMES)"
+    ),
+    "pod_index": _Option(
+        _values.number(0), "I", "This host's place among them (default: TPU_WORKER_ID)"
+    ),
+    "pod_port": _Option(
+        _values.number(1, 65535), "P", "The port on host 0 where they meet (default: 29470)"
+    ),
+    "pod_timeout": _Option(
+        _values.seconds,
+        "SECONDS",
+        "How long a host may be silent; ten times that to arrive (default: 60)",
+    ),
     "max_hangs": _Option(_values.number(0), "N", "Stop the run after this many timeouts"),
     "logs": _Option(_values.path, "DIR", "Keep each process's output and stack dumps here"),
     "min_tests": _Option(_values.number(0), "N", "Fail if fewer isolated tests than this ran"),
@@ -118,7 +138,28 @@ def read(config: pytest.Config, command_line: object) -> Options:
                 if option.parse is _values.path:
                     values[name] = os.path.normpath(base / values[name])
                 break
-    return Options(**values)
+    return _with_a_pod(Options(**values), command_line)
+
+
+def _with_a_pod(options: Options, command_line: object) -> Options:
+    pod, index = options.pod, options.pod_index
+    if not pod:
+        pod = _values.words(os.environ.get("TPU_WORKER_HOSTNAMES", ""))  # also set on single hosts
+        if len(pod) > 1 and not options.simulate and discover(os.environ).kind != "TPU":
+            pod = ()
+    elif len(pod) > 1 and getattr(command_line, "numprocesses", None):
+        raise pytest.UsageError(f"--xla-pod: {NO_XDIST_IN_A_POD}")
+    if index is None and len(pod) > 1 and os.environ.get("TPU_WORKER_ID", "").strip().isdecimal():
+        index = int(os.environ["TPU_WORKER_ID"])
+    if (index is None and len(pod) > 1) or (index or 0) >= max(len(pod), 1):
+        raise pytest.UsageError(
+            f"--xla-pod-index={index}: expected a place among --xla-pod's {len(pod)} hosts, from 0"
+        )
+    if options.pod_timeout < 1:
+        raise pytest.UsageError("--xla-pod-timeout: expected 1 second or more")
+    if len(pod) < 2:
+        return options._replace(pod=(), pod_index=None)
+    return options._replace(pod=pod, pod_index=index, pod_was_given=bool(options.pod))
 
 
 def _ini_value(config: pytest.Config, name: str) -> object:

@@ -52,6 +52,7 @@ class Seat:
     size: int
     process: int  # among this host's
     processes: int
+    hosts: int
     devices: int | None  # what an isolated test asked for
     directory: str  # shared by all
 

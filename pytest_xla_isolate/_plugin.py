@@ -14,7 +14,7 @@ from ._markers import note_that_the_plugin_is_loaded
 from ._options import OPTIONS, Options
 from ._report.facts import Facts
 from ._report.summary import Summary
-from ._settings import Settings, SettingsError, is_marked, settings_for
+from ._settings import Settings, SettingsError, is_marked, meets_other_hosts, settings_for
 from ._sizes import one_per_size
 
 _REFUSAL = pytest.StashKey[str]()
@@ -45,8 +45,12 @@ def _read_options(config: pytest.Config, command_line: object) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    # The lock directory may be set for a whole machine, so it does not show that there is work.
-    return _header() if config.stash[OPTIONS]._replace(lock_dir=None) != Options() else []
+    # These may be set for a whole machine, so they do not show that there is work.
+    return (
+        _header()
+        if config.stash[OPTIONS]._replace(lock_dir=None, pod=(), pod_index=None) != Options()
+        else []
+    )
 
 
 def pytest_report_collectionfinish(
@@ -105,7 +109,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     if ISOLATED_HERE in config.stash or config.option.collectonly:
         return (yield)
     isolated = _read_settings(session)
-    if not isolated:
+    if not isolated and not meets_other_hosts(config, isolated):
         _prove_in_process(config)
         return (yield)
     hazards = config.stash[HAZARDS]

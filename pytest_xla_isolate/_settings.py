@@ -7,10 +7,10 @@ import pytest
 
 from . import _values
 from ._markers import ISOLATED, SPAWN
-from ._options import Options
+from ._options import NO_XDIST_IN_A_POD, OPTIONS, Options
 
 DEFAULT_TIMEOUT = 600.0
-MAX_RANKS = 64
+MAX_RANKS = 64  # on each host
 
 
 class SettingsError(Exception):
@@ -44,11 +44,11 @@ _SHARED: dict[str, Callable[[object], Any]] = {
 _KEYWORDS = {
     ISOLATED: {
         **_SHARED,
-        "devices": _values.count(MAX_RANKS),
+        "devices": _values.count,
         "exitcode": _values.exit_code,
         "resets_tpu": _values.flag,
     },
-    SPAWN: {"nprocs": _values.counts(MAX_RANKS), **_SHARED},
+    SPAWN: {"nprocs": _values.counts, **_SHARED},
 }
 
 # On each of the tests that a list of sizes was turned into.
@@ -68,11 +68,26 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
         keywords = _merged(item)
         if isinstance(keywords.get("nprocs"), tuple):
             raise SettingsError("a list for nprocs works only on a Python test, as it is collected")
+        for name, most in (
+            ("nprocs", MAX_RANKS * max(len(options.pod), 1)),
+            ("devices", MAX_RANKS),
+        ):
+            if keywords.get(name, 0) > most:
+                raise SettingsError(f"{name}={keywords[name]} is past the limit of {most}")
+        if keywords["spawn"] and options.pod and hasattr(item.config, "workerinput"):
+            raise SettingsError(NO_XDIST_IN_A_POD)
         if "timeout" not in keywords:
             keywords |= _timeouts(item, options)
     except SettingsError as error:
         raise SettingsError(f"{item.nodeid}: {error}") from None
     return Settings(marked=is_marked(item, options), **keywords)
+
+
+def meets_other_hosts(config: pytest.Config, isolated: dict[pytest.Item, Settings]) -> bool:
+    """A pod that only the environment names is met only for the sake of an xla_spawn test."""
+    options = config.stash[OPTIONS]
+    wanted = options.pod_was_given or any(each.spawn for each in isolated.values())
+    return bool(options.pod) and wanted and options.isolate != "off"
 
 
 def sharing_key(item: pytest.Item, settings: Settings) -> object:

@@ -124,26 +124,28 @@ def marker_names(value: object) -> tuple[str, ...]:
     return names
 
 
-def count(most: int) -> Callable[[object], int]:
+def count(value: object) -> int:
     """For a marker, where a string is more likely a mistake than a number."""
-
-    def parse(value: object) -> int:
-        if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
-            raise ValueError(f"expected a whole number from 1 to {most}")
-        return int(value)
-
-    return parse
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError("expected a whole number, 1 or more")
+    return int(value)
 
 
-def counts(most: int) -> Callable[[object], int | tuple[int, ...]]:
-    def parse(value: object) -> int | tuple[int, ...]:
-        if not isinstance(value, list | tuple | range):
-            return count(most)(value)
-        if not value:
-            raise ValueError("an empty list would leave no test")
-        return tuple(dict.fromkeys(map(count(most), value)))
+def counts(value: object) -> int | tuple[int, ...]:
+    if not isinstance(value, list | tuple | range):
+        return count(value)
+    if not value:
+        raise ValueError("an empty list would leave no test")
+    return tuple(dict.fromkeys(map(count, value)))
 
-    return parse
+
+def addresses(value: object) -> tuple[str, ...]:
+    names = words(value)
+    if not names or not all(
+        re.fullmatch(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*", name) for name in names
+    ):
+        raise ValueError("expected host names or addresses, without ports")
+    return names
 
 
 def path(value: object) -> str:

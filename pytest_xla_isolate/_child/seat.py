@@ -16,7 +16,7 @@ class Occupant:
         if seat.spawned and seat.backend == "TPU":
             self._start_on_tpu(seat)
         elif seat.spawned:
-            self._world = cpu_ranks.World(seat.directory, seat.ranks, seat.size)
+            self._world = cpu_ranks.World(seat.directory, seat.ranks, seat.size, seat.hosts)
             when_imported(torch_xla.MODULE, self._world.attach)
         elif seat.backend == "CPU" and (count := seat.devices):
             when_imported(torch_xla.MODULE, lambda: cpu_ranks.provide_spawn(count, seat.directory))

@@ -47,9 +47,15 @@ class Plan(NamedTuple):
     choices: tuple[tuple[Chip, ...], ...]
     alone: bool  # nothing else may run on the host
     devices: int | None = None  # in an isolated test's process, where we decide it
+    hosts: int = 1  # that take part; the other fields are about this one
 
     @property
     def size(self) -> int:
+        """On all hosts."""
+        return self.local_size * self.hosts
+
+    @property
+    def local_size(self) -> int:
         return sum(map(len, self.ranks))
 
 
@@ -87,6 +93,35 @@ def plan_spawn(host: Host, nprocs: int | None) -> Plan:
     return Plan(True, ranks, _aligned(host, len(ranks))[:1], True)
 
 
+def plan_pod(host: Host, nprocs: int | None, hosts: int, index: int) -> Plan:
+    """A test of no more ranks than one host has runs on each host alone."""
+    total = host.devices * hosts
+    if nprocs is not None and nprocs <= host.devices:
+        return plan_spawn(host, nprocs)
+    if nprocs is not None and nprocs > total:
+        raise TooSmall(f"needs {nprocs} ranks, and these {hosts} hosts have {total} devices")
+    if nprocs not in (None, total) or host.partial:
+        raise NoTopology(f"a test that spans hosts needs all {total} devices of the slice")
+    plan, first = plan_spawn(host, None), index * host.devices
+    return plan._replace(
+        ranks=tuple(tuple(first + n for n in own) for own in plan.ranks), hosts=hosts
+    )
+
+
+def as_a_single_host(host: Host) -> Variables:
+    """For one host of a pod. Otherwise its runtime waits for the others."""
+    name = host.name.replace("v5e", "v5litepod").replace("v7", "tpu7x")
+    return {
+        **dict.fromkeys(set(_DERIVED) - {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}),
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": name,
+        "TPU_WORKER_ID": "0",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": {1: "1,1,1", 8: "2,4,1"}.get(host.chips, "2,2,1"),
+    }
+
+
 def _checked(host: Host, wanted: int, what: str) -> tuple[int, int]:
     """The host's devices per chip, and per process."""
     if host.generation is None:
@@ -114,7 +149,7 @@ def variables(
     """Each process's changes to the environment. Takes a free port per process, and one more."""
     if not host.is_exclusive or (not plan.spawn and len(chips) == host.chips):
         tpu: list[Variables] = [{} for _ in plan.ranks]
-    elif plan.spawn and plan.size == host.devices and not host.partial:
+    elif plan.spawn and plan.local_size == host.devices and not host.partial:
         tpu = [_left_to_torch_xla(inherited) for _ in plan.ranks]
     elif plan.spawn:
         tpu = [_confined([chip], task, ports[: len(chips)]) for task, chip in enumerate(chips)]
@@ -155,9 +190,9 @@ def _confined(chips: Sequence[Chip], task: int, ports: Sequence[int]) -> Variabl
 def _of_rank(plan: Plan, ranks: tuple[int, ...], port: int) -> Variables:
     return {
         "RANK": str(ranks[0]),
-        "LOCAL_RANK": str(ranks[0]),
+        "LOCAL_RANK": str(ranks[0] % plan.local_size),
         "WORLD_SIZE": str(plan.size),
-        "LOCAL_WORLD_SIZE": str(plan.size),
+        "LOCAL_WORLD_SIZE": str(plan.local_size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }

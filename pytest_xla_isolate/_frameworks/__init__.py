@@ -6,7 +6,7 @@ We never import a framework to ask about it: one that is not imported has done n
 import sys
 from typing import Protocol
 
-from . import torch_xla
+from . import jax, torch_xla
 
 
 class Framework(Protocol):
@@ -19,7 +19,7 @@ class Framework(Protocol):
     def backend(self) -> str | None:
         """Such as "TPU". Asked only once the runtime has started."""
 
-    def count_work(self) -> None:
+    def attach(self) -> None:
         """Called once in each test's process, after the import."""
 
     def work(self) -> int:
@@ -32,7 +32,7 @@ class Framework(Protocol):
         """Ready a template for forking. It has dropped the exit handlers that the import set."""
 
 
-ALL: tuple[Framework, ...] = (torch_xla,)
+ALL: tuple[Framework, ...] = (torch_xla, jax)
 
 
 def imported() -> list[Framework]:

@@ -30,7 +30,7 @@ def backend() -> str | None:
     return str(devices[0]).partition(":")[0] if devices else None
 
 
-def count_work() -> None:
+def attach() -> None:
     """Many tests reset the metrics, which must not make them look idle."""
     native = getattr(sys.modules[MODULE], "_XLAC", None)
 

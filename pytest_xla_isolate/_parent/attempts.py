@@ -14,11 +14,12 @@ from .._report import evidence, known_errors
 from .._report.attempt import Attempt
 from .._report.ranks import Names
 from .._report.rules import refuse_host
-from .._report.verdict import Broken, Died, Failed, Refused, Verdict, judge
+from .._report.verdict import Broken, Died, Failed, Refused, Unfinished, Verdict, judge
 from .._settings import Settings, sharing_key
 from .crew import Crew
 from .devices import Allotment, Devices, say
 from .launcher import Launcher
+from .together import CalledOff, Together
 
 _BUSY_RETRIES = 3
 _JUST_RELEASED = 30.0
@@ -32,7 +33,9 @@ class Attempts:
         isolated: dict[pytest.Item, Settings],
         launcher: Launcher,
         devices: Devices,
+        together: Together | None,
     ) -> None:
+        self._together = together
         self._isolated = isolated
         self._launcher = launcher
         self._devices = devices
@@ -55,6 +58,8 @@ class Attempts:
                 self._last = self._run_on(self._crew, item, then)
             else:
                 self._last = self._start(item, then)
+        except CalledOff:
+            return _without_a_process(item, Verdict(((0, Unfinished("start")),)))
         except topology.TooSmall as error:
             return _without_a_process(item, Verdict((), skip=str(error)))
         except (topology.NoTopology, leases.LeaseError) as error:
@@ -87,7 +92,7 @@ class Attempts:
             allotment.lease.release()
 
     def _share(self, item: pytest.Item, other: pytest.Item | None) -> bool:
-        if other not in self._isolated:
+        if other not in self._isolated or (self._together and self._isolated[item].spawn):
             return False
         key = sharing_key(item, self._isolated[item])
         return key is not None and key == sharing_key(other, self._isolated[other])
@@ -101,9 +106,13 @@ class Attempts:
             return _without_a_process(item, Verdict(((0, Refused(refusal)),)))
         self._allotment = allotment = self._devices.allot(item, settings)
         may_be_busy = allotment.host.is_exclusive and allotment.lease.rested < _JUST_RELEASED
+        pod = None
+        if self._together and allotment.plan.hosts > 1:
+            allotment, pod = self._together.start(item, allotment), self._together.pod
+            may_be_busy = False  # one host cannot try again alone
         notes: list[str] = []
         for retry in itertools.count(1):
-            self._crew = Crew(self._launcher, item, settings, allotment)
+            self._crew = Crew(self._launcher, item, settings, allotment, pod)
             attempt = self._run_on(self._crew, item, then)
             if not (may_be_busy and retry <= _BUSY_RETRIES and _was_busy(attempt)):
                 break

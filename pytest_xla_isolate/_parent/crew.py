@@ -8,6 +8,7 @@ import pytest
 
 from .. import _events, _orders
 from .._options import OPTIONS
+from .._pod.pod import Pod
 from .._report import evidence, logs, reports
 from .._report.attempt import Attempt
 from .._report.ranks import Names
@@ -21,11 +22,17 @@ from .watch import Watch
 
 class Crew:
     def __init__(
-        self, launcher: Launcher, item: pytest.Item, settings: Settings, allotment: Allotment
+        self,
+        launcher: Launcher,
+        item: pytest.Item,
+        settings: Settings,
+        allotment: Allotment,
+        pod: Pod | None,
     ) -> None:
         """Raises OSError."""
         self._launcher = launcher
         self._tests = 0
+        self._pod = pod
         self._ranks = list(allotment.plan.ranks)
         self._group = launcher.launch(item, settings, allotment)
 
@@ -46,7 +53,7 @@ class Crew:
         began, group = time.time(), self._group
         tmp_path = self._launcher.new_temporary() if settings.spawn else None
         count = getattr(item, "execution_count", None)
-        watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text))
+        watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text), self._pod)
         group.tell_all(_orders.Run(test, then, tmp_path, settings.exitcode is not None, count))
         if then is None and fork_ahead:
             self._launcher.fork_ahead(like=group)

@@ -23,6 +23,7 @@ class Allotment:
     plan: topology.Plan
     lease: leases.Lease
     variables: list[topology.Variables]  # of each process
+    directory: str | None = None  # that ranks on several simulated hosts share
 
 
 class Devices:
@@ -53,7 +54,10 @@ class Devices:
     def allot(self, item: pytest.Item, settings: Settings) -> Allotment:
         """Raises TooSmall, NoTopology, LeaseError or OSError."""
         host = self.host_for(settings)
-        if settings.spawn:
+        pod, index = self._options.pod, self._options.pod_index
+        if settings.spawn and pod and index is not None:
+            plan = topology.plan_pod(host, settings.nprocs, len(pod), index)
+        elif settings.spawn:
             plan = topology.plan_spawn(host, settings.nprocs)
         else:
             plan = topology.plan_isolated(host, settings.devices, settings.resets_tpu)
@@ -71,6 +75,8 @@ class Devices:
             lease.release()
             raise
         variables = topology.variables(host, plan, lease.chips, ports, self._environment)
+        if pod and plan.hosts == 1 and host.is_exclusive:
+            variables = [topology.as_a_single_host(host) | own for own in variables]
         if host.kind == "CPU":
             for own, ranks in zip(variables, plan.ranks, strict=True):
                 if count := len(ranks) if plan.spawn else plan.devices:

@@ -47,7 +47,8 @@ class Launcher:
                 process=index,
                 processes=len(plan.ranks),
                 devices=plan.devices,
-                directory=group.directory,
+                hosts=plan.hosts,
+                directory=allotment.directory or group.directory,
             )
             group.tell(index, prepare)
             group.tell(index, seat)

@@ -6,6 +6,7 @@ then aborted at exit must not get two verdicts.
 
 import contextlib
 import faulthandler
+import math
 from collections.abc import Iterator
 
 import pytest
@@ -15,13 +16,15 @@ from .._hazards import Hazards
 from .._options import OPTIONS
 from .._report import policy, reports
 from .._report.attempt import Attempt
-from .._settings import Settings
+from .._report.summary import fail_the_run
+from .._settings import Settings, meets_other_hosts
 from . import publish
 from .attempts import Attempts
 from .devices import Devices
 from .launcher import Launcher
 from .reruns import run_with_reruns
 from .templates import Templates
+from .together import Together
 
 
 @contextlib.contextmanager
@@ -37,10 +40,17 @@ def supervise(
         stack.callback(templates.close)
         launcher = Launcher(session.config, templates)
         stack.callback(launcher.close)
-        attempts = Attempts(session, isolated, launcher, devices)
+        together = None
+        if meets_other_hosts(session.config, isolated):
+            together = Together(session.config, isolated, templates.scratch)
+            stack.callback(together.close, session)
+            together.agree()
+            if together.problem and not any(each.spawn for each in isolated.values()):
+                fail_the_run(session, together.problem)
+        attempts = Attempts(session, isolated, launcher, devices, together)
         stack.callback(attempts.close)
         # After the fork, so that the template does not have it; and last, so that it runs first.
-        supervisor = Supervisor(isolated, attempts, templates, devices)
+        supervisor = Supervisor(isolated, attempts, templates, devices, together)
         session.config.pluginmanager.register(supervisor, "xla-isolate-supervisor")
         stack.callback(supervisor.dismiss_unless_for, None)
         yield
@@ -53,7 +63,9 @@ class Supervisor:
         attempts: Attempts,
         templates: Templates,
         devices: Devices,
+        together: Together | None,
     ) -> None:
+        self._together = together
         self._isolated = isolated
         self._attempts = attempts
         self._templates = templates
@@ -106,6 +118,8 @@ class Supervisor:
         publish.replay(item, attempt.log)
         facts = policy.facts(attempt, settings, host)
         attempt = policy.enforce(attempt, facts, options)
+        if self._together and settings.spawn:
+            attempt = self._together.conclude(attempt, facts, settings.timeout or math.inf)
         made = reports.build(attempt)
         publish.tear_down_here(item, nextitem, made[-1])
         made[-1].user_properties = made[-1].user_properties + policy.properties(attempt, host)

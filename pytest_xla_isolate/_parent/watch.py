@@ -4,11 +4,13 @@ Stopping escalates. A process is asked to tear down; if it does not react, or it
 takes too long, it gets SIGTERM; and then SIGKILL. Every wait here has a limit.
 """
 
+import math
 import signal
 from collections.abc import Callable
 from time import monotonic
 
 from .. import _events, _orders
+from .._pod.pod import Pod
 from .._process import memory, snapshot, tree
 from .._process.group import Group, Lost
 from .._process.template import Reaped
@@ -16,23 +18,33 @@ from .._process.traces import STOP_SIGNAL
 from .._settings import Settings
 
 _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
-_TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
+TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
+_TO_HANG_ALIKE = 1.0
 _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
 _TO_ANSWER = 3.0  # for the template, once there is nothing left to wait for
 _CHECK_MEMORY = 0.1
 _CHECK_CRASHES = 0.5
+_CHECK_POD = 0.1
 _SLOW = 60.0
 
 
 class Watch:
-    def __init__(self, group: Group, settings: Settings, notify: Callable[[str], None]) -> None:
-        """``notify`` is told when the test has run for long."""
+    def __init__(
+        self,
+        group: Group,
+        settings: Settings,
+        notify: Callable[[str], None],
+        pod: Pod | None = None,
+    ) -> None:
+        """``notify`` is told when the test has run for long. ``pod``: if the test spans one."""
         self.log: _events.Log = []
         self._group = group
         self._settings = settings
         self._notify = notify
+        self._pod = pod
+        self._has_peers = len(group.members) > 1 or pod is not None
         self._phases = ["start"] * len(group.members)
         self._finished: set[int] = set()
         self._skipped: set[int] = set()
@@ -44,6 +56,8 @@ class Watch:
         self._set_deadline("deadline", settings.timeout)
         self._set("crashes", _CHECK_CRASHES, self._check_crashes)
         self._set("slow", _SLOW, self._say_slow)
+        if pod is not None:
+            self._set("pod", _CHECK_POD, self._check_pod)
         self._gauge: memory.Gauge | None = None
 
     def follow_until_idle(self) -> bool:
@@ -69,7 +83,9 @@ class Watch:
         """Return once the group is gone."""
         self._group.tell_all(_orders.Quit())
         self._follow(lambda: False)
-        if len(self._phases) > 1 and not self._is_hopeless():
+        if self._troubled and self._pod is not None:
+            self._pod.raise_alarm(0)
+        if self._has_peers and not self._is_hopeless():
             self._wait(_TO_FAIL_ALIKE, lambda: not self._running())
         self._stop()
         if any(isinstance(e, _events.Report) and e.outcome == "failed" for _, e in self.log):
@@ -93,6 +109,19 @@ class Watch:
 
     def _give_up(self) -> None:
         self._troubled = True
+
+    def _check_pod(self) -> None:
+        assert self._pod is not None
+        if (grace := self._pod.alarm()) is not None:
+            # Hosts reach a deadline together, and each should get to take its stacks.
+            due = (
+                self._alarms["deadline"][0] - monotonic()
+                if "deadline" in self._alarms
+                else math.inf
+            )
+            if due > _TO_HANG_ALIKE:
+                self._set(f"pod, after {grace}", grace, self._give_up)
+        self._set("pod", _CHECK_POD, self._check_pod)
 
     def _say_slow(self) -> None:
         limit = self._settings.timeout
@@ -163,7 +192,7 @@ class Watch:
                     self._alarms.pop(name, None)
             case _events.Report(_, "skipped", subtest=False):
                 self._skipped.add(index)
-                self._set("skip", _TO_SKIP_ALIKE, self._give_up)
+                self._set("skip", TO_SKIP_ALIKE, self._give_up)
                 if len(self._skipped) == len(self._phases):
                     del self._alarms["skip"]
             case _events.Finished():
@@ -174,7 +203,7 @@ class Watch:
             # The other ranks would wait for this one until the deadline.
             case _events.Exited(code) if code or index not in self._finished:
                 self._troubled = True
-            case _events.Report(_, "failed" | "xfailed", subtest=False) if len(self._phases) > 1:
+            case _events.Report(_, "failed" | "xfailed", subtest=False) if self._has_peers:
                 self._troubled = True
 
     def _note_kernel_kill(self, index: int) -> None:

@@ -16,6 +16,7 @@ from .verdict import (
     Refused,
     Skipped,
     Survived,
+    Unfinished,
 )
 
 _WIDTH = 400
@@ -34,6 +35,8 @@ def headline(cause: Cause) -> str:
         case OutOfMemory(phase, limit):
             size = describe_size(limit or 0)
             return f"out of memory {_when(phase)}: over the memory_limit of {size}"
+        case Unfinished(phase):
+            return f"the test's process was not seen to finish ({_when(phase)})"
         case NeverRan():
             return NEVER_RAN
         case Refused(reason):

@@ -10,7 +10,7 @@ from typing import Literal
 import pytest
 
 from .. import _compat, _events
-from .attempt import Attempt
+from .attempt import Attempt, Section
 from .render import excerpt, has_more_to_say, render
 from .verdict import Failed
 
@@ -20,6 +20,7 @@ def is_ordinary(attempt: Attempt) -> bool:
     return (
         all(alone and isinstance(cause, Failed) for _, cause in verdict.causes)
         and verdict.xfail is None
+        and verdict.text is None
         and any(report.when == "teardown" for report in attempt.sent(0))
         and not has_more_to_say(attempt)
     )
@@ -29,13 +30,20 @@ def build(attempt: Attempt) -> list[pytest.TestReport]:
     return _as_reported(attempt) if is_ordinary(attempt) else _as_one_verdict(attempt)
 
 
+def failure_text(attempt: Attempt) -> str:
+    return attempt.verdict.text or render(attempt, _output(attempt))
+
+
+def _output(attempt: Attempt) -> list[Section]:
+    return attempt.by_rank([attempt.streams(index) for index in attempt.processes])
+
+
 def late_error(attempt: Attempt) -> pytest.TestReport:
     """For a test whose reports were published before its processes ended badly."""
     report = _blank(attempt, "teardown")
-    output = attempt.by_rank([attempt.streams(index) for index in attempt.processes])
     report.outcome, report.longrepr = (
         "failed",
-        _compat.failure_text(attempt.item, render(attempt, output)),
+        _compat.failure_text(attempt.item, failure_text(attempt)),
     )
     return report
 
@@ -54,11 +62,10 @@ def _as_reported(attempt: Attempt) -> list[pytest.TestReport]:
 
 def _as_one_verdict(attempt: Attempt) -> list[pytest.TestReport]:
     item, verdict = attempt.item, attempt.verdict
-    output = attempt.by_rank([attempt.streams(index) for index in attempt.processes])
     setup, call, teardown = (_blank(attempt, when) for when in ("setup", "call", "teardown"))
     call.duration = max(call.stop - attempt.began - setup.duration - teardown.duration, 0)
     # junit XML takes the output from this report, and the terminal does not repeat it.
-    teardown.sections = [(title, excerpt(text)) for title, text in output]
+    teardown.sections = [(title, excerpt(text)) for title, text in _output(attempt)]
     if verdict.skip is not None:
         line = (item.location[1] or 0) + 1
         setup.outcome, setup.longrepr = (
@@ -67,15 +74,15 @@ def _as_one_verdict(attempt: Attempt) -> list[pytest.TestReport]:
         )
     elif verdict.xfail is not None:
         call.outcome, call.wasxfail = "skipped", verdict.xfail
-    elif verdict.causes:
+    elif verdict.causes or verdict.text is not None:
         # A fixture's error stays an error.
-        in_setup = all(
+        in_setup = verdict.text is None and all(
             isinstance(c, Failed) and c.report.when == "setup" for _, c in verdict.causes
         )
         failed = setup if in_setup else call
         failed.outcome, failed.longrepr = (
             "failed",
-            _compat.failure_text(item, render(attempt, output)),
+            _compat.failure_text(item, failure_text(attempt)),
         )
     return [setup, call, teardown] if setup.passed else [setup, teardown]
 

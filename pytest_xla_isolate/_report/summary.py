@@ -65,7 +65,7 @@ class Summary:
             and not config.option.collectonly
             and (problems := self._problems(session))
         ):
-            _fail_the_run(session, "\n".join(problems))
+            fail_the_run(session, "\n".join(problems))
         return result
 
     def _problems(self, session: pytest.Session) -> list[str]:
@@ -124,7 +124,7 @@ def _count(tests: int) -> str:
     return f"{tests} isolated test{'s' * (tests != 1)}"
 
 
-def _fail_the_run(session: pytest.Session, text: str) -> None:
+def fail_the_run(session: pytest.Session, text: str) -> None:
     """As a failed test, so that the exit code, the terminal and junit XML all show it."""
     hook, location = session.config.hook, ("xla-isolate", None, "the run")
     session.testscollected += 1

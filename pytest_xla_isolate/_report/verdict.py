@@ -75,8 +75,24 @@ class OutOfMemory:
     limit: int | None  # None: the kernel's
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """Nothing went wrong that we saw, but neither did we see it through."""
+
+    phase: str
+
+
 Cause: TypeAlias = (
-    OutOfMemory | NeverRan | Refused | Died | Hung | Survived | Failed | Broken | Skipped
+    Unfinished
+    | OutOfMemory
+    | NeverRan
+    | Refused
+    | Died
+    | Hung
+    | Survived
+    | Failed
+    | Broken
+    | Skipped
 )
 
 _EXCEPTIONS = {Died: "ProcessCrashed", OutOfMemory: "ProcessCrashed", Hung: "ProcessHung"}
@@ -86,6 +102,7 @@ _EXCEPTIONS = {Died: "ProcessCrashed", OutOfMemory: "ProcessCrashed", Hung: "Pro
 class Verdict:
     causes: tuple[tuple[int, Cause], ...]  # with their processes, the first cause first
     xfail: str | None = None  # the reason of an xfail mark that expects what happened
+    text: str | None = None  # a failure's whole report, where another host has made it
     skip: str | None = None  # why the test was not started
 
 
@@ -146,7 +163,7 @@ def judge(
     causes.sort(key=lambda entry: _is_knock_on(entry[1]))
     if not causes or (size == 1 and all(isinstance(cause, Failed) for _, cause in causes)):
         causes += [
-            (index, Broken(process.phase, "the test's process was not seen to finish"))
+            (index, Unfinished(process.phase))
             for index, process in enumerate(processes)
             if process.excused or not (process.is_complete(setup_only) if stays else process.exited)
         ]

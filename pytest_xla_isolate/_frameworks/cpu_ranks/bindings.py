@@ -34,9 +34,9 @@ _local_device_index = _XLAC._xla_get_default_device_ordinal
 _libraries: list[Any] = []
 
 
-def install(seats: Sequence[Seat], directory: str) -> None:
+def install(seats: Sequence[Seat], directory: str, hosts: int) -> None:
     operations = Operations(seats, _fetch)
-    _answer_queries(seats)
+    _answer_queries(seats, hosts)
     natives = _Natives(operations)
     for name in vars(_Natives):
         if name.startswith("_xla_"):
@@ -73,11 +73,11 @@ def _untraced(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)
 
 
-def _answer_queries(seats: Sequence[Seat]) -> None:
+def _answer_queries(seats: Sequence[Seat], hosts: int) -> None:
     size = seats[0].size
     process, processes = seats[0].rank // len(seats), size // len(seats)
-    os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(process)
-    os.environ["PJRT_LOCAL_PROCESS_COUNT"] = str(processes)
+    os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(process % (processes // hosts))
+    os.environ["PJRT_LOCAL_PROCESS_COUNT"] = str(processes // hosts)
     local_index = _XLAC._xla_get_device_ordinal
     answers: dict[str, Callable[..., object]] = {
         "_xla_get_all_devices": lambda: [f"CPU:{rank}" for rank in range(size)],

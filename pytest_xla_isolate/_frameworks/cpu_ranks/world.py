@@ -6,7 +6,8 @@ from .seat import Seat
 class World:
     """Made once per process. `directory` belongs to one world, and `ranks[i]` has device i."""
 
-    def __init__(self, directory: str, ranks: tuple[int, ...], size: int) -> None:
+    def __init__(self, directory: str, ranks: tuple[int, ...], size: int, hosts: int = 1) -> None:
+        self._hosts = hosts
         self._directory = directory
         self._seats = {rank: Seat(directory, rank, size) for rank in ranks}
 
@@ -14,7 +15,7 @@ class World:
         """Redirect torch_xla's collectives. Waits for nobody, and does not start the runtime."""
         from . import bindings
 
-        bindings.install(list(self._seats.values()), self._directory)
+        bindings.install(list(self._seats.values()), self._directory, self._hosts)
 
     def end_test(self) -> None:
         """Fail those who wait for this process in the current test, now or later."""
