@@ -45,8 +45,6 @@ def supervise(
             together = Together(session.config, isolated, templates.scratch)
             stack.callback(together.close, session)
             together.agree()
-            if together.problem and not any(each.spawn for each in isolated.values()):
-                fail_the_run(session, together.problem)
         attempts = Attempts(session, isolated, launcher, devices, together)
         stack.callback(attempts.close)
         # After the fork, so that the template does not have it; and last, so that it runs first.
@@ -54,6 +52,8 @@ def supervise(
         session.config.pluginmanager.register(supervisor, "xla-isolate-supervisor")
         stack.callback(supervisor.dismiss_unless_for, None)
         yield
+        if together and together.problem and not any(each.spawn for each in isolated.values()):
+            fail_the_run(session, together.problem)  # no test of this host's has said it
 
 
 class Supervisor:
