@@ -132,6 +132,15 @@ def test_a_host_that_stops_early_leaves_nobody_waiting(suite):
 
 
 @needs_torch
+def test_a_hang_on_one_host_counts_on_all(suite):
+    suite.write(
+        "pytestmark = xla_spawn(timeout=2)\ndef test_it(xla_rank): xla_rank and hang()\ndef test_next(): pass"
+    )
+    for run in start(suite, "--xla-max-hangs=1", "--xla-max-hangs=1"):
+        run.wait().expect(test_it="failed")
+
+
+@needs_torch
 def test_hosts_that_never_arrive(suite):
     suite.write("@xla_spawn\ndef test_it(): note('ran')")
     [leader] = start(suite, "--xla-pod-timeout=1", size=2)

@@ -165,6 +165,19 @@ def test_a_passing_group_keeps_each_ranks_output_and_properties(suite):
     assert "2 warnings" in run.output  # the other is pytest's, about record_property
 
 
+def test_a_rank_that_ends_before_the_next_is_forked(suite):
+    suite.write("""
+        PYTEST = os.getpid()
+        def await_the_fork():
+            if PYTEST not in (os.getpid(), os.getppid()):  # in the template
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        os.register_at_fork(after_in_parent=await_the_fork)
+        @xla_spawn(2)
+        def test_it(): pass
+    """)
+    suite.run().expect(test_it="passed")
+
+
 def test_a_rank_that_cannot_start(suite):
     suite.write("""
         if os.environ.get("RANK") == "1": raise ImportError("no such" + " library")

@@ -44,7 +44,7 @@ def supervise(
         if meets_other_hosts(session.config, isolated):
             together = Together(session.config, isolated, templates.scratch)
             stack.callback(together.close, session)
-            together.agree()
+            together.agree(session)
         attempts = Attempts(session, isolated, launcher, devices, together)
         stack.callback(attempts.close)
         # After the fork, so that the template does not have it; and last, so that it runs first.
@@ -119,7 +119,7 @@ class Supervisor:
         facts = policy.facts(attempt, settings, host)
         attempt = policy.enforce(attempt, facts, options)
         if self._together and settings.spawn:
-            attempt = self._together.conclude(attempt, facts, settings.timeout or math.inf)
+            attempt, facts = self._together.conclude(attempt, facts, settings.timeout or math.inf)
         made = reports.build(attempt)
         publish.tear_down_here(item, nextitem, made[-1])
         made[-1].user_properties = made[-1].user_properties + policy.properties(attempt, host)

@@ -62,7 +62,14 @@ class Together:
             "slice": f"one of {len(options.pod)} hosts, a {hosts.host()}",
         }
 
-    def agree(self) -> None:
+    def agree(self, session: pytest.Session) -> None:
+        if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(
+                f"xla-isolate: {self.slice.name(self.slice.index)} is waiting for the others"
+            )
+            terminal.flush()
+        if session.testsfailed:
+            self._selection["slice"] = f"{self._selection['slice']}, with collection errors"
         try:
             self.pod.exchange(
                 self._selection,
@@ -97,7 +104,7 @@ class Together:
                 return dataclasses.replace(allotment, variables=variables, directory=world)
         raise CalledOff
 
-    def conclude(self, attempt: Attempt, facts: Facts, timeout: float) -> Attempt:
+    def conclude(self, attempt: Attempt, facts: Facts, timeout: float) -> tuple[Attempt, Facts]:
         """Swap this host's verdict for the one that all hosts report."""
         result = _result(attempt, facts)
         if result["outcome"] != "passed":
@@ -111,12 +118,13 @@ class Together:
         if self._world:
             shutil.rmtree(self._world, ignore_errors=True)
         if answer["outcome"] == result["outcome"] != "failed":
-            return attempt
+            return attempt, facts
         text = str(answer.get("text"))
         verdict = (
             Verdict((), xfail=text) if answer["outcome"] == "xfailed" else Verdict((), text=text)
         )
-        return dataclasses.replace(attempt, verdict=verdict)
+        facts = facts._replace(skip=None, idle=False, hung=bool(answer.get("hung")))
+        return dataclasses.replace(attempt, verdict=verdict), facts
 
     def close(self, session: pytest.Session) -> None:
         why = session.shouldfail or session.shouldstop

@@ -83,7 +83,11 @@ def _combine(results: list[Message], alarms: list[int], name: Name) -> Message:
     for outcome in ("passed", "stopped"):
         if who := hosts.get(outcome):
             blocks.append(f"{outcome.capitalize()}: host {', '.join(map(str, sorted(who)))}.")
-    return {"outcome": "failed", "text": "\n\n".join(blocks)}
+    return {
+        "outcome": "failed",
+        "text": "\n\n".join(blocks),
+        "hung": any(results[host]["hung"] for host in failed),
+    }
 
 
 def _likeness(result: Message) -> str:

@@ -109,8 +109,12 @@ class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
 
     _start_method = None  # or "fork" would become the test's default, and could not be changed
 
+    def start(self) -> None:
+        super().start()
+        # We reap it ourselves, for its peak memory. The next start would, if it had ended by then.
+        multiprocessing.process._children.discard(self)  # type: ignore[attr-defined]
+
     def ended(self, code: int) -> None:
-        """We reap it ourselves, for its peak memory, and multiprocessing must not try again."""
         self._popen.returncode = code
         self.close()
 
