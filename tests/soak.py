@@ -184,11 +184,8 @@ def audit_verdicts(tests, verdicts, ran, ranks=1, complete=True):
             yield "wrong verdict", f"{name} {outcome}: {test}"
 
 
-def audit_remains(suite, patience=15):
-    limit = time.monotonic() + patience
-    while (left := suite.processes()) and time.monotonic() < limit:
-        time.sleep(0.02)
-    for process in left:
+def remains(suite):
+    for process in suite.processes():
         yield "leftover process", str(process)
     for path in suite.tmp.iterdir():
         yield "temporary file", path.name
@@ -198,6 +195,14 @@ def audit_remains(suite, patience=15):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 yield "held lock", path.name
+
+
+def audit_remains(suite, patience=15):
+    """Waits for locks too: a dying process loses its environment before it closes its files."""
+    limit = time.monotonic() + patience
+    while (left := list(remains(suite))) and time.monotonic() < limit:
+        time.sleep(0.02)
+    return left
 
 
 def play(suite, mode, tests, kill, counts):
