@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import logging
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -194,6 +195,13 @@ def junit_case(config: pytest.Config, item: pytest.Item) -> Any:
     # Keyed by a structured id where pytest has one.
     key: Any = item.id if hasattr(pytest.TestReport, "id") else item.nodeid
     return junit(config).node_reporter(key)
+
+
+def release_logging() -> None:
+    """Take pytest's handlers off the root logger, as the end of its session would."""
+    for handler in logging.root.handlers[:]:
+        if type(handler).__module__ == "_pytest.logging":
+            logging.root.removeHandler(handler)
 
 
 def _captures(config: pytest.Config) -> list[Any]:

@@ -43,6 +43,11 @@ CASES = {
     ),
     "skips_then_dies": Case("pytest.skip()", "failed", "SIGSEGV", fixtures="bad_teardown"),
     "handler_exits": Case("atexit.register(os._exit, 1)", "failed", "exit code 1 at exit"),
+    "handler_logs": Case(
+        "import logging; atexit.register(os._exit, 1); atexit.register(logging.error, 'la' + 'te')",
+        "failed",
+        "exit code 1 at exit.*ERROR:root:late",
+    ),
     "handler_crashes": Case("atexit.register(segfault)", "failed", "SIGSEGV at exit.*in segfault"),
     "c_handler_aborts": Case("abort_in_a_c_handler()", "failed", "SIGABRT at exit"),
     "plain_xfail": Case("segfault()", "failed", "SIGSEGV", marks="xfail"),

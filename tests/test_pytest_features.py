@@ -65,7 +65,7 @@ def test_output_before_a_crash_is_kept(suite, capture):
         "def test_bad(): print('last', 'words', flush=True); segfault()\ndef test_b(): 1 / 0"
     )
     run = suite.run(f"--capture={capture}")
-    assert run.output.count("last words") == 1 + (capture == "tee-sys")
+    assert run.output.count("last words") == 1
     assert ("last words" in run.text("test_bad")) == (capture != "no")
     assert run.output.count("test session starts") == 1
 

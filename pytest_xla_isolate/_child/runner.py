@@ -48,6 +48,7 @@ def prepare_template(session: pytest.Session, for_ranks: bool, find: Find | None
         code = runner.serve(wire.Channel(connection, _orders.Order), traces)
         if capture := session.config.pluginmanager.get_plugin("capturemanager"):
             capture.resume_global_capture()  # for what exit handlers print
+        _compat.release_logging()  # or what they log, torch_xla's late errors too, is lost
         return code
 
     return work
