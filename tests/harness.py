@@ -137,7 +137,8 @@ class Suite(contextlib.AbstractContextManager):
         # Short, because a Unix socket's path is limited.
         self._temporary = tempfile.TemporaryDirectory()
         self.tmp = Path(self._temporary.name)
-        ours = ("PYTEST_", "COV_", "TPU_", "XLA_", "PYTHONUNBUFFERED")
+        # With TOX_ENV_DIR, all suites would share one pytest cache.
+        ours = ("TOX_", "PYTEST_", "COV_", "TPU_", "XLA_", "PYTHONUNBUFFERED")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "SUITE": str(path),
             "TMPDIR": str(self.tmp),
