@@ -80,6 +80,14 @@ def is_unittest(item: pytest.Item) -> bool:
     return isinstance(item, TestCaseFunction)
 
 
+def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
+    """A unittest case's tearDown and cleanups run inside pytest's call phase."""
+    case: Any = getattr(item, "instance", None)
+    if is_unittest(item):
+        tear_down = case._callTearDown
+        case._callTearDown = lambda: (action(), tear_down())
+
+
 def unittest_errors(item: pytest.Item) -> list[BaseException]:
     """A case's errors are not raised, but kept on its item."""
     return [error.value for error in getattr(item, "_excinfo", None) or ()]

@@ -147,5 +147,15 @@ def test_an_expected_exit_must_come_from_the_body(suite):
         class Case(unittest.TestCase):
             def setUp(self): os._exit(3)
             def test_it(self): pass
+        @xla_isolated(exitcode=3)
+        class Late(unittest.TestCase):
+            def tearDown(self): os._exit(3)
+            def test_asserts(self): assert False
+        @xla_isolated(exitcode=3)
+        class Good(unittest.TestCase):
+            def test_sys_exit(self): sys.exit(3)
+            def test_os_exit(self): os._exit(3)
     """)
-    suite.run().expect(test_it="failed")
+    suite.run().expect(
+        test_it="failed", test_asserts="failed", test_sys_exit="passed", test_os_exit="passed"
+    )

@@ -219,6 +219,8 @@ class Runner:
         __tracebackhide__ = True
         send = self._relay.send
         witness = Witness(item, len(self._occupant.ranks), lambda: send(_events.Entered()))
+        if self._expects_exit:  # only the body may give that code
+            _compat.before_tear_down(item, lambda: send(_events.Phase("teardown")))
         if not witness.applies:
             send(_events.Entered())
         try:
