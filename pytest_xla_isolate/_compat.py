@@ -85,7 +85,12 @@ def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
     case: Any = getattr(item, "instance", None)
     if is_unittest(item):
         tear_down = case._callTearDown
-        case._callTearDown = lambda: (action(), tear_down())
+
+        def announced() -> None:
+            action()
+            tear_down()
+
+        case._callTearDown = announced
 
 
 def unittest_errors(item: pytest.Item) -> list[BaseException]:
