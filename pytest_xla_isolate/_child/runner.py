@@ -108,7 +108,7 @@ class Runner:
             self._occupant = Occupant(seat)
         except Exception as error:
             summary = f"the runtime could not be started: {error}".partition("\n")[0]
-            self._relay.send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+            self._send_trouble(summary)
             return False
         if self._occupant.ranks != seat.ranks:
             self._relay.send(_events.Seated(self._occupant.ranks))
@@ -129,6 +129,7 @@ class Runner:
     def _run(self, order: _orders.Run) -> None:
         send, session = self._relay.send, self._session
         self._expects_exit = order.expects_exit
+        self._last = order.then is None
         try:
             item = self._find(order.test)
             if order.execution_count is not None:
@@ -148,7 +149,7 @@ class Runner:
             send(_events.Trouble(wire.text(f"pytest.exit was called: {error.msg}")))
         except BaseException as error:
             summary = f"{type(error).__name__} escaped pytest's handling of the test"
-            send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+            self._send_trouble(summary)
         else:
             for how in ("shouldfail", "shouldstop"):
                 if reason := getattr(session, how):
@@ -161,8 +162,11 @@ class Runner:
         with contextlib.suppress(BaseException):  # the test has failed already
             _compat.tear_down(session, None)
 
+    def _send_trouble(self, summary: str) -> None:
+        """With the traceback of the exception that is being handled."""
+        self._relay.send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+
     def _following(self, order: _orders.Run) -> pytest.Item | None:
-        self._last = order.then is None
         with contextlib.suppress(NotFound):  # that test will say so
             return self._find(order.then) if order.then else None
         return None
@@ -179,7 +183,7 @@ class Runner:
             _compat.tear_down(self._session, None)
         except BaseException as error:
             summary = f"a wider fixture failed: {error!r}"
-            self._relay.send(_events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+            self._send_trouble(summary)
         else:
             self._relay.send(_events.Finished())
         if capture:

@@ -60,7 +60,8 @@ class Launcher:
             return self._fork(template, len(changes))
         template = templates.to_execute()
         command = templates.interpreters.command(scratch, [item.path], as_template=False)
-        changes = [templates.interpreters.changes() | own for own in changes]
+        base = templates.interpreters.changes()
+        changes = [base | own for own in changes]
         terminal = _compat.terminal_descriptors(self._config)
         return Group(template, scratch, changes, command, terminal, _events.Sent)
 

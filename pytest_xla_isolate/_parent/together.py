@@ -37,7 +37,7 @@ class Together:
         isolated: dict[pytest.Item, Settings],
         scratch: Callable[[], str],
     ) -> None:
-        """Waits for the other hosts. If that fails, ``problem`` says why."""
+        """Opens the lines to the other hosts, and waits for none."""
         options = config.stash[OPTIONS]
         assert options.pod_index is not None
         self.slice = Slice(options.pod, options.pod_index, options.pod_port, options.pod_timeout)
@@ -63,6 +63,7 @@ class Together:
         }
 
     def agree(self, session: pytest.Session) -> None:
+        """Wait for the other hosts, and compare selections. ``problem`` says what went wrong."""
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(
                 f"xla-isolate: {self.slice.name(self.slice.index)} is waiting for the others"
