@@ -5,11 +5,10 @@ from typing import Any
 
 import pytest
 
+from . import _role
 from ._frameworks import torch_xla
-from ._options import OPTIONS
+from ._settings.options import OPTIONS
 
-# Set in a test's process, and never in the pytest process.
-ISOLATED_HERE = pytest.StashKey[bool]()
 RANK = pytest.StashKey[int]()
 WORLD_SIZE = pytest.StashKey[int]()
 # Has a `rank` in each thread, where a process drives two devices.
@@ -32,7 +31,7 @@ def xla_world_size(pytestconfig: pytest.Config) -> int:
 def xla_device(request: pytest.FixtureRequest) -> Any:
     """This rank's torch.device. Only for isolated tests."""
     config = request.config
-    if ISOLATED_HERE not in config.stash and config.stash[OPTIONS].isolate != "off":
+    if not _role.is_a_test_process(config) and config.stash[OPTIONS].isolate != "off":
         pytest.fail(
             "xla_device is only for isolated tests: here it would give the device to the pytest"
             " process for the rest of the run. Mark the test with @xla_isolated.",

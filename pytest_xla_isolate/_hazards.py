@@ -18,6 +18,8 @@ _HARMLESS = (
     "execnet",
     "pytest_rerunfailures",
     "pytest_timeout",
+    # Importing torch_xla 2.7 or 2.8 starts this pool. A fork makes its own when it needs one.
+    "torch._inductor.compile_worker",
     "tqdm",
     "debugpy",
     "pydevd",

@@ -33,19 +33,13 @@ class Boot:
 
 
 @dataclass(frozen=True)
-class Prepare:
-    """The first order to each process."""
+class Seat:
+    """The first order to each process: its surroundings, and its place among the test's."""
 
     pytest_pid: int
     changes: dict[str, str | None]  # to the environment; a fork may be older than its lease
     basetemp: str | None
     junit_family: str | None
-
-
-@dataclass(frozen=True)
-class Seat:
-    """The second order: this process's place among the test's."""
-
     backend: str  # TPU or CPU
     spawned: bool
     ranks: tuple[int, ...]
@@ -71,4 +65,4 @@ class Quit:
     pass
 
 
-Order: TypeAlias = Prepare | Seat | Run | Quit
+Order: TypeAlias = Seat | Run | Quit

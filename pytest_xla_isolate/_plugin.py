@@ -1,42 +1,42 @@
 """Any process: the hooks that are always on. The rest is loaded only for an isolated test."""
 
-import sys
+import functools
 from collections.abc import Generator, Sequence
 
 import pytest
 
-from . import _frameworks, _options
-from ._devices import hosts
-from ._fixtures import ISOLATED_HERE, xla_device, xla_rank, xla_world_size  # noqa: F401
+from . import _frameworks, _role
+from ._devices import hosts, this_host
+from ._fixtures import xla_device, xla_rank, xla_world_size  # noqa: F401
 from ._hazards import HAZARDS, Hazards
-from ._lost_tests import misspellings, would_have_held_one
-from ._markers import note_that_the_plugin_is_loaded
-from ._options import OPTIONS, Options
 from ._report.facts import Facts
-from ._report.summary import Summary
-from ._settings import Settings, SettingsError, is_marked, meets_other_hosts, settings_for
-from ._sizes import one_per_size
-
-_REFUSAL = pytest.StashKey[str]()
+from ._report.whole_run import WholeRun
+from ._settings.lost_tests import would_have_held_one
+from ._settings.markers import note_that_the_plugin_is_loaded
+from ._settings.options import OPTIONS, declare_options, read_options
+from ._settings.per_test import is_marked
+from ._settings.selection import Refusals, meets_other_hosts, select
+from ._settings.sizes import one_per_size
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    _options.declare(parser)
+    declare_options(parser)
     note_that_the_plugin_is_loaded()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # A conftest.py may ask for the host, or import a framework.
-    _read_options(early_config, early_config.known_args_namespace)
+    _apply_options(early_config, early_config.known_args_namespace)
 
 
-def _read_options(config: pytest.Config, command_line: object) -> None:
-    options = config.stash[OPTIONS] = _options.read(config, command_line)
-    if ISOLATED_HERE in config.stash:
+def _apply_options(config: pytest.Config, command_line: object) -> None:
+    options = config.stash[OPTIONS] = read_options(config, command_line)
+    if _role.is_a_test_process(config):
         return  # told by the pytest process
-    previous = hosts.settle(hosts.simulate(options.simulate) if options.simulate else None)
-    config.add_cleanup(lambda: hosts.settle(previous) and None)
+    previous = this_host.settled()  # a test may run pytest in its own process
+    this_host.settle(hosts.simulate(options.simulate) if options.simulate else None)
+    config.add_cleanup(functools.partial(this_host.settle, previous))
     if options.simulate:  # also where there is a real TPU
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
@@ -45,12 +45,7 @@ def _read_options(config: pytest.Config, command_line: object) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    # These may be set for a whole machine, so they do not show that there is work.
-    return (
-        _header()
-        if config.stash[OPTIONS]._replace(lock_dir=None, pod=(), pod_index=None) != Options()
-        else []
-    )
+    return _header() if config.stash[OPTIONS].show_intent else []
 
 
 def pytest_report_collectionfinish(
@@ -63,7 +58,7 @@ def pytest_report_collectionfinish(
 
 
 def _header() -> list[str]:
-    return [f"xla-isolate: the host is {hosts.host()}"]
+    return [f"xla-isolate: the host is {this_host.host()}"]
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -72,9 +67,12 @@ def pytest_configure(config: pytest.Config) -> None:
         "xla_spawn(nprocs, **keywords): run the test on each of nprocs ranks, one per device.",
     ):
         config.addinivalue_line("markers", line)
-    _read_options(config, config.option)
+    _apply_options(config, config.option)
     config.stash[HAZARDS] = Hazards()
-    config.pluginmanager.register(Summary(config), "xla-isolate-summary")
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    session.config.pluginmanager.register(WholeRun(session), "xla-isolate-run")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -106,16 +104,18 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, o
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    if ISOLATED_HERE in config.stash or config.option.collectonly:
+    if _role.is_a_test_process(config) or config.option.collectonly:
         return (yield)
-    isolated = _read_settings(session)
+    isolated, refused = select(session)
+    if refused:
+        config.pluginmanager.register(Refusals(refused), "xla-isolate-refusals")
     if not isolated and not meets_other_hosts(config, isolated):
         _prove_in_process(config)
         return (yield)
     hazards = config.stash[HAZARDS]
     hazards.check()
     if config.stash[OPTIONS].isolate == "off":
-        from ._parent.in_process import run_in_process as take_over
+        from ._parent.unisolated import run_unisolated as take_over
     else:
         from ._parent.supervisor import supervise as take_over
     with take_over(session, isolated, hazards):
@@ -130,35 +130,10 @@ def _prove_in_process(config: pytest.Config) -> None:
         config.pluginmanager.register(InProcessProof(), "xla-isolate-proof")
 
 
-def _read_settings(session: pytest.Session) -> dict[pytest.Item, Settings]:
-    options = session.config.stash[OPTIONS]
-    isolated = {}
-    names = {item: {mark.name for mark in item.iter_markers()} for item in session.items}
-    misspelt = misspellings(set().union(*names.values()), session.config)
-    for item, own in names.items():
-        if wrong := sorted(own & misspelt.keys()):
-            hint = f"there is no marker {wrong[0]}: it is spelt {misspelt[wrong[0]]}"
-            item.stash[_REFUSAL] = f"{item.nodeid}: {hint}"
-        elif options.isolate == "all" or (own and is_marked(item, options)):
-            try:
-                if sys.platform == "win32" and options.isolate != "off":
-                    raise SettingsError(f"{item.nodeid}: tests cannot be isolated on Windows")
-                isolated[item] = settings_for(item, options)
-            except SettingsError as error:
-                item.stash[_REFUSAL] = str(error)
-    return isolated
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    if refusal := item.stash.get(_REFUSAL, None):
-        pytest.fail(refusal, pytrace=False)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     options = item.config.stash[OPTIONS]
-    if ISOLATED_HERE in item.config.stash or options.isolate == "off":
+    if _role.is_a_test_process(item.config) or options.isolate == "off":
         return
     if is_marked(item, options):
         pytest.fail(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_xla_isolate._devices import hosts, owners
+from pytest_xla_isolate._devices import discovery, hosts, owners
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -67,7 +67,7 @@ def numbers(host):
     ],
 )
 def test_every_generation(tmp_path, generation, chips, name, devices, last_nodes):
-    host = hosts.discover({}, root=machine(tmp_path, generation, chips))
+    host = discovery.discover({}, root=machine(tmp_path, generation, chips))
     assert host[:5] == ("TPU", name, chips, devices, False)
     assert host.is_exclusive
     assert not host.partial
@@ -81,12 +81,12 @@ def test_every_generation(tmp_path, generation, chips, name, devices, last_nodes
 
 @pytest.mark.parametrize("generation", ["v4", "v6e", "v7"])
 def test_hidden_chips_leave_the_others_their_lock_names(tmp_path, generation):
-    host = hosts.discover({}, root=machine(tmp_path, generation, hidden=(0, 2)))
+    host = discovery.discover({}, root=machine(tmp_path, generation, hidden=(0, 2)))
     assert (host.chips, host.partial, numbers(host)) == (2, True, [(1, 0), (3, 1)])
 
 
 def test_a_container_without_any_node_is_a_cpu_host(tmp_path):
-    assert hosts.discover({}, root=machine(tmp_path, "v4", hidden=range(4))) == hosts.CPU
+    assert discovery.discover({}, root=machine(tmp_path, "v4", hidden=range(4))) == hosts.CPU
 
 
 @pytest.mark.parametrize(
@@ -100,37 +100,37 @@ def test_a_container_without_any_node_is_a_cpu_host(tmp_path):
     ],
 )
 def test_inherited_visible_chips(tmp_path, environment, expected):
-    host = hosts.discover(environment, root=machine(tmp_path, "v3"))
+    host = discovery.discover(environment, root=machine(tmp_path, "v3"))
     assert [chip.number for chip in host.usable] == expected
     assert (host.name, host.devices, host.partial) == ("v3-8", 2 * len(expected), len(expected) < 4)
 
 
 def test_visible_chips_count_those_that_have_a_node(tmp_path):
     root = machine(tmp_path, "v4", hidden=(0, 1))
-    assert numbers(hosts.discover({"TPU_VISIBLE_CHIPS": "1"}, root=root)) == [(3, 1)]
+    assert numbers(discovery.discover({"TPU_VISIBLE_CHIPS": "1"}, root=root)) == [(3, 1)]
 
 
 @pytest.mark.parametrize("backend", ["CPU", "cpu", "CUDA"])
 def test_another_backend_on_a_tpu_machine(tmp_path, backend):
-    assert hosts.discover({"PJRT_DEVICE": backend}, root=machine(tmp_path, "v4")) == hosts.CPU
+    assert discovery.discover({"PJRT_DEVICE": backend}, root=machine(tmp_path, "v4")) == hosts.CPU
 
 
 def test_a_tpu_that_is_asked_for_but_not_seen_stays_exclusive(tmp_path):
-    assert hosts.discover({}, root=tmp_path) == hosts.CPU
-    assert hosts.discover({"PJRT_DEVICE": "TPU"}, root=tmp_path).is_exclusive
+    assert discovery.discover({}, root=tmp_path) == hosts.CPU
+    assert discovery.discover({"PJRT_DEVICE": "TPU"}, root=tmp_path).is_exclusive
 
 
 def test_other_devices_are_not_chips(tmp_path):
     add_function(tmp_path, "0000:00:01.0", device="0x0042", **{"class": "0x020000"})
     add_function(tmp_path, "0000:00:02.0", device="0x001f", **{"class": "0x010802"})
     add_function(tmp_path, "0000:00:03.0", device="0x005e", vendor="0x8086")
-    assert hosts.discover({}, root=tmp_path) == hosts.CPU
-    host = hosts.discover({}, root=machine(tmp_path, "v4"))
+    assert discovery.discover({}, root=tmp_path) == hosts.CPU
+    host = discovery.discover({}, root=machine(tmp_path, "v4"))
     assert (host.name, numbers(host)) == ("v4-8", [(n, n) for n in range(4)])
 
 
 def test_an_unknown_generation_is_named_and_exclusive(tmp_path):
-    host = hosts.discover({}, root=machine(tmp_path, "unknown"))
+    host = discovery.discover({}, root=machine(tmp_path, "unknown"))
     assert (host.is_exclusive, host.generation, host.chips) == (True, None, 4)
     assert "unknown generation, PCI device 0x0999" in str(host)
 

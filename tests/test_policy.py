@@ -4,11 +4,11 @@ import pytest
 
 from pytest_xla_isolate import _events
 from pytest_xla_isolate._devices.hosts import Host, simulate
-from pytest_xla_isolate._options import Options
 from pytest_xla_isolate._report import policy, rules
 from pytest_xla_isolate._report.attempt import Attempt
 from pytest_xla_isolate._report.facts import Facts
 from pytest_xla_isolate._report.verdict import Verdict
+from pytest_xla_isolate._settings.options import Options
 
 REQUIRE = Options(require="TPU")
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_xla_isolate import _events as e
-from pytest_xla_isolate import _options, _settings, _values
 from pytest_xla_isolate._process import wire
 from pytest_xla_isolate._report.verdict import judge
+from pytest_xla_isolate._settings import options, per_test, values
 
 PHASES = ("setup", "call", "teardown")
 
@@ -117,8 +117,8 @@ def test_a_stream_cut_or_garbled_at_any_byte_gives_only_what_came_before(sent, f
 
 
 PARSERS = [
-    *(option.parse for option in _options._OPTIONS.values()),
-    *(parse for keywords in _settings._KEYWORDS.values() for parse in keywords.values()),
+    *(option.parse for option in options._OPTIONS.values()),
+    *(parse for keywords in per_test._KEYWORDS.values() for parse in keywords.values()),
 ]
 typed = st.text("0123456789.,eE-+_ kmgibs'\"[(#\n\0²", max_size=8)
 
@@ -140,4 +140,4 @@ def test_a_parser_gives_a_value_or_says_what_it_expected(value):
     st.sampled_from([str, str.lower, str.upper]),
 )
 def test_sizes_as_people_type_them(number, unit, form, case):
-    assert _values.size(case(form.format(number, unit[0]))) == number * unit[1]
+    assert values.size(case(form.format(number, unit[0]))) == number * unit[1]

@@ -2,26 +2,26 @@
 
 import pytest
 
-from pytest_xla_isolate import _values
+from pytest_xla_isolate._settings import values
 
 
 @pytest.mark.parametrize(
     ("parse", "typed", "value"),
     [
-        (_values.seconds, "90", 90),
-        (_values.seconds, " 1.5 s,", 1.5),
-        (_values.seconds, "5M", 300),
-        (_values.seconds, "'30'  # slow hosts", 30),
-        (_values.seconds, 1e-05, 1e-05),
-        (_values.number(0), "1,000", 1000),
-        (_values.size, "2 GiB", 2**31),
-        (_values.size, "1.5g", 1_500_000_000),
-        (_values.switch, "Yes", True),
-        (_values.patterns, "\n'a b',\n\nx{1,2}", ("a b", "x{1,2}")),
-        (_values.words, "tpu,forked,", ("tpu", "forked")),
-        (_values.words, "tpu  # ours\nforked", ("tpu", "forked")),
-        (_values.words, ["tpu", "a b"], ("tpu", "a", "b")),
-        (_values.one_of("all"), "ALL ", "all"),
+        (values.seconds, "90", 90),
+        (values.seconds, " 1.5 s,", 1.5),
+        (values.seconds, "5M", 300),
+        (values.seconds, "'30'  # slow hosts", 30),
+        (values.seconds, 1e-05, 1e-05),
+        (values.number(0), "1,000", 1000),
+        (values.size, "2 GiB", 2**31),
+        (values.size, "1.5g", 1_500_000_000),
+        (values.switch, "Yes", True),
+        (values.patterns, "\n'a b',\n\nx{1,2}", ("a b", "x{1,2}")),
+        (values.words, "tpu,forked,", ("tpu", "forked")),
+        (values.words, "tpu  # ours\nforked", ("tpu", "forked")),
+        (values.words, ["tpu", "a b"], ("tpu", "a", "b")),
+        (values.one_of("all"), "ALL ", "all"),
     ],
 )
 def test_values_as_people_type_them(parse, typed, value):

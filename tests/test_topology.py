@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from pytest_xla_isolate._devices import hosts, topology
+from pytest_xla_isolate._devices.variables import for_processes
 from tests.harness import PATIENCE
 
 PORTS = range(9000, 9009)
@@ -25,7 +26,7 @@ def choices(plan):
 
 def variables(host, plan, inherited=None):
     ports = PORTS[: len(plan.ranks) + 1]
-    return topology.variables(host, plan, plan.choices[-1], ports, inherited or {})
+    return for_processes(host, plan, plan.choices[-1], ports, inherited or {})
 
 
 @pytest.mark.parametrize(

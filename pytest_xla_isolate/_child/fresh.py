@@ -18,46 +18,18 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .. import _compat, _orders
-from .._devices import hosts
-from .._fixtures import ISOLATED_HERE
+from .. import _orders, _role
+from .._compat.capture import capture_into, terminal_descriptors
+from .._compat.config import mute
+from .._devices import hosts, this_host
 from .._hazards import HAZARDS
-from .._options import OPTIONS
 from .._process import forking, libc, template, tree, wire
+from .._process.messages import Ready
 from .._process.traces import Traces
-from .runner import NotFound, Runner, prepare_template
-
-# Options whose effect belongs to the pytest process alone. Those that do not exist are left out.
-_OVERRIDES: dict[str, object] = {
-    # Selection is done.
-    "keyword": "",
-    "markexpr": "",
-    "deselect": None,
-    "pyargs": False,
-    "lf": False,
-    "failedfirst": False,
-    "newfirst": False,
-    "stepwise": False,
-    "stepwise_skip": False,
-    "stepwise_reset": False,
-    "maxfail": 0,
-    # Results and state on disk.
-    "cacheclear": False,
-    "xmlpath": None,
-    "pastebin": None,
-    "log_file_mode": "a",
-    "cov_append": True,
-    "htmlpath": None,
-    "report_log": None,
-    "json_report": False,
-    "clean_alluredir": False,
-    # xdist.
-    "numprocesses": 0,
-    "dist": "no",
-    "distload": False,
-    "tx": [],
-    "looponfail": False,
-}
+from .._settings.options import OPTIONS
+from .forks import prepare_template
+from .overrides import OVERRIDES
+from .runner import NotFound, Runner
 
 
 def main() -> None:
@@ -72,7 +44,7 @@ def main() -> None:
     [boot] = wire.Decoder(_orders.Boot).feed(Path(boot_file).read_bytes())
     sys.argv[:], sys.path[:] = boot.argv, boot.sys_path
     os.chdir(boot.directory)
-    hosts.settle(hosts.from_plain(boot.host))
+    this_host.settle(hosts.from_plain(boot.host))
     channel = wire.Channel(socket.socket(fileno=connection), _orders.Order)
     start = _Start(boot, channel, traces, terminal=(stdout, stderr))
     code = pytest.main(boot.args, [*boot.plugins, start])
@@ -94,7 +66,7 @@ class _Start:
         self.exit_code: int | None = None
 
     def _override(self, namespace: object) -> None:
-        for name, value in (_OVERRIDES | self._boot.seeds).items():
+        for name, value in (OVERRIDES | self._boot.seeds).items():
             if hasattr(namespace, name):
                 setattr(namespace, name, value)
 
@@ -103,9 +75,9 @@ class _Start:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config
     ) -> Generator[None, object, object]:
-        early_config.stash[ISOLATED_HERE] = True
+        _role.become_a_test_process(early_config)
         self._override(early_config.known_args_namespace)
-        _compat.capture_into(early_config, self._traces.stdout, self._traces.stderr)
+        capture_into(early_config, self._traces.stdout, self._traces.stderr)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -120,7 +92,7 @@ class _Start:
         self._traces.record_stacks()  # pytest has pointed faulthandler at stderr
         writers = {"terminalreporter", "lfplugin", "nfplugin", "_cov"}
         for hook in ("pytest_runtestloop", "pytest_sessionfinish"):
-            _compat.mute(config, hook, lambda each: config.pluginmanager.get_name(each) in writers)
+            mute(config, hook, lambda each: config.pluginmanager.get_name(each) in writers)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -166,7 +138,7 @@ class _Start:
         hazards.check()
         heeded = hazards.by_file.values() if session.config.stash[OPTIONS].start == "auto" else ()
         hazard = next(iter(heeded), None)
-        self._channel.send(template.Ready(hazard))
+        self._channel.send(Ready(hazard))
         if hazard is None:
             prepare = functools.partial(prepare_template, session, self._boot.for_ranks, self._find)
             inheritance = forking.prepare(
@@ -183,7 +155,7 @@ class _Start:
         """Choose where the output goes that pytest does not capture."""
         sys.stdout.flush()
         sys.stderr.flush()
-        uncaptured = _compat.terminal_descriptors(config)
+        uncaptured = terminal_descriptors(config)
         for standard, target in enumerate(targets, start=1):
             os.dup2(target, uncaptured[standard], inheritable=False)
             os.dup2(target, standard)

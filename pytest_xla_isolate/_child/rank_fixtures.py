@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from .. import _compat
+from .._compat.fixtures import fixture_function, set_fixture_value
 from .._fixtures import THREAD
 
 _PER_RANK = ("xla_rank", "xla_device")
@@ -56,9 +56,9 @@ class Placeholders:
         if not takes_one and fixturedef.argname not in _PER_RANK:
             return None
         self._per_rank_requests.append(request)
-        function = functools.partial(_compat.fixture_function, fixturedef, request)
+        function = functools.partial(fixture_function, fixturedef, request)
         placeholder = _Placeholder(fixturedef.argname, function, arguments)
-        _compat.set_fixture_value(fixturedef, request, placeholder)
+        set_fixture_value(fixturedef, request, placeholder)
         return placeholder
 
 

@@ -9,7 +9,11 @@ from typing import Any
 
 import pytest
 
-from .. import _compat, _events
+from .. import _events
+from .._compat.config import mute
+from .._compat.items import applicable_xfail
+from .._compat.junit import junit_replaced
+from .._compat.reports import is_subtest
 from .._errors import ProcessCrashed, ProcessHung
 from .._process import wire
 from .._process.traces import Traces
@@ -40,7 +44,7 @@ class Relay:
         # The logging plugin only labels live logs with the phase.
         keep = config.pluginmanager.get_plugin("logging-plugin")
         for hook in _REPORTING_HOOKS:
-            _compat.mute(config, hook, lambda plugin: plugin is not keep)
+            mute(config, hook, lambda plugin: plugin is not keep)
         config.pluginmanager.register(self, "xla-isolate-relay")
 
     def connect(self, channel: wire.Channel, traces: Traces) -> None:
@@ -61,7 +65,7 @@ class Relay:
             os._exit(os.EX_IOERR)
 
     def as_junit(self, family: str) -> contextlib.AbstractContextManager[None]:
-        return _compat.junit_replaced(self._config, _Junit(self, family))
+        return junit_replaced(self._config, _Junit(self, family))
 
     def begin(self, item: pytest.Item) -> None:
         # Sent as they are recorded, because a crash loses the report that would carry them.
@@ -70,7 +74,7 @@ class Relay:
 
     def expectations(self, item: pytest.Item) -> None:
         try:
-            raises, reason = _compat.applicable_xfail(item) or (None, "")
+            raises, reason = applicable_xfail(item) or (None, "")
         except (Exception, pytest.fail.Exception):
             return  # pytest reports the broken condition itself
         named = raises if isinstance(raises, tuple) else (raises,)
@@ -97,7 +101,7 @@ class Relay:
         except Exception:
             report.longrepr = wire.text(report.longrepr)
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        subtest = _compat.is_subtest(report)
+        subtest = is_subtest(report)
         self.send(_events.Report(report.when, self._outcome(report), subtest, wire.plain(data)))
 
     def _outcome(self, report: pytest.TestReport) -> str:

@@ -16,11 +16,17 @@ from typing import Any
 
 import pytest
 
-from .. import _compat
+from .._compat.items import (
+    applicable_xfail,
+    argument_names,
+    is_unittest,
+    twin_for_a_thread,
+    unittest_errors,
+)
 from .._fixtures import THREAD
 from .._frameworks.cpu_ranks import RankLeft
+from .occupant import Occupant
 from .rank_fixtures import Values
-from .seat import Occupant
 
 _FOR_THE_SIBLING = 0.5  # after a failure; it may be waiting for the thread that failed
 _AFTER_A_SKIP = 30.0
@@ -42,7 +48,7 @@ class ThreadPerRank:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
-        twins = [_compat.twin_for_a_thread(item) for _ in self._occupant.ranks]
+        twins = [twin_for_a_thread(item) for _ in self._occupant.ranks]
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(vars(item), "runtest", lambda: self._run_all(item, twins))
             return (yield)
@@ -83,7 +89,7 @@ class ThreadPerRank:
             _run_body(twin)
         except BaseException as error:
             errors.append(error)
-        ended.put((rank, [*errors, *_compat.unittest_errors(twin), *THREAD.values.finalize()]))
+        ended.put((rank, [*errors, *unittest_errors(twin), *THREAD.values.finalize()]))
         self._occupant.leave(rank)
 
 
@@ -92,18 +98,16 @@ def _kind(item: pytest.Item, error: BaseException) -> _Kind:
         return _Kind.SKIP
     if isinstance(error, RankLeft):
         return _Kind.KNOCK_ON
-    raises, _ = _compat.applicable_xfail(item) or (None, "")
+    raises, _ = applicable_xfail(item) or (None, "")
     named = isinstance(raises, type | tuple) and isinstance(error, raises)
     return _Kind.EXPECTED if named or isinstance(error, pytest.xfail.Exception) else _Kind.FAILURE
 
 
 def _run_body(twin: Any) -> None:
     __tracebackhide__ = True
-    claimed = twin.get_closest_marker("asyncio") and not _compat.is_unittest(twin)
+    claimed = twin.get_closest_marker("asyncio") and not is_unittest(twin)
     if claimed and inspect.iscoroutinefunction(twin.obj):
         # pytest-asyncio has one event loop for the test, and a loop belongs to one thread.
-        asyncio.run(
-            twin.obj(**{name: twin.funcargs[name] for name in _compat.argument_names(twin)})
-        )
+        asyncio.run(twin.obj(**{name: twin.funcargs[name] for name in argument_names(twin)}))
     else:
         twin.runtest()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from .._devices import hosts
+from .._devices import hosts, this_host
 from .._process import heirs, libc
 from .._process.traces import Traces
 from .._proof.usage import Meter
@@ -12,7 +12,7 @@ _meters: list[Meter] = []  # multiprocessing holds them only weakly
 
 
 def follow(traces: Traces, pytest_pid: int, stack: contextlib.ExitStack) -> Meter:
-    arguments = traces.directory, pytest_pid, hosts.host()
+    arguments = traces.directory, pytest_pid, this_host.host()
     stack.enter_context(heirs.calling("worker", _start_in_an_heir, lambda: arguments))
     return _watch_this_and_its_forks(traces, pytest_pid)
 
@@ -28,7 +28,7 @@ def _watch_this_and_its_forks(traces: Traces, pytest_pid: int) -> Meter:
 
 
 def _start_in_an_heir(directory: str, pytest_pid: int, host: hosts.Host) -> None:
-    hosts.settle(host)
+    this_host.settle(host)
     Traces(directory).record_stacks()
     _meters.append(_watch_this_and_its_forks(Traces(directory), pytest_pid))
     _meters[-1].report_at_exit()

@@ -1,35 +1,13 @@
-"""The pytest process: which chips a test needs, and the variables that confine it to them.
-
-Pure functions. The variables follow torch_xla's ``configure_topology`` and what JAX and
-TorchTPU set for the same purpose. No TPU has confirmed them.
-"""
+"""The pytest process: which chips a test needs, and how its ranks are laid out. Pure functions."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .hosts import V7, Chip, Host
 
-Variables = dict[str, str | None]
-
-_PAIR_OR_SINGLE = {1: "1,1,1", 2: "1,2,1"}
-_PROCESS_BOUNDS = {**_PAIR_OR_SINGLE, 4: "2,2,1"}
-# torch_xla only fills these in where they are unset, so an inherited value would win.
-_DERIVED = (
-    "TPU_VISIBLE_CHIPS",
-    "TPU_VISIBLE_DEVICES",
-    "TPU_PROCESS_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS",
-    "TPU_PROCESS_ADDRESSES",
-    "TPU_PROCESS_PORT",
-    "CLOUD_TPU_TASK_ID",
-)
-# Without the metadata server, torch_xla reads the host's description from either name.
-_OTHER_NAME = {
-    "TPU_PROCESS_BOUNDS": "TPU_HOST_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
-    "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
-}
+# The meshes that part of a host can form, by the number of chips.
+CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1"}
+PROCESS_BOUNDS = {**CHIP_BOUNDS, 4: "2,2,1"}
 
 
 class TooSmall(Exception):
@@ -68,7 +46,7 @@ def plan_isolated(host: Host, devices: int | None, resets: bool) -> Plan:
     per_chip = _checked(host, devices, "devices")[0]
     chips = math.ceil(devices / per_chip)
     # Sources disagree on the bounds for 4 chips of 8, and for any part of a v7.
-    if chips not in _PAIR_OR_SINGLE or chips == host.chips or host.generation == V7:
+    if chips not in CHIP_BOUNDS or chips == host.chips or host.generation == V7:
         return whole
     choices = _aligned(host, chips)
     return Plan(False, ((0,),), choices, resets, chips * per_chip) if choices else whole
@@ -82,7 +60,7 @@ def plan_spawn(host: Host, nprocs: int | None) -> Plan:
     ranks = tuple(tuple(range(first, first + threads)) for first in range(0, size, threads))
     if size == host.devices and not host.partial:
         return Plan(True, ranks, (host.usable,), True)
-    valid = [] if host.generation == V7 else [n for n in _PROCESS_BOUNDS if _aligned(host, n)]
+    valid = [] if host.generation == V7 else [n for n in PROCESS_BOUNDS if _aligned(host, n)]
     if size % threads or len(ranks) not in valid:
         sizes = {n * threads for n in valid} | ({1} if valid else set())
         sizes |= set() if host.partial else {host.devices}
@@ -108,20 +86,6 @@ def plan_pod(host: Host, nprocs: int | None, hosts: int, index: int) -> Plan:
     )
 
 
-def as_a_single_host(host: Host) -> Variables:
-    """For one host of a pod. Otherwise its runtime waits for the others."""
-    name = host.name.replace("v5e", "v5litepod").replace("v7", "tpu7x")
-    return {
-        **dict.fromkeys(set(_DERIVED) - {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}),
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": name,
-        "TPU_WORKER_ID": "0",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_HOST_BOUNDS": "1,1,1",
-        "TPU_CHIPS_PER_HOST_BOUNDS": {1: "1,1,1", 8: "2,4,1"}.get(host.chips, "2,2,1"),
-    }
-
-
 def _checked(host: Host, wanted: int, what: str) -> tuple[int, int]:
     """The host's devices per chip, and per process."""
     if host.generation is None:
@@ -137,62 +101,3 @@ def _aligned(host: Host, count: int) -> tuple[tuple[Chip, ...], ...]:
     for chip in host.usable:
         blocks.setdefault(chip.number // count, []).append(chip)
     return tuple(tuple(block) for block in blocks.values() if len(block) == count)
-
-
-def variables(
-    host: Host,
-    plan: Plan,
-    chips: Sequence[Chip],
-    ports: Sequence[int],
-    inherited: Mapping[str, str],
-) -> list[Variables]:
-    """Each process's changes to the environment. Takes a free port per process, and one more."""
-    if not host.is_exclusive or (not plan.spawn and len(chips) == host.chips):
-        tpu: list[Variables] = [{} for _ in plan.ranks]
-    elif plan.spawn and plan.local_size == host.devices and not host.partial:
-        tpu = [_left_to_torch_xla(inherited) for _ in plan.ranks]
-    elif plan.spawn:
-        tpu = [_confined([chip], task, ports[: len(chips)]) for task, chip in enumerate(chips)]
-    else:
-        tpu = [_confined(chips, 0, ports[:1])]
-    if plan.spawn:
-        return [
-            own | _of_rank(plan, ranks, ports[-1])
-            for own, ranks in zip(tpu, plan.ranks, strict=True)
-        ]
-    return tpu
-
-
-def _left_to_torch_xla(inherited: Mapping[str, str]) -> Variables:
-    kept = {
-        other: inherited[name]
-        for name, other in _OTHER_NAME.items()
-        if name in inherited and other not in inherited
-    }
-    return {**dict.fromkeys(_DERIVED), **kept}
-
-
-def _confined(chips: Sequence[Chip], task: int, ports: Sequence[int]) -> Variables:
-    """For process ``task`` of as many as there are ``ports``."""
-    visible = ",".join(str(chip.visible_as) for chip in chips)
-    return {
-        "TPU_VISIBLE_CHIPS": visible,
-        "TPU_VISIBLE_DEVICES": visible,
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": _PAIR_OR_SINGLE[len(chips)],
-        "TPU_PROCESS_BOUNDS": _PROCESS_BOUNDS[len(ports)],
-        "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{port}" for port in ports),
-        "TPU_PROCESS_PORT": str(ports[task]),
-        "CLOUD_TPU_TASK_ID": str(task),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    }
-
-
-def _of_rank(plan: Plan, ranks: tuple[int, ...], port: int) -> Variables:
-    return {
-        "RANK": str(ranks[0]),
-        "LOCAL_RANK": str(ranks[0] % plan.local_size),
-        "WORLD_SIZE": str(plan.size),
-        "LOCAL_WORLD_SIZE": str(plan.local_size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }

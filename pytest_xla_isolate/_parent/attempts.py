@@ -2,28 +2,31 @@
 
 import dataclasses
 import itertools
-import signal
 import time
 
 import pytest
 
-from .. import _compat, _events, _orders
+from .. import _events, _orders
+from .._compat.items import settled_skip
 from .._devices import leases, topology
-from .._options import OPTIONS
-from .._report import evidence, known_errors
+from .._devices.hosts import Host
+from .._report import evidence
 from .._report.attempt import Attempt
+from .._report.causes import Refused, Unfinished
 from .._report.ranks import Names
 from .._report.rules import refuse_host
-from .._report.verdict import Broken, Died, Failed, Refused, Unfinished, Verdict, judge
-from .._settings import Settings, sharing_key
+from .._report.verdict import Verdict, judge
+from .._settings.options import OPTIONS
+from .._settings.per_test import Settings, sharing_key
+from .busy import was_busy
 from .crew import Crew
-from .devices import Allotment, Devices, say
+from .devices import Allotment, Devices
 from .launcher import Launcher
-from .together import CalledOff, Together
+from .notices import say
+from .pod_member import CalledOff, PodMember
 
 _BUSY_RETRIES = 3
 _JUST_RELEASED = 30.0
-_LAST_WORDS = 8000  # an abort prints its native stack after its message
 
 
 class Attempts:
@@ -33,9 +36,9 @@ class Attempts:
         isolated: dict[pytest.Item, Settings],
         launcher: Launcher,
         devices: Devices,
-        together: Together | None,
+        member: PodMember | None,
     ) -> None:
-        self._together = together
+        self._member = member
         self._isolated = isolated
         self._launcher = launcher
         self._devices = devices
@@ -44,20 +47,15 @@ class Attempts:
         self._allotment: Allotment | None = None
         self._crew: Crew | None = None
         self._last: Attempt | None = None
-        self._next_is_alike = False
 
-    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
-        then = nextitem if self._share(item, nextitem) else None
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None, host: Host) -> Attempt:
         self._last = None
-        self._next_is_alike = (
-            nextitem in self._isolated and self._isolated[nextitem] == self._isolated[item]
-        )
         try:
             if self._crew is not None and self._allotment is not None:
                 self._allotment.lease.rename(item.nodeid)
-                self._last = self._run_on(self._crew, item, then)
+                self._last = self._run_on(self._crew, item, nextitem)
             else:
-                self._last = self._start(item, then)
+                self._last = self._start(item, nextitem, host)
         except CalledOff:
             return _without_a_process(item, Verdict(((0, Unfinished("start")),)))
         except topology.TooSmall as error:
@@ -92,29 +90,29 @@ class Attempts:
             allotment.lease.release()
 
     def _share(self, item: pytest.Item, other: pytest.Item | None) -> bool:
-        if other not in self._isolated or (self._together and self._isolated[item].spawn):
+        if other not in self._isolated or (self._member and self._isolated[item].spawn):
             return False
         key = sharing_key(item, self._isolated[item])
         return key is not None and key == sharing_key(other, self._isolated[other])
 
-    def _start(self, item: pytest.Item, then: pytest.Item | None) -> Attempt:
+    def _start(self, item: pytest.Item, nextitem: pytest.Item | None, host: Host) -> Attempt:
         settings = self._isolated[item]
         # A test that is skipped anyway should wait for no device. env= could change the answer.
-        if not settings.env and (reason := _compat.settled_skip(item)) is not None:
+        if not settings.env and (reason := settled_skip(item)) is not None:
             return _without_a_process(item, Verdict((), skip=reason))
-        if refusal := refuse_host(self._devices.host_for(settings), item.config.stash[OPTIONS]):
+        if refusal := refuse_host(host, item.config.stash[OPTIONS]):
             return _without_a_process(item, Verdict(((0, Refused(refusal)),)))
-        self._allotment = allotment = self._devices.allot(item, settings)
-        may_be_busy = allotment.host.is_exclusive and allotment.lease.rested < _JUST_RELEASED
+        self._allotment = allotment = self._devices.allot(item, settings, host)
+        may_be_busy = host.is_exclusive and allotment.lease.rested < _JUST_RELEASED
         pod = None
-        if self._together and allotment.plan.hosts > 1:
-            allotment, pod = self._together.start(item, allotment), self._together.pod
+        if self._member and allotment.plan.hosts > 1:
+            allotment, pod = self._member.start(item, allotment), self._member.pod
             may_be_busy = False  # one host cannot try again alone
         notes: list[str] = []
         for retry in itertools.count(1):
             self._crew = Crew(self._launcher, item, settings, allotment, pod)
-            attempt = self._run_on(self._crew, item, then)
-            if not (may_be_busy and retry <= _BUSY_RETRIES and _was_busy(attempt)):
+            attempt = self._run_on(self._crew, item, nextitem)
+            if not (may_be_busy and retry <= _BUSY_RETRIES and was_busy(attempt)):
                 break
             # A runtime that failed to start stays failed, so each try needs a new process.
             if not self._crew.is_gone:
@@ -125,14 +123,11 @@ class Attempts:
             time.sleep(leases.SETTLING * retry)
         return dataclasses.replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
-    def _run_on(self, crew: Crew, item: pytest.Item, then: pytest.Item | None) -> Attempt:
-        return crew.run(
-            item,
-            self._isolated[item],
-            self._address(item),
-            self._address(then) if then else None,
-            self._next_is_alike,
-        )
+    def _run_on(self, crew: Crew, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+        settings = self._isolated[item]
+        then = self._address(nextitem) if nextitem and self._share(item, nextitem) else None
+        next_is_alike = nextitem is not None and self._isolated.get(nextitem) == settings
+        return crew.run(item, settings, self._address(item), then, fork_ahead=next_is_alike)
 
     def _address(self, item: pytest.Item) -> _orders.Address:
         return self._indexes[item], str(item.path), _orders.names_in_file(item)
@@ -140,21 +135,3 @@ class Attempts:
 
 def _without_a_process(item: pytest.Item, verdict: Verdict) -> Attempt:
     return Attempt(item, [], verdict, [evidence.Evidence()], Names(None), time.time())
-
-
-def _was_busy(attempt: Attempt) -> bool:
-    """Whether the runtime said so, and nothing else went wrong that a retry could hide."""
-    said = []
-    for index, cause in attempt.verdict.causes:
-        match cause:
-            case Failed(knock_on=True):
-                continue
-            case Failed(report, raised=_events.Raised() as raised) if report.when != "teardown":
-                said.append(raised.message if known_errors.is_from_a_runtime(raised) else "")
-            case Broken("start", reason):
-                said.append(reason)
-            case Died("start" | "setup" | "call", code) if code > 0 or code == -signal.SIGABRT:
-                said.append(attempt.evidence[index].stderr[-_LAST_WORDS:])
-            case _:
-                return False
-    return bool(said) and all(map(known_errors.is_busy, said))

@@ -1,22 +1,22 @@
 """The pytest process: a group of processes at work, for one test or for consecutive ones."""
 
 import dataclasses
-import os
 import time
 
 import pytest
 
 from .. import _events, _orders
-from .._options import OPTIONS
 from .._pod.pod import Pod
 from .._report import evidence, logs, reports
 from .._report.attempt import Attempt
 from .._report.ranks import Names
 from .._report.verdict import Verdict, judge
-from .._settings import Settings
+from .._settings.options import OPTIONS
+from .._settings.per_test import Settings
 from . import publish
-from .devices import Allotment, say
+from .devices import Allotment
 from .launcher import Launcher
+from .notices import say_on_a_terminal
 from .watch import Watch
 
 
@@ -53,7 +53,7 @@ class Crew:
         began, group = time.time(), self._group
         tmp_path = self._launcher.new_temporary() if settings.spawn else None
         count = getattr(item, "execution_count", None)
-        watch = Watch(group, settings, lambda text: _say_on_a_terminal(item, text), self._pod)
+        watch = Watch(group, settings, lambda text: say_on_a_terminal(item, text), self._pod)
         group.tell_all(_orders.Run(test, then, tmp_path, settings.exitcode is not None, count))
         if then is None and fork_ahead:
             self._launcher.fork_ahead(like=group)
@@ -126,8 +126,3 @@ def _judge(
     item: pytest.Item, settings: Settings, log: _events.Log, size: int, stays: bool
 ) -> Verdict:
     return judge(log, size, settings.exitcode, item.config.getoption("setuponly", False), stays)
-
-
-def _say_on_a_terminal(item: pytest.Item, text: str) -> None:
-    if os.isatty(2 if hasattr(item.config, "workerinput") else 1):
-        say(item, text)

@@ -3,18 +3,20 @@
 import contextlib
 import os
 import socket
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from .. import _frameworks
-from .._devices import hosts, leases, owners, topology
+from .._devices import hosts, leases, owners, this_host, topology
+from .._devices.discovery import discover
 from .._devices.lock_files import DEFAULT_DIRECTORY
+from .._devices.variables import Variables, as_a_single_host, for_processes
 from .._hazards import Hazards
-from .._options import OPTIONS
-from .._settings import Settings
+from .._settings.options import OPTIONS
+from .._settings.per_test import Settings
+from .notices import say
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Allotment:
     host: hosts.Host
     plan: topology.Plan
     lease: leases.Lease
-    variables: list[topology.Variables]  # of each process
+    variables: list[Variables]  # of each process
     directory: str | None = None  # that ranks on several simulated hosts share
 
 
@@ -32,8 +34,8 @@ class Devices:
         self._options = config.stash[OPTIONS]
         self._hazards = hazards
         self._environment = dict(os.environ)
-        self.host = hosts.host()
-        hosts.settle(self.host)
+        self.host = this_host.host()
+        this_host.settle(self.host)
         self._node_opener: str | None = None
         self.look_for_a_runtime("collection")
 
@@ -49,11 +51,10 @@ class Devices:
         if self.host.simulated or "PJRT_DEVICE" not in dict(settings.env):
             return self.host
         merged = self._environment | dict(settings.env)
-        return hosts.discover({name: value for name, value in merged.items() if value is not None})
+        return discover({name: value for name, value in merged.items() if value is not None})
 
-    def allot(self, item: pytest.Item, settings: Settings) -> Allotment:
+    def allot(self, item: pytest.Item, settings: Settings, host: hosts.Host) -> Allotment:
         """Raises TooSmall, NoTopology, LeaseError or OSError."""
-        host = self.host_for(settings)
         pod, index = self._options.pod, self._options.pod_index
         if settings.spawn and pod and index is not None:
             plan = topology.plan_pod(host, settings.nprocs, len(pod), index)
@@ -74,9 +75,9 @@ class Devices:
         except OSError:
             lease.release()
             raise
-        variables = topology.variables(host, plan, lease.chips, ports, self._environment)
+        variables = for_processes(host, plan, lease.chips, ports, self._environment)
         if pod and plan.hosts == 1 and host.is_exclusive:
-            variables = [topology.as_a_single_host(host) | own for own in variables]
+            variables = [as_a_single_host(host) | own for own in variables]
         if host.kind == "CPU":
             for own, ranks in zip(variables, plan.ranks, strict=True):
                 if count := len(ranks) if plan.spawn else plan.devices:
@@ -87,17 +88,6 @@ class Devices:
         root = self._options.lock_dir or DEFAULT_DIRECTORY
         timeout = self._options.lock_timeout
         return leases.acquire(root, host, plan, item.nodeid, timeout, lambda text: say(item, text))
-
-
-def say(item: pytest.Item, text: str) -> None:
-    """Tell the user now, not in the test's report."""
-    line = f"xla-isolate: {item.nodeid}: {text}"
-    terminal = item.config.pluginmanager.get_plugin("terminalreporter")
-    if terminal is None or hasattr(item.config, "workerinput"):
-        print(f"\n{line}", file=sys.stderr, flush=True)  # an xdist worker has only stderr
-    else:
-        terminal.write_line(line, yellow=True)
-        terminal.flush()
 
 
 def _free_ports(count: int) -> list[int]:

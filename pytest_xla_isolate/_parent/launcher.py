@@ -1,4 +1,4 @@
-"""The pytest process: starts a test's processes, and gives each its first orders."""
+"""The pytest process: starts a test's processes, and gives each its first order."""
 
 import contextlib
 import itertools
@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from .. import _compat, _events, _orders
-from .._options import LOCK_DIR_VARIABLE
+from .. import _events, _orders
+from .._compat.capture import terminal_descriptors
+from .._compat.junit import junit_writer
+from .._compat.temporary import get_basetemp
 from .._process.group import Group
 from .._process.handle import Template
-from .._process.template import Changes
-from .._settings import Settings
+from .._process.messages import Changes
+from .._settings.options import LOCK_DIR_VARIABLE
+from .._settings.per_test import Settings
 from .devices import Allotment
 from .templates import Templates
 
@@ -27,19 +30,20 @@ class Launcher:
 
     def launch(self, item: pytest.Item, settings: Settings, allotment: Allotment) -> Group:
         """Raises OSError."""
-        self.basetemp = _compat.basetemp(self._config)
+        self.basetemp = get_basetemp(self._config)
         # A pytest run inside the test is already covered by the test's lease.
         nested = {LOCK_DIR_VARIABLE: os.path.join(self._templates.scratch(), "nested-locks")}
         changes = [nested | own | dict(settings.env) for own in allotment.variables]
         group = self._take_spare(settings, len(changes)) or self._start(item, settings, changes)
         group.template.hold(allotment.lease.descriptors)
-        junit, plan = _compat.junit(self._config), allotment.plan
+        junit, plan = junit_writer(self._config), allotment.plan
         for index, ranks in enumerate(plan.ranks):
-            # One each, or a session fixture's mktemp(numbered=False) would work only once.
-            prepare = _orders.Prepare(
-                os.getpid(), changes[index], self.new_temporary(), junit and junit.family
-            )
             seat = _orders.Seat(
+                pytest_pid=os.getpid(),
+                changes=changes[index],
+                # One each, or a session fixture's mktemp(numbered=False) would work only once.
+                basetemp=self.new_temporary(),
+                junit_family=junit and junit.family,
                 backend=allotment.host.kind,
                 spawned=plan.spawn,
                 ranks=ranks,
@@ -50,7 +54,6 @@ class Launcher:
                 hosts=plan.hosts,
                 directory=allotment.directory or group.directory,
             )
-            group.tell(index, prepare)
             group.tell(index, seat)
         return group
 
@@ -62,7 +65,7 @@ class Launcher:
         command = templates.interpreters.command(scratch, [item.path], as_template=False)
         base = templates.interpreters.changes()
         changes = [base | own for own in changes]
-        terminal = _compat.terminal_descriptors(self._config)
+        terminal = terminal_descriptors(self._config)
         return Group(template, scratch, changes, command, terminal, _events.Sent)
 
     def _fork(self, template: Template, size: int) -> Group:

@@ -5,13 +5,16 @@ import warnings
 
 import pytest
 
-from .. import _compat, _events
+from .. import _events
+from .._compat.fixtures import has_fixtures_up, tear_down
+from .._compat.junit import junit_case, junit_writer
+from .._compat.reports import failure_repr
 from .._process import wire
 from .stand_ins import stand_in
 
 
 def replay(item: pytest.Item, log: _events.Log) -> None:
-    junit = _compat.junit(item.config)
+    junit = junit_writer(item.config)
     warned: dict[_events.Warned, int] = {}
     for index, event in log:
         match event:
@@ -21,7 +24,7 @@ def replay(item: pytest.Item, log: _events.Log) -> None:
             ):
                 warn(item, stand_in(classes, message), filename, lineno)
             case _events.Recorded("attribute", name, value):
-                _compat.junit_case(item.config, item).add_attribute(name, value)
+                junit_case(item.config, item).add_attribute(name, value)
             # A session fixture records it again in each process.
             case _events.Recorded("suite", name, value):
                 if (name, value) not in junit.global_properties:
@@ -61,12 +64,12 @@ def tear_down_here(
     item: pytest.Item, nextitem: pytest.Item | None, teardown: pytest.TestReport
 ) -> None:
     """Finalize the fixtures that in-process tests left up, and that ``nextitem`` cannot use."""
-    if not _compat.has_fixtures_up(item.session):
+    if not has_fixtures_up(item.session):
         return
     capture = item.config.pluginmanager.get_plugin("capturemanager")
     with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
         call = pytest.CallInfo.from_call(
-            lambda: _compat.tear_down(item.session, nextitem),
+            lambda: tear_down(item.session, nextitem),
             "teardown",
             reraise=(pytest.exit.Exception, KeyboardInterrupt),
         )
@@ -74,6 +77,6 @@ def tear_down_here(
     teardown.sections += own.sections
     if own.failed and teardown.failed:
         both = f"{teardown.longreprtext}\n\nAnd in the pytest process:\n\n{own.longreprtext}"
-        teardown.longrepr = _compat.failure_text(item, both)
+        teardown.longrepr = failure_repr(item, both)
     elif own.failed:
         teardown.outcome, teardown.longrepr = "failed", own.longrepr

@@ -12,10 +12,11 @@ from typing import Literal
 
 import pytest
 
-from .. import _compat, _events
+from .. import _events
+from .._compat.reports import is_subtest
 from .._errors import ProcessCrashed, ProcessHung
 from .._report.attempt import Attempt
-from .._report.verdict import Failed, Hung
+from .._report.causes import Failed, Hung
 from .stand_ins import stand_in
 
 Run = Callable[[], tuple[Attempt, list[pytest.TestReport]]]
@@ -39,9 +40,9 @@ def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -
         if result.may_be_an_earlier_tests_doing:  # alone, this test would pass, and hide that
             vars(item)["execution_count"] = plugin.get_reruns_count(item) + 1
         # As in pytest, subtests are logged at once, and do not pass through the loop.
-        for report in filter(_compat.is_subtest, reports):
+        for report in filter(is_subtest, reports):
             item.ihook.pytest_runtest_logreport(report=report)
-        return [report for report in reports if not _compat.is_subtest(report)]
+        return [report for report in reports if not is_subtest(report)]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plugin, "runtestprotocol", attempt)

@@ -13,18 +13,19 @@ import pytest
 
 from .. import _events
 from .._hazards import Hazards
-from .._options import OPTIONS
 from .._report import policy, reports
 from .._report.attempt import Attempt
-from .._report.summary import fail_the_run
-from .._settings import Settings, meets_other_hosts
+from .._report.whole_run import fail_the_run
+from .._settings.options import OPTIONS
+from .._settings.per_test import Settings
+from .._settings.selection import meets_other_hosts
 from . import publish
 from .attempts import Attempts
 from .devices import Devices
 from .launcher import Launcher
+from .pod_member import PodMember
 from .reruns import run_with_reruns
 from .templates import Templates
-from .together import Together
 
 
 @contextlib.contextmanager
@@ -40,20 +41,20 @@ def supervise(
         stack.callback(templates.close)
         launcher = Launcher(session.config, templates)
         stack.callback(launcher.close)
-        together = None
+        member = None
         if meets_other_hosts(session.config, isolated):
-            together = Together(session.config, isolated, templates.scratch)
-            stack.callback(together.close, session)
-            together.agree(session)
-        attempts = Attempts(session, isolated, launcher, devices, together)
+            member = PodMember(session.config, isolated, templates.scratch)
+            stack.callback(member.close, session)
+            member.agree(session)
+        attempts = Attempts(session, isolated, launcher, devices, member)
         stack.callback(attempts.close)
         # After the fork, so that the template does not have it; and last, so that it runs first.
-        supervisor = Supervisor(isolated, attempts, templates, devices, together)
+        supervisor = Supervisor(isolated, attempts, templates, devices, member)
         session.config.pluginmanager.register(supervisor, "xla-isolate-supervisor")
         stack.callback(supervisor.dismiss_unless_for, None)
         yield
-        if together and together.problem and not any(each.spawn for each in isolated.values()):
-            fail_the_run(session, together.problem)  # no test of this host's has said it
+        if member and member.problem and not any(each.spawn for each in isolated.values()):
+            fail_the_run(session, member.problem)  # no test of this host's has said it
 
 
 class Supervisor:
@@ -63,9 +64,9 @@ class Supervisor:
         attempts: Attempts,
         templates: Templates,
         devices: Devices,
-        together: Together | None,
+        member: PodMember | None,
     ) -> None:
-        self._together = together
+        self._member = member
         self._isolated = isolated
         self._attempts = attempts
         self._templates = templates
@@ -114,12 +115,12 @@ class Supervisor:
     ) -> tuple[Attempt, list[pytest.TestReport]]:
         settings, options = self._isolated[item], item.config.stash[OPTIONS]
         host = self._devices.host_for(settings)
-        attempt = self._attempts.run(item, nextitem)
+        attempt = self._attempts.run(item, nextitem, host)
         publish.replay(item, attempt.log)
         facts = policy.facts(attempt, settings, host)
         attempt = policy.enforce(attempt, facts, options)
-        if self._together and settings.spawn:
-            attempt, facts = self._together.conclude(attempt, facts, settings.timeout or math.inf)
+        if self._member and settings.spawn:
+            attempt, facts = self._member.conclude(attempt, facts, settings.timeout or math.inf)
         made = reports.build(attempt)
         publish.tear_down_here(item, nextitem, made[-1])
         made[-1].user_properties = made[-1].user_properties + policy.properties(attempt, host)

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import pytest
 
-from .. import _compat
-from .._child.runner import prepare_template
+from .._child.forks import prepare_template
+from .._compat.capture import terminal_descriptors
 from .._hazards import Hazards
-from .._options import OPTIONS
 from .._process import forking
 from .._process.handle import Template, Unfit
-from .._settings import Settings
+from .._settings.options import OPTIONS
+from .._settings.per_test import Settings
 from .interpreters import Interpreters
 
 _MOST_LIVE = 4  # that began as interpreters; each holds a torch of its own
@@ -126,7 +126,7 @@ class Templates:
                 self.scratch(),
                 self.interpreters.command(self.scratch(), key[1], as_template=True),
                 self.interpreters.changes() | dict(settings.env),
-                _compat.terminal_descriptors(self._config),
+                terminal_descriptors(self._config),
                 min(max(settings.timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE),
             )
         self._others[key] = template

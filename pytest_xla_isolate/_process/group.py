@@ -15,7 +15,7 @@ import psutil
 
 from . import tree
 from .handle import Template
-from .template import Changes, NotStarted, Reaped, Start, Started, Swept
+from .messages import Changes, NotStarted, Reaped, Start, Started, Swept
 from .traces import Traces
 from .wire import Channel, Garbled
 

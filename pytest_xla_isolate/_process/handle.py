@@ -12,7 +12,8 @@ from collections.abc import Callable
 import psutil
 
 from . import forking, guardian, template, tree
-from .template import Changes, Reply, Work
+from .messages import Changes, Reply
+from .template import Work
 from .traces import Traces
 from .wire import Channel, Garbled
 

@@ -1,4 +1,4 @@
-"""The pytest process: how much memory a test's processes add, and whether the kernel killed one.
+"""The pytest process: how much memory a test's processes add.
 
 A fork's resident size includes all that it shares with the template, so what counts is each
 process's private pages, plus the pages that the test's own forks share with each other. Finding
@@ -6,8 +6,6 @@ those takes a walk of the page tables. Between walks, the growth in resident siz
 """
 
 import contextlib
-import math
-import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,47 +13,11 @@ from typing import NamedTuple
 
 import psutil
 
+from .kernel import read_table
+
 _DUTY = 0.005  # the share of the time that walks may take
 _FIRST_WALK = 10.0
 _SCAN = 1.0  # for new processes
-ROOT = Path("/")
-
-
-def _fields(path: Path) -> dict[str, int]:
-    try:
-        return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):? +(\d+)", path.read_text())}
-    except (OSError, ValueError):
-        return {}
-
-
-_last_reading: tuple[float, int | None] = (-math.inf, None)
-
-
-def oom_kills(max_age: float = 0) -> int | None:
-    """The kernel's count for our cgroup, or failing that for the machine."""
-    global _last_reading
-    if time.monotonic() - _last_reading[0] >= max_age:  # a reading costs as much as a short test
-        _last_reading = time.monotonic(), _read_oom_kills()
-    return _last_reading[1]
-
-
-def _read_oom_kills() -> int | None:
-    files = []
-    with contextlib.suppress(OSError, ValueError):
-        for line in (ROOT / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                mount, name = "sys/fs/cgroup", "memory.events"
-            elif "memory" in controllers.split(","):
-                mount, name = "sys/fs/cgroup/memory", "memory.oom_control"
-            else:
-                continue
-            # A container may have its own group mounted as the root.
-            files += [ROOT / mount / group.lstrip("/") / name, ROOT / mount / name]
-    for file in [*files, ROOT / "proc/vmstat"]:
-        if (count := _fields(file).get("oom_kill")) is not None:
-            return count
-    return None
 
 
 class _Pages(NamedTuple):
@@ -73,7 +35,7 @@ def _resident(process: psutil.Process) -> int:
 
 def _walk(process: psutil.Process) -> _Pages:
     resident = _resident(process)
-    if fields := _fields(Path(f"/proc/{process.pid}/smaps_rollup")):
+    if fields := read_table(Path(f"/proc/{process.pid}/smaps_rollup")):
         private = fields["Private_Dirty"]
         if "Pss_Anon" in fields:  # without the pages of files that are yet to be written back
             private = min(private, fields["Pss_Anon"] + fields["Pss_Shmem"])

@@ -14,62 +14,16 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from . import crash_frames, libc, shutdown, tree
 from .forking import Inheritance
+from .messages import Changes, NotStarted, Reaped, Start, Started, Swept
 from .traces import Traces
 from .wire import Channel
 
-Changes: TypeAlias = dict[str, str | None]  # to the environment; None unsets
 # What a forked process does with its connection and its directory. Returns the exit code.
 Work: TypeAlias = Callable[[socket.socket, Traces], int]
-
-
-@dataclass(frozen=True)
-class Start:
-    """Comes with a socket for each member, then the descriptors that all of them get."""
-
-    members: list[tuple[str, Changes]]  # a directory each, and what a command gets
-    command: list[str] | None  # None: fork
-
-
-@dataclass(frozen=True)
-class Started:
-    member: int
-    pid: int
-    parent: int
-
-
-@dataclass(frozen=True)
-class NotStarted:
-    member: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class Reaped:
-    member: int
-    code: int
-    peak: int  # resident bytes
-
-
-@dataclass(frozen=True)
-class Swept:
-    """The group's last process is gone. These had to be killed."""
-
-    leftovers: list[tuple[int, str]]
-
-
-@dataclass(frozen=True)
-class Ready:
-    """A template that began as a new interpreter has collected its files."""
-
-    hazard: str | None  # why it must not be forked after all
-
-
-Reply: TypeAlias = Ready | Started | NotStarted | Reaped | Swept
 
 
 def change_environment(changes: Changes) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import pytest
 
-from .. import _compat
+from .._compat.reports import failure_repr
 from .._errors import NEVER_RAN
 from .._report.facts import Facts
 from .witness import Witness
@@ -36,5 +36,5 @@ class InProcessProof:
                 Facts(isolated=False, doubt=witness.doubt).attach(report)
             else:
                 vars(report).pop("wasxfail", None)
-                report.outcome, report.longrepr = "failed", _compat.failure_text(item, NEVER_RAN)
+                report.outcome, report.longrepr = "failed", failure_repr(item, NEVER_RAN)
         return report

@@ -1,105 +1,22 @@
-"""The process that runs a test: watches for the moment at which its body is entered.
+"""The process that runs a test: whether its body was entered, here or in what it started.
 
-It is a profile function, which coverage tools and debuggers leave alone, and it removes itself
-at that moment, so the body runs at full speed. Wrapping the test would prove only that the
-outermost decorator was called.
-
-New threads and forks inherit it, and multiprocessing's new interpreters are given one. Where
-the body may have run out of its sight, it says so and accuses nobody.
+New threads and forks inherit the lookout, and multiprocessing's new interpreters are given one.
+Where the body may have run out of their sight, the witness says so and accuses nobody.
 """
 
 import contextlib
-import inspect
 import mmap
 import multiprocessing
 import os
-import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
 
 import pytest
 
 from .._hazards import needed_threads
 from .._process import heirs
 from . import body
-from .programs import may_run_python
-
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_ANOTHER_PROGRAM = "a wrapper started another program, which may have run it"
-_A_PROFILER = "a profiler was active"
-_OUT_OF_SIGHT = {
-    ("posix", "system"): _ANOTHER_PROGRAM,
-    ("posix", "posix_spawn"): _ANOTHER_PROGRAM,
-    ("posix", "posix_spawnp"): _ANOTHER_PROGRAM,
-    ("sys", "setprofile"): _A_PROFILER,
-}
-_SETS_ALL_THREADS = sys.version_info >= (3, 12)
-
-
-class _Lookout:
-    def __init__(self, target: body.Body, found: Callable[[], None]) -> None:
-        self.doubt: str | None = None
-        self._target = target
-        self._found = found
-        self._resumed: dict[FrameType, int] = {}
-        self._active = False
-        self._has_seen = False
-
-    def start(self) -> None:
-        self._active = True
-        if sys.getprofile() or threading.getprofile():
-            self._active, self.doubt = False, _A_PROFILER
-        elif sys.version_info >= (3, 12):
-            threading.setprofile_all_threads(self._see)
-        else:
-            threading.setprofile(self._see)
-            sys.setprofile(self._see)
-
-    def check(self) -> None:
-        """Python drops a profile function in which an exception lands, such as a RecursionError."""
-        if self._active and not self._has_seen and sys.getprofile() != self._see:
-            self.doubt = self.doubt or "our profile function was removed"
-
-    def stop(self) -> None:
-        """Other threads take it off at their next call."""
-        self._active = False
-        if threading.getprofile() == self._see:
-            threading.setprofile(None)
-        if sys.getprofile() == self._see:
-            sys.setprofile(None)
-
-    def _see(self, frame: FrameType, event: str, argument: Any) -> None:
-        if not self._active:
-            sys.setprofile(None)
-            return
-        # Closing a generator or coroutine that never ran also "calls" it, but moves it no further.
-        for resumed, offset in list(self._resumed.items()):
-            if resumed.f_lasti != offset:
-                self._resumed.pop(resumed, None)
-                self._enter()
-                return
-        if event == "return":
-            self._resumed.pop(frame, None)
-        elif event == "call" and self._target.runs_in(frame):
-            if frame.f_code.co_flags & _RESUMABLE:
-                self._resumed[frame] = frame.f_lasti
-            else:
-                self._enter()
-        elif event == "call" and frame.f_code.co_name == "_execute_child":  # of subprocess.Popen
-            if may_run_python(frame.f_locals.get("args")):
-                self.doubt = _ANOTHER_PROGRAM
-        elif event == "c_call" and frame.f_globals.get("__name__") not in ("threading", __name__):
-            key = getattr(argument, "__module__", ""), getattr(argument, "__name__", "")
-            profiler = type(getattr(argument, "__self__", None)).__name__ in ("Profile", "Profiler")
-            self.doubt = _A_PROFILER if profiler else _OUT_OF_SIGHT.get(key, self.doubt)
-
-    def _enter(self) -> None:
-        sys.setprofile(None)  # each thread counts once
-        self._has_seen = True
-        self._found()
+from .lookout import SEES_RUNNING_THREADS, Lookout
 
 
 class Witness:
@@ -123,7 +40,7 @@ class Witness:
             return
         # Shared with forks. It stays open for them, and for any thread that is still to count.
         self._count = mmap.mmap(-1, 1)
-        self._lookout = _Lookout(self._target, self._count_one)
+        self._lookout = Lookout(self._target, self._count_one)
         self.doubt = _unwatched()
         with heirs.calling("body", _watch_in_an_heir, self._arguments_for_an_heir):
             self._lookout.start()
@@ -171,7 +88,7 @@ def _unwatched() -> str | None:
     """What is already running, and could be handed the body."""
     if multiprocessing.active_children():
         return "a process that was already running may have run it"
-    if not _SETS_ALL_THREADS and needed_threads():
+    if not SEES_RUNNING_THREADS and needed_threads():
         return "a thread that was already running may have run it (Python 3.12 can tell)"
     return None
 
@@ -183,5 +100,5 @@ def _watch_in_an_heir(target: body.Body, path: str) -> None:
             log.seek(0, os.SEEK_END)
             log.write(b"+")
 
-    lookout = _Lookout(target, found)
+    lookout = Lookout(target, found)
     lookout.start()

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import pytest
 
-from .. import _compat, _events
+from .. import _events
+from .._compat.reports import load_report
+from .causes import Broken, Died, Hung
 from .evidence import Evidence
 from .ranks import Names
-from .verdict import Broken, Died, Hung, Verdict
+from .verdict import Verdict
 
 Section = tuple[str, str]  # a title and a text
 
@@ -30,6 +32,10 @@ class Attempt:
         return range(len(self.evidence))
 
     @property
+    def full_trace(self) -> bool:
+        return bool(self.item.config.getoption("fulltrace", False))
+
+    @property
     def may_be_an_earlier_tests_doing(self) -> bool:
         return self.earlier > 0 and any(
             isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit")
@@ -41,7 +47,7 @@ class Attempt:
 
     def load(self, sent: _events.Report) -> pytest.TestReport:
         # A new interpreter may know the test by another id, as it is given other paths.
-        return _compat.load_report(self.item.config, sent.data | {"nodeid": self.item.nodeid})
+        return load_report(self.item.config, sent.data | {"nodeid": self.item.nodeid})
 
     def reported_sections(self, process: int, when: str | None) -> list[Section]:
         """Up to the end of a phase. Each report repeats its predecessors' sections."""

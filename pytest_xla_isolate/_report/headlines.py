@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _events
 from .._errors import NEVER_RAN
-from .verdict import (
+from .causes import (
     Broken,
     Cause,
     Died,

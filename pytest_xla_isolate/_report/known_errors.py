@@ -122,9 +122,6 @@ KNOWN = (
 
 # What a rank's runtime raises when another rank has failed first.
 _KNOCK_ON = re.compile(f"RankLeft|Connection (closed|reset) by peer|{_LOST_A_PEER.fragment}")
-_NOISE = re.compile(r"coredump_hook|Coroner|leaked semaphore|symbolize\.\S+/r/")
-_VICTIM = re.compile(r"\*\*\* SIGTERM .*received by PID")
-_FRAME = re.compile(r"(PC:)? +@ +(0x|\.\.\.)")
 _MAX_HINTS, _EVIDENCE_WIDTH = 2, 160
 
 
@@ -165,22 +162,3 @@ def hints(texts: Iterable[str]) -> list[str]:
                 f"Likely cause: {known.meaning}.\n  Evidence: {evidence}\n  {known.remedy}"
             )
     return found[:_MAX_HINTS]
-
-
-def without_noise(text: str) -> str:
-    """libtpu's output, without its crash reporter's chatter or the stack of a stopped victim."""
-    kept, folded, in_victim = [], 0, False
-    for line in text.split("\n"):
-        if _VICTIM.search(line):
-            in_victim = True
-            kept.append(
-                "(libtpu's stack for SIGTERM: this process was stopped, and is not the cause)"
-            )
-        elif _NOISE.search(line) or (in_victim and _FRAME.match(line)):
-            folded += not in_victim
-        else:
-            in_victim = False
-            kept.append(line)
-    return "\n".join(kept) + (
-        f"\n({folded} lines of crash-reporter noise left out)" if folded else ""
-    )

@@ -4,12 +4,13 @@ import dataclasses
 
 from .. import _events
 from .._devices.hosts import Host
-from .._options import OPTIONS, Options
-from .._settings import Settings
+from .._settings.options import OPTIONS, Options
+from .._settings.per_test import Settings
 from .attempt import Attempt
+from .causes import Hung, Refused
 from .facts import Facts
 from .rules import skip_is_allowed
-from .verdict import Hung, Refused, Verdict
+from .verdict import Verdict
 
 _IDLE = (
     "the test never used the device: it passed without running a computation\n\n"

@@ -9,10 +9,12 @@ from typing import Literal
 
 import pytest
 
-from .. import _compat, _events
+from .. import _events
+from .._compat.reports import failure_repr, is_subtest
 from .attempt import Attempt, Section
-from .render import excerpt, has_more_to_say, render
-from .verdict import Failed
+from .causes import Failed
+from .excerpts import excerpt
+from .render import has_more_to_say, render
 
 
 def is_ordinary(attempt: Attempt) -> bool:
@@ -43,7 +45,7 @@ def late_error(attempt: Attempt) -> pytest.TestReport:
     report = _blank(attempt, "teardown")
     report.outcome, report.longrepr = (
         "failed",
-        _compat.failure_text(attempt.item, failure_text(attempt)),
+        failure_repr(attempt.item, failure_text(attempt)),
     )
     return report
 
@@ -51,7 +53,7 @@ def late_error(attempt: Attempt) -> pytest.TestReport:
 def _as_reported(attempt: Attempt) -> list[pytest.TestReport]:
     reports = [attempt.load(report) for report in attempt.sent(0)]
     for report in reports:
-        if not _compat.is_subtest(report):
+        if not is_subtest(report):
             report.sections = attempt.by_rank(
                 [attempt.sections(i, report.when) for i in attempt.processes]
             )
@@ -82,7 +84,7 @@ def _as_one_verdict(attempt: Attempt) -> list[pytest.TestReport]:
         failed = setup if in_setup else call
         failed.outcome, failed.longrepr = (
             "failed",
-            _compat.failure_text(item, failure_text(attempt)),
+            failure_repr(item, failure_text(attempt)),
         )
     return [setup, call, teardown] if setup.passed else [setup, teardown]
 

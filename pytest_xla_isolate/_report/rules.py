@@ -3,7 +3,7 @@
 import re
 
 from .._devices.hosts import Host
-from .._options import Options
+from .._settings.options import Options
 
 
 def skip_is_allowed(reason: str, options: Options) -> bool:

@@ -6,94 +6,25 @@ process: the body entered, each phase reported, the protocol finished, and the e
 
 import signal
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 from .. import _events
+from .causes import (
+    Broken,
+    Cause,
+    Died,
+    Failed,
+    Hung,
+    NeverRan,
+    OutOfMemory,
+    Skipped,
+    Survived,
+    Unfinished,
+)
 from .known_errors import is_knock_on
 
 # A process that dies of one of these has crashed, even if we were already stopping it.
 _FAULTS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}
 
-
-@dataclass(frozen=True)
-class Died:
-    phase: str
-    code: int
-    expected: int | None
-
-
-@dataclass(frozen=True)
-class Hung:
-    phase: str
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Survived:
-    """The body returned, where ``exitcode=`` wanted the process to end."""
-
-    expected: int
-
-
-@dataclass(frozen=True)
-class Failed:
-    """An ordinary failure, which pytest has put into a report."""
-
-    report: _events.Report
-    knock_on: bool = False  # the error of a rank that had lost its peer
-    raised: _events.Raised | None = None
-
-
-@dataclass(frozen=True)
-class Broken:
-    phase: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """This rank skipped, and another did not."""
-
-    report: _events.Report
-
-
-@dataclass(frozen=True)
-class NeverRan:
-    """A pass was reported, but the body was not entered."""
-
-
-@dataclass(frozen=True)
-class Refused:
-    """The run's options do not accept how the test went."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class OutOfMemory:
-    phase: str
-    limit: int | None  # None: the kernel's
-
-
-@dataclass(frozen=True)
-class Unfinished:
-    """Nothing went wrong that we saw, but neither did we see it through."""
-
-    phase: str
-
-
-Cause: TypeAlias = (
-    Unfinished
-    | OutOfMemory
-    | NeverRan
-    | Refused
-    | Died
-    | Hung
-    | Survived
-    | Failed
-    | Broken
-    | Skipped
-)
 
 _EXCEPTIONS = {Died: "ProcessCrashed", OutOfMemory: "ProcessCrashed", Hung: "ProcessHung"}
 

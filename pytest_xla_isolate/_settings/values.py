@@ -9,6 +9,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Mapping
+from typing import Any
 
 _SECONDS_PER = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES_PER = {"": 1, "b": 1} | {
@@ -17,6 +18,17 @@ _BYTES_PER = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _QUANTITY = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)")
+
+
+class SettingsError(Exception):
+    """A test cannot run as it is marked."""
+
+
+def parse_keyword(marker: str, keyword: str, value: object, parser: Callable[[object], Any]) -> Any:
+    try:
+        return parser(value)
+    except ValueError as error:
+        raise SettingsError(f"{marker}({keyword}={value!r}): {error}") from None
 
 
 def _text(value: str) -> str:

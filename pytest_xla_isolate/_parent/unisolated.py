@@ -7,23 +7,23 @@ import pytest
 
 from .._devices import leases, topology
 from .._hazards import Hazards
-from .._settings import Settings
+from .._settings.per_test import Settings
 from .devices import Devices
 
 _NO_LEASE = pytest.StashKey[str]()
 
 
 @contextlib.contextmanager
-def run_in_process(
+def run_unisolated(
     session: pytest.Session, isolated: dict[pytest.Item, Settings], hazards: Hazards
 ) -> Iterator[None]:
-    plugin = InProcess(isolated, Devices(session.config, hazards))
+    plugin = Unisolated(isolated, Devices(session.config, hazards))
     session.config.pluginmanager.register(plugin, "xla-isolate-off")
     session.config.add_cleanup(plugin.release)
     yield
 
 
-class InProcess:
+class Unisolated:
     def __init__(self, marked: dict[pytest.Item, Settings], devices: Devices) -> None:
         self._marked = marked
         self._devices = devices

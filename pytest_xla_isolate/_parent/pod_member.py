@@ -9,16 +9,17 @@ from collections.abc import Callable
 import pytest
 
 from .. import _events
-from .._devices import hosts
-from .._options import OPTIONS
+from .._devices import this_host
 from .._pod import decisions
 from .._pod.line import Message
 from .._pod.pod import Broken, Pod, Slice
 from .._report import known_errors, reports
 from .._report.attempt import Attempt
+from .._report.causes import Failed, Hung, Unfinished
 from .._report.facts import Facts
-from .._report.verdict import Failed, Hung, Unfinished, Verdict
-from .._settings import Settings
+from .._report.verdict import Verdict
+from .._settings.options import OPTIONS
+from .._settings.per_test import Settings
 from .devices import Allotment
 from .watch import TO_SKIP_ALIKE
 
@@ -30,7 +31,7 @@ class CalledOff(Exception):
     """Another host cannot start this test."""
 
 
-class Together:
+class PodMember:
     def __init__(
         self,
         config: pytest.Config,
@@ -59,7 +60,7 @@ class Together:
             ) from None
         self._selection = {
             "tests": [item.nodeid for item, settings in isolated.items() if settings.spawn],
-            "slice": f"one of {len(options.pod)} hosts, a {hosts.host()}",
+            "slice": f"one of {len(options.pod)} hosts, a {this_host.host()}",
         }
 
     def agree(self, session: pytest.Session) -> None:

@@ -3,12 +3,16 @@
 import importlib.util
 import os
 
+import pytest
+
 from .. import _orders
 from .._frameworks import cpu_ranks, torch_xla
 from .._frameworks.imports import when_imported
 
 
 class Occupant:
+    """Of the seat that the pytest process gave this one."""
+
     def __init__(self, seat: _orders.Seat) -> None:
         self.ranks = seat.ranks
         self.size = seat.size
@@ -41,3 +45,6 @@ class Occupant:
         """Called before and after teardown, so that its collectives never meet a body's."""
         if self._world is not None:
             self._world.end_test()
+
+
+OCCUPANT = pytest.StashKey[Occupant]()

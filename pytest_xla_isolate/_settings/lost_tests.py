@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ._markers import ISOLATED, SPAWN
-from ._options import Options
+from .markers import ISOLATED, SPAWN
+from .options import Options
 
 
 def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import pytest
 
-from . import _compat
-from ._markers import SPAWN
-from ._settings import CHOSEN_NPROCS, listed_nprocs
+from .._compat.items import copy_function
+from .markers import SPAWN
+from .per_test import CHOSEN_NPROCS, listed_nprocs
 
 Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 
@@ -30,6 +30,6 @@ def _copies(item: pytest.Function) -> list[pytest.Function]:
     copies = []
     stem = item.name[:-1] + "-" if item.name.endswith("]") else item.name + "["
     for nprocs in listed_nprocs(item):
-        copies.append(_compat.copy_function(item, f"{stem}nprocs{nprocs}]"))
+        copies.append(copy_function(item, f"{stem}nprocs{nprocs}]"))
         copies[-1].stash[CHOSEN_NPROCS] = nprocs
     return copies

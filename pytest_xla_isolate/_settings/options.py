@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from . import _compat, _values
-from ._devices.hosts import SIMULATED, discover
+from .._compat.config import ini_value
+from .._devices.discovery import discover
+from .._devices.hosts import SIMULATED
+from . import values
 
 NO_XDIST_IN_A_POD = "the hosts of a pod must run their tests in one order, so xdist cannot be used"
 LOCK_DIR_VARIABLE = "XLA_ISOLATE_LOCK_DIR"
@@ -33,6 +35,11 @@ class Options(NamedTuple):
     pod_timeout: float = 60.0
     pod_was_given: bool = False
 
+    @property
+    def show_intent(self) -> bool:
+        """Whether any was set for this run. A lock directory or a pod may be the machine's."""
+        return self._replace(lock_dir=None, pod=(), pod_index=None) != Options()
+
 
 class _Option(NamedTuple):
     parse: Callable[[object], Any]
@@ -43,63 +50,63 @@ class _Option(NamedTuple):
 
 _OPTIONS = {
     "isolate": _Option(
-        _values.one_of("marked", "all", "off"),
+        values.one_of("marked", "all", "off"),
         "marked|all|off",
         "Which tests get a process of their own (default: marked)",
     ),
     "isolate_markers": _Option(
-        _values.marker_names, None, "Existing markers that count as xla_isolated"
+        values.marker_names, None, "Existing markers that count as xla_isolated"
     ),
     "start": _Option(
-        _values.one_of("auto", "fork", "fresh"),
+        values.one_of("auto", "fork", "fresh"),
         "auto|fork|fresh",
         "Fork a template, or start a new interpreter (default: auto, fork when that is safe)",
     ),
     "timeout": _Option(
-        _values.seconds, "SECONDS", "Deadline of an isolated test; 0 for none (default: 600)"
+        values.seconds, "SECONDS", "Deadline of an isolated test; 0 for none (default: 600)"
     ),
     "lock_dir": _Option(
-        _values.path,
+        values.path,
         "DIR",
         "Where runs on this host take turns (default: /tmp/pytest-xla-isolate)",
         LOCK_DIR_VARIABLE,
     ),
     "lock_timeout": _Option(
-        _values.seconds, "SECONDS", "Longest wait for the device (default: 3600)"
+        values.seconds, "SECONDS", "Longest wait for the device (default: 3600)"
     ),
     "simulate": _Option(
-        _values.host_name(*SIMULATED), "HOST", "Rehearse a TPU host, such as v3-8, on the CPU"
+        values.host_name(*SIMULATED), "HOST", "Rehearse a TPU host, such as v3-8, on the CPU"
     ),
     "require": _Option(
-        _values.one_of("TPU", "CPU"),
+        values.one_of("TPU", "CPU"),
         "TPU",
         "Fail unless the host and each isolated test's backend are this",
     ),
     "strict": _Option(
-        _values.switch,
+        values.switch,
         "",
         "Fail for isolated tests that skip or never use the device, and any test that never ran",
     ),
     "allow_skip": _Option(
-        _values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
+        values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
     ),
     "pod": _Option(
-        _values.addresses, "H0,H1,...", "The hosts of a slice (default: TPU_WORKER_HOSTNAMES)"
+        values.addresses, "H0,H1,...", "The hosts of a slice (default: TPU_WORKER_HOSTNAMES)"
     ),
     "pod_index": _Option(
-        _values.number(0), "I", "This host's place among them (default: TPU_WORKER_ID)"
+        values.number(0), "I", "This host's place among them (default: TPU_WORKER_ID)"
     ),
     "pod_port": _Option(
-        _values.number(1, 65535), "P", "The port on host 0 where they meet (default: 29470)"
+        values.number(1, 65535), "P", "The port on host 0 where they meet (default: 29470)"
     ),
     "pod_timeout": _Option(
-        _values.seconds,
+        values.seconds,
         "SECONDS",
         "How long a host may be silent; ten times that to arrive (default: 60)",
     ),
-    "max_hangs": _Option(_values.number(0), "N", "Stop the run after this many timeouts"),
-    "logs": _Option(_values.path, "DIR", "Keep each process's output and stack dumps here"),
-    "min_tests": _Option(_values.number(0), "N", "Fail if fewer isolated tests than this ran"),
+    "max_hangs": _Option(values.number(0), "N", "Stop the run after this many timeouts"),
+    "logs": _Option(values.path, "DIR", "Keep each process's output and stack dumps here"),
+    "min_tests": _Option(values.number(0), "N", "Fail if fewer isolated tests than this ran"),
 }
 
 OPTIONS = pytest.StashKey[Options]()
@@ -109,7 +116,7 @@ def _flag(name: str) -> str:
     return "--xla-" + name.replace("_", "-")
 
 
-def declare(parser: pytest.Parser) -> None:
+def declare_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("xla-isolate", "process isolation for XLA tests")
     for name, option in _OPTIONS.items():
         parser.addini(f"xla_{name}", option.help, default="")
@@ -119,32 +126,32 @@ def declare(parser: pytest.Parser) -> None:
             group.addoption(_flag(name), action="store_const", const=True, help=option.help)
 
 
-def read(config: pytest.Config, command_line: object) -> Options:
-    values = {}
+def read_options(config: pytest.Config, command_line: object) -> Options:
+    parsed = {}
     for name, option in _OPTIONS.items():
         # The source's name, the directory that a path in it is relative to, and its value.
         here, there = config.invocation_params.dir, (config.inipath or config.rootpath / "_").parent
         sources = (
             (_flag(name), here, getattr(command_line, f"xla_{name}", None)),
             (option.variable, here, os.environ.get(option.variable) or None),
-            (f"xla_{name}", there, _ini_value(config, f"xla_{name}")),
+            (f"xla_{name}", there, ini_value(config, f"xla_{name}")),
         )
         for source, base, value in sources:
             if value is not None:
                 try:
-                    values[name] = option.parse(value)
+                    parsed[name] = option.parse(value)
                 except ValueError as error:
                     raise pytest.UsageError(f"{source}={value!r}: {error}") from None
-                if option.parse is _values.path:
-                    values[name] = os.path.normpath(base / values[name])
+                if option.parse is values.path:
+                    parsed[name] = os.path.normpath(base / parsed[name])
                 break
-    return _with_a_pod(Options(**values), command_line)
+    return _with_a_pod(Options(**parsed), command_line)
 
 
 def _with_a_pod(options: Options, command_line: object) -> Options:
     pod, index = options.pod, options.pod_index
     if not pod:
-        pod = _values.words(os.environ.get("TPU_WORKER_HOSTNAMES", ""))  # also set on single hosts
+        pod = values.words(os.environ.get("TPU_WORKER_HOSTNAMES", ""))  # also set on single hosts
         if len(pod) > 1 and not options.simulate and discover(os.environ).kind != "TPU":
             pod = ()
     elif len(pod) > 1 and getattr(command_line, "numprocesses", None):
@@ -160,8 +167,3 @@ def _with_a_pod(options: Options, command_line: object) -> Options:
     if len(pod) < 2:
         return options._replace(pod=(), pod_index=None)
     return options._replace(pod=pod, pod_index=index, pod_was_given=bool(options.pod))
-
-
-def _ini_value(config: pytest.Config, name: str) -> object:
-    value = _compat.ini_value(config, name)
-    return None if value == "" else value

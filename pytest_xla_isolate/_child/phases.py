@@ -1,0 +1,107 @@
+"""A test's process: our part in each of setup, call and teardown."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from .. import _events, _orders
+from .._compat.items import before_tear_down
+from .._errors import NO_PDB
+from .._proof.witness import Witness
+from .occupant import OCCUPANT
+from .relay import Relay, Stop
+
+ORDER = pytest.StashKey[_orders.Run]()  # on the item
+_NOTHING = contextlib.nullcontext()
+
+
+class Phases:
+    def __init__(self, relay: Relay, forked: bool) -> None:
+        self.exit_code = 0  # that the process is to end with
+        self._relay = relay
+        self._forked = forked
+        self._interruptible = False
+        self._stop_requested = False
+
+    def stop(self, *_: object) -> None:
+        """A signal handler. It ends setup or call, and leaves teardown alone."""
+        __tracebackhide__ = True
+        self._stop_requested = True
+        if self._interruptible:
+            self._interruptible = False
+            raise Stop("stopped by the pytest process")
+
+    def _phase(
+        self, name: str, context: contextlib.AbstractContextManager[None] = _NOTHING
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._relay.send(_events.Phase(name))
+        try:
+            self._interruptible = name != "teardown"
+            if self._stop_requested:
+                self.stop()
+            with context:
+                return (yield)
+        finally:
+            self._interruptible = False
+            if self._relay.is_a_copy():
+                # It would tear down the original's fixtures, and go on as a second pytest.
+                os._exit(_code_of(sys.exc_info()[1]))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        return (yield from self._phase("setup"))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._relay.expectations(item)  # a fixture may have added an xfail mark
+        send, ranks = self._relay.send, item.config.stash[OCCUPANT].ranks
+        witness = Witness(item, len(ranks), lambda: send(_events.Entered()))
+        if item.stash[ORDER].expects_exit:  # only the body may give that code
+            before_tear_down(item, lambda: send(_events.Phase("teardown")))
+        if not witness.applies:
+            send(_events.Entered())
+        try:
+            return (yield from self._phase("call", witness.watching()))
+        finally:
+            if witness.doubt:
+                send(_events.Entered(witness.doubt))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        item.config.stash[OCCUPANT].end_round()
+        if self._forked and item.stash[ORDER].then is None:
+            # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
+            gc.collect()
+        return (yield from self._phase("teardown"))
+
+    # Runs after unittest's, which has put a case's exception into ``call``.
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        error = call.excinfo.value if call.excinfo else None
+        if isinstance(error, SystemExit) and call.when == "call" and item.stash[ORDER].expects_exit:
+            self.exit_code = _code_of(error)
+            self._relay.send(_events.Leaving())
+            call.excinfo = None
+
+    def pytest_enter_pdb(self, config: pytest.Config) -> None:
+        if config.stash[OCCUPANT].size > 1:
+            pytest.fail(f"breakpoint() was called, but {NO_PDB}", pytrace=False)
+        self._relay.send(_events.Debugging())
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True  # the pytest process keeps the deadline
+
+
+def _code_of(error: BaseException | None) -> int:
+    """The exit code of an interpreter that ends with ``error``."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) & 0xFF
+    return int(error is not None)

@@ -1,0 +1,85 @@
+"""Any process: what this host is, without starting a runtime or opening a device node.
+
+Opening a node to probe it would make its real user fail, so all of this comes from sysfs and
+from the names under /dev.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from .hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
+
+_GOOGLE = "0x1ae0"
+_BY_SUBSYSTEM = {("0x0027", "0x004e"): V2, ("0x0027", "0x004f"): V3}
+_BY_DEVICE = {"0x005e": V4, "0x0063": V5E, "0x0062": V5P, "0x006f": V6E, "0x0076": V7}
+# Google's network and disk controllers share the vendor id, but not these PCI classes.
+_ACCELERATOR_CLASSES = ("0x12", "0xff")
+
+
+def discover(environment: Mapping[str, str], root: Path = Path("/")) -> Host:
+    backend = environment.get("PJRT_DEVICE", "").strip().upper()
+    if backend and not backend.startswith("TPU"):
+        return CPU
+    functions = [path for path in sorted(root.glob("sys/bus/pci/devices/*")) if _is_tpu(path)]
+    generation = _generation(functions[0]) if functions else None
+    present = _chips(functions, generation, root)
+    usable = _visible(present, environment)
+    if not usable:
+        # Told to use a TPU that we cannot see, the runtime may still find one: stay exclusive.
+        return Host("TPU", "that sysfs and /dev do not show", 0, 0) if backend else CPU
+    if generation is None:
+        name = f"of an unknown generation, PCI device {_read(functions[0] / 'device')}"
+        return Host("TPU", name, len(usable), len(usable), usable=usable)
+    total = len(functions) // (2 if generation == V7 else 1)
+    name = f"{generation.name}-{total * generation.counted_per_chip}"
+    devices = len(usable) * generation.devices_per_chip
+    return Host("TPU", name, len(usable), devices, False, generation, usable, len(usable) < total)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _generation(function: Path) -> Generation | None:
+    device = _read(function / "device")
+    return _BY_DEVICE.get(device) or _BY_SUBSYSTEM.get(
+        (device, _read(function / "subsystem_device"))
+    )
+
+
+def _is_tpu(function: Path) -> bool:
+    return _read(function / "vendor") == _GOOGLE and (
+        _generation(function) is not None
+        or _read(function / "class").startswith(_ACCELERATOR_CLASSES)
+    )
+
+
+def _node(function: Path, position: int, root: Path) -> Path | None:
+    """None if a container sees the chip in sysfs, but was not given its node."""
+    accel = next((path.name for path in function.glob("accel/accel*")), f"accel{position}")
+    candidates = [root / "dev" / accel]
+    if (function / "iommu_group").is_symlink():
+        candidates.append(root / "dev/vfio" / Path(os.readlink(function / "iommu_group")).name)
+    return next((path for path in candidates if path.exists()), None)
+
+
+def _chips(functions: list[Path], generation: Generation | None, root: Path) -> list[Chip]:
+    slots: dict[str, list[str]] = {}
+    for position, function in enumerate(functions):
+        # A v7 chip is two functions of one PCI slot.
+        nodes = slots.setdefault(function.stem if generation == V7 else function.name, [])
+        if node := _node(function, position, root):
+            nodes.append(str(node))
+    with_nodes = [(number, nodes) for number, nodes in enumerate(slots.values()) if nodes]
+    return [Chip(number, index, tuple(nodes)) for index, (number, nodes) in enumerate(with_nodes)]
+
+
+def _visible(chips: list[Chip], environment: Mapping[str, str]) -> tuple[Chip, ...]:
+    listed = environment.get("TPU_VISIBLE_CHIPS") or environment.get("TPU_VISIBLE_DEVICES") or ""
+    wanted = {int(number) for number in re.findall(r"\d+", listed)}
+    return tuple(chip for chip in chips if not wanted or chip.visible_as in wanted)
