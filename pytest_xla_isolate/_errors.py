@@ -1,4 +1,4 @@
-"""Any process: the failures that a test can be expected to have."""
+"""Any process: the failures that several parts know of."""
 
 NEVER_RAN = (
     "the test never ran: a pass was reported, but its body was not entered\n\n"
@@ -6,6 +6,10 @@ NEVER_RAN = (
     " and did not run that."
 )
 NO_PDB = "ranks cannot share a pdb prompt. To debug this test, give it nprocs=1."
+
+
+class Unsupported(RuntimeError):
+    """The plugin does not work with this release of a framework."""
 
 
 class ProcessCrashed(Exception):

@@ -60,3 +60,36 @@ def test_torch_xla_imported_by_the_fixture_alone(suite):
         def test_pytest_process(): assert "torch" not in sys.modules
     """)
     suite.run().expect(test_it="passed", test_pytest_process="passed")
+
+
+def test_a_release_that_is_too_old_is_refused(suite):
+    suite.write(
+        """
+        torch_xla.__version__ = "2.5.1"
+        @xla_isolated
+        def test_isolated(): note("ran")
+        def test_plain(): pass
+        """,
+        xla=True,
+    )
+    run = suite.run().expect(test_isolated="error", test_plain="passed")
+    assert "torch_xla 2.5.1 is too old" in run.text("test_isolated")
+    assert "2.6 to 2.9" in run.text("test_isolated")
+    assert not suite.notes("ran")
+
+
+def test_a_newer_release_runs_as_far_as_it_can(suite):
+    suite.write(
+        """
+        torch_xla.__version__ = "2.10.0+git1234"
+        del torch_xla._XLAC._xla_all_to_all
+        @xla_isolated
+        def test_isolated(xla_device): assert torch.ones(1, device=xla_device).item() == 1
+        @xla_spawn(2)
+        def test_ranks(): pass
+        """,
+        xla=True,
+    )
+    run = suite.run().expect(test_isolated="passed", test_ranks="failed")
+    assert "torch_xla 2.10.0+git1234 is newer than the 2.9" in run.output
+    assert "torch_xla._XLAC has no _xla_all_to_all" in run.text("test_ranks").partition("\n")[0]

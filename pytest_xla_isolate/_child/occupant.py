@@ -6,7 +6,7 @@ import os
 import pytest
 
 from .. import _orders
-from .._frameworks import cpu_ranks, torch_xla
+from .._frameworks import cpu_ranks, releases, torch_xla
 from .._frameworks.imports import when_imported
 
 
@@ -17,6 +17,7 @@ class Occupant:
         self.ranks = seat.ranks
         self.size = seat.size
         self._world: cpu_ranks.World | None = None
+        when_imported(torch_xla.MODULE, releases.check)  # if only the test imports it
         if seat.spawned and seat.backend == "TPU":
             self._start_on_tpu(seat)
         elif seat.spawned:

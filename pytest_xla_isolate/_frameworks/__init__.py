@@ -14,6 +14,10 @@ class Framework(Protocol):
 
     MODULE: str
 
+    @property
+    def TESTED(self) -> tuple[tuple[int, int], tuple[int, int]] | None:
+        """The oldest release that works, and the newest that is known to."""
+
     def runtime_started(self) -> bool: ...
 
     def backend(self) -> str | None:

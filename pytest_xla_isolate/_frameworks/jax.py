@@ -5,6 +5,7 @@ import os
 import sys
 
 MODULE = "jax"
+TESTED = None  # it releases every month, and we ask little of it
 
 _compiled = False
 _readings = 0

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 MODULE = "torch_xla"
+TESTED = (2, 6), (2, 9)
 
 # A computation that is still running has only been compiled, or found in the cache.
 _METRICS = (
@@ -20,9 +21,9 @@ _cleared = 0
 
 
 def runtime_started() -> bool:
-    native = getattr(sys.modules[MODULE], "_XLAC", None)
+    ask = getattr(getattr(sys.modules[MODULE], "_XLAC", None), "_xla_runtime_is_initialized", None)
     # `is True`, because a suite may have put a mock in torch_xla's place.
-    return native is not None and native._xla_runtime_is_initialized() is True
+    return ask is not None and ask() is True
 
 
 def backend() -> str | None:

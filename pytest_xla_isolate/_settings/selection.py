@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
+from .._errors import Unsupported
+from .._frameworks import releases
 from .lost_tests import misspellings
 from .options import OPTIONS
 from .per_test import Settings, is_marked, settings_for
@@ -30,8 +32,10 @@ def select(session: pytest.Session) -> Selection:
             if options.isolate == "all" or (own and is_marked(item, options)):
                 if sys.platform == "win32":
                     raise SettingsError("tests cannot be isolated on Windows")
+                if options.isolate != "off":
+                    releases.check()
                 isolated[item] = settings_for(item, options)
-        except SettingsError as error:
+        except (SettingsError, Unsupported) as error:
             refused[item] = f"{item.nodeid}: {error}"
     return selection
 

@@ -96,7 +96,10 @@ def test_process_group(xla_rank, xla_device, process_group):
     assert value.item() == [2, 4][xla_rank % 2]
     with pytest.raises(RuntimeError, match="ignores its process group"):
         functional.all_reduce(mine(), "sum", groups[xla_rank % 2])
-    if xla_rank == 0:
+    if torch_xla.__version__.startswith(("2.6", "2.7", "2.8")):
+        with pytest.raises(NotImplementedError):  # as on a TPU
+            dist.send(mine(), (xla_rank + 1) % 4)
+    elif xla_rank == 0:
         dist.send(mine() + 7, 3)
     elif xla_rank == 3:
         dist.recv(value, 0)
@@ -108,9 +111,9 @@ def test_compile(xla_rank, xla_device, process_group):
     def whole(value):
         total = xm.all_reduce("sum", value * 2) + 1
         gathered, share, swapped = value.new_empty(4), value.new_empty(1), value.new_empty(2)
-        dist.all_gather_into_tensor(gathered, value)
-        dist.reduce_scatter_tensor(share, value)
-        dist.all_to_all_single(swapped, value)
+        dist.all_gather_into_tensor(gathered, value, dist.group.WORLD)
+        dist.reduce_scatter_tensor(share, value, group=dist.group.WORLD)
+        dist.all_to_all_single(swapped, value, group=dist.group.WORLD)
         return total, gathered, share, swapped
 
     def broken(value):

@@ -9,7 +9,10 @@ the ranks swap them, and each works out its own result and puts that back on its
     world       the ranks of one process, from test to test
     arithmetic  what each collective computes
     operations  collectives on device tensors: checks, exchange, results
-    bindings    every private torch_xla name
+    natives     stand-ins for torch_xla's native collectives
+    kernels     and for its dispatcher kernels
+    compiling   what torch.compile needs of them
+    bindings    puts all of those in torch_xla's place
     spawn       ranks for a test's own xmp.spawn
 
 The first three, like this module, do not import torch.
