@@ -66,7 +66,7 @@ class Run:
     def __init__(self, suite, args, env, **popen):
         stem = suite.path / f"run{next(suite.serials)}"
         self._log, self._xml = stem.with_suffix(".log"), stem.with_suffix(".xml")
-        command = [sys.executable, "-m", "pytest", f"--junitxml={self._xml}", *args]
+        command = [*suite.prefix, sys.executable, "-m", "pytest", f"--junitxml={self._xml}", *args]
         with self._log.open("wb") as log:
             defaults = {
                 "stdin": subprocess.DEVNULL,
@@ -134,6 +134,7 @@ class Suite(contextlib.AbstractContextManager):
     def __init__(self, path):
         self.path = path
         self.serials = itertools.count()
+        self.prefix = []  # a command that runs pytest's
         # Short, because a Unix socket's path is limited.
         self._temporary = tempfile.TemporaryDirectory()
         self.tmp = Path(self._temporary.name)

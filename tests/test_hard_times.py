@@ -2,8 +2,8 @@
 
 import ctypes
 import os
+import shutil
 import subprocess
-import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -32,7 +32,7 @@ NOBODY = 65534
 
 def run_with(suite, conftest):
     (suite.path / "conftest.py").write_text(
-        "import errno, os, resource, tempfile, pytest\n" + textwrap.dedent(conftest)
+        "import contextlib, errno, os, resource, tempfile, pytest\n" + textwrap.dedent(conftest)
     )
     suite.write(TESTS)
     return suite.run()
@@ -48,13 +48,53 @@ def right_or_explained(run, cause):
         assert run.outcomes[name] == "passed" or cause in run.text(name), run.output
 
 
-@pytest.mark.parametrize("call", ["mkdtemp", "mkstemp"])
-def test_no_room_for_a_temporary_file(suite, call):
-    conftest = f"""
-        def full(*args, **kwargs): raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        tempfile.{call} = full
+def run_through(suite, *prefix):
+    if (
+        not shutil.which(prefix[0])
+        or subprocess.run([*prefix, "true"], capture_output=True).returncode
+    ):
+        pytest.skip(f"{prefix[0]} is missing, or is not allowed here")
+    suite.prefix = prefix
+
+
+def on_a_small_disk(suite, directory):
+    """Only the run's own mount namespace has it."""
+    directory.mkdir(exist_ok=True)
+    script = 'mount -t tmpfs -o size=2m,nr_inodes=200 tmpfs "$0" && exec "$@"'
+    run_through(suite, "unshare", "--map-root-user", "--mount", "sh", "-c", script, directory)
+
+
+FILL = """
+    def fill(directory, what):
+        with contextlib.suppress(OSError):
+            for number in range(1000):
+                with open(f"{directory}/filler-{number}", "wb", 0) as file:
+                    file.write(bytes(100_000 if what == "bytes" else 0))
+"""
+
+
+@pytest.mark.parametrize("what", ["bytes", "inodes"])
+@pytest.mark.parametrize("variable", ["TMPDIR", "XLA_ISOLATE_LOCK_DIR"])
+def test_a_full_disk(suite, variable, what):
+    on_a_small_disk(suite, Path(suite.env[variable]))
+    conftest = f"""{FILL}
+    def pytest_collection_finish(): fill(os.environ["{variable}"], "{what}")
     """
     right_or_explained(run_with(suite, conftest), "No space left on device")
+
+
+def test_a_test_that_fills_the_disk_with_output_costs_only_itself(suite):
+    on_a_small_disk(suite, suite.tmp)
+    suite.write(
+        """
+        @xla_isolated
+        def test_flood():
+            while True: print("x" * 1000)
+        """,
+        TESTS,
+    )
+    run = suite.run().expect(test_flood="failed", **RIGHT)
+    assert "No space left on device" in run.text("test_flood")
 
 
 def test_no_room_for_what_a_test_writes(suite):
@@ -113,15 +153,15 @@ def test_a_read_only_checkout(suite):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test already runs unprivileged")
-def test_an_unprivileged_user():
-    popen = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-    probe = [sys.executable, "-c", "import pytest_xla_isolate"]
-    try:
-        subprocess.run(probe, check=True, capture_output=True, cwd="/", **popen)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("an unprivileged user cannot reach this interpreter or the plugin")
+def test_an_unprivileged_user_after_root():
     with tempfile.TemporaryDirectory() as path, Suite(Path(path)) as suite:
-        for directory in (suite.path, suite.tmp):
-            os.chown(directory, NOBODY, NOBODY)
         suite.write(TESTS)
-        suite.start(popen=popen).wait().expect(**RIGHT)
+        suite.run("-pno:cacheprovider").expect(**RIGHT)  # so the lock files are root's
+        for directory in (suite.path, suite.tmp):
+            directory.chmod(0o1777)
+        # It keeps the right to read alone, since this interpreter may be in root's home.
+        read = "-all,+dac_read_search"
+        identity = f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"
+        run_through(suite, "setpriv", *identity, f"--inh-caps={read}", f"--ambient-caps={read}")
+        suite.write(TESTS, f"@xla_isolated\ndef test_user(): assert os.geteuid() == {NOBODY}")
+        suite.run(LOGNAME="nobody").expect(test_user="passed", **RIGHT)
