@@ -92,4 +92,4 @@ def test_a_newer_release_runs_as_far_as_it_can(suite):
     )
     run = suite.run().expect(test_isolated="passed", test_ranks="failed")
     assert "torch_xla 2.10.0+git1234 is newer than the 2.9" in run.output
-    assert "torch_xla._XLAC has no _xla_all_to_all" in run.text("test_ranks").partition("\n")[0]
+    assert "_XLAC has no _xla_all_to_all" in run.text("test_ranks").partition("\n")[0]

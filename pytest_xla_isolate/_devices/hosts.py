@@ -34,9 +34,10 @@ class Host(NamedTuple):
         return self.kind == "TPU" or self.simulated
 
     def __str__(self) -> str:
+        size = f"{self.devices} device{'s' * (self.devices != 1)}"
         if self.simulated:
-            return f"CPU, simulating a {self.name} ({self.devices} devices)"
-        return f"TPU {self.name} ({self.devices} devices)" if self.kind == "TPU" else "CPU"
+            return f"CPU, simulating a {self.name} ({size})"
+        return f"TPU {self.name} ({size})" if self.kind == "TPU" else "CPU"
 
 
 CPU = Host("CPU", "CPU", chips=0, devices=4)

@@ -26,12 +26,18 @@ _FOREVER = datetime.timedelta(days=7)
 
 def serve(address: str, port: int) -> Any:
     """Listen on that address alone: TCPStore by itself would listen on all. Raises OSError."""
+    import torch
     from torch.distributed import TCPStore
 
     family, *_, where = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(where[:2], family=family, backlog=4096)
     return TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # before that, it takes no listener of ours
     )
 
 
