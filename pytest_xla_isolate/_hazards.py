@@ -12,6 +12,7 @@ from types import FrameType
 import pytest
 
 from . import _frameworks
+from ._process import openmp
 
 _HARMLESS = (
     "pytest_xla_isolate._pod",
@@ -45,6 +46,8 @@ class Hazards:
         present: dict[object, str] = {
             ident: f"the thread {name!r}" for ident, name in needed_threads().items()
         }
+        if openmp.has_a_lasting_pool():
+            present["OpenMP"] = "the threads of an OpenMP library that is too old to end them"
         if framework := _frameworks.started_runtime():
             present = {_RUNTIME: f"the {framework} runtime", **present}
         self._seen = {

@@ -15,7 +15,8 @@ def test_forks_of_a_process_that_has_used_openmp(suite):
         def test_in_process(): work("xla")
         @xla_isolated
         def test_spmd():
-            assert os.getpid() != PID and not torch_xla._XLAC._xla_runtime_is_initialized()
+            assert os.getpid() != PID or torch.__version__ < "2.7"
+            assert not torch_xla._XLAC._xla_runtime_is_initialized()
             xr.use_spmd()
             work("xla")
         @xla_isolated
@@ -37,6 +38,21 @@ def test_forks_of_a_process_that_has_used_openmp(suite):
     )
     assert "exit code 1 at exit" in run.text("test_error_in_the_exit_hook")
     assert "late error" in run.text("test_error_in_the_exit_hook")
+
+
+def test_an_openmp_pool_that_cannot_be_ended_is_named(suite):
+    suite.write("""
+        import torch
+        from pytest_xla_isolate._process import openmp
+        loaded = openmp._libraries()
+        openmp._libraries = lambda: dict.fromkeys(loaded)  # as with torch 2.6
+        torch.set_num_threads(2)
+        torch.ones(2**16).add(1)
+        @xla_isolated(timeout=100)
+        def test_it(): assert torch.ones(2**16).add(1).sum().item() == 2**17
+    """)
+    run = suite.run().expect(test_it="passed")
+    assert "test_it.py started the threads of an OpenMP library" in run.output
 
 
 def test_a_runtime_started_at_import_is_named(suite):

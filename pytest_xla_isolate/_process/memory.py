@@ -8,7 +8,6 @@ those takes a walk of the page tables. Between walks, the growth in resident siz
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -35,7 +34,7 @@ def _resident(process: psutil.Process) -> int:
 
 def _walk(process: psutil.Process) -> _Pages:
     resident = _resident(process)
-    if fields := read_table(Path(f"/proc/{process.pid}/smaps_rollup")):
+    if fields := read_table(f"/proc/{process.pid}/smaps_rollup"):
         private = fields["Private_Dirty"]
         if "Pss_Anon" in fields:  # without the pages of files that are yet to be written back
             private = min(private, fields["Pss_Anon"] + fields["Pss_Shmem"])

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from . import tree
+from .kernel import library_waited_in, read_text
 from .traces import DUMP_SIGNAL, Traces
 
 _PYTHON_LIMIT = 1.0
@@ -28,7 +29,8 @@ def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
     everyone = [each for each in everyone if not tree.leaves_by_itself(tree.command(each[1]))]
     for traces, process in everyone:
         with contextlib.suppress(OSError):
-            state = f"{_library_waited_in(process.pid)}\n{tree.command(process)}"
+            library = Path(library_waited_in(process.pid)).name
+            state = f"{library}\n{tree.command(process)}"
             traces.file(process.pid, "state").write_text(state, errors="replace")
     dumps = {p: t.file(p.pid, "stacks") for t, p in everyone if t.file(p.pid, "stacks").exists()}
     _dump_python(dumps)
@@ -36,28 +38,9 @@ def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
     alike: dict[str, list[tuple[Traces, psutil.Process]]] = {}
     for traces, process in everyone:
         if process in dumps or "python" in tree.command(process).partition(" ")[0]:
-            stack = _text(dumps[process]) if process in dumps else tree.command(process)
+            stack = read_text(dumps[process]) if process in dumps else tree.command(process)
             alike.setdefault(re.sub(r"0x\w+", "", stack), []).append((traces, process))
     _dump_native([same[0] for same in sorted(alike.values(), key=len)][:_NATIVE_AT_ONCE])
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _library_waited_in(pid: int) -> str:
-    """Where the main thread made the system call that it is blocked in."""
-    with contextlib.suppress(IndexError, ValueError):
-        address = int(_text(Path(f"/proc/{pid}/syscall")).split()[-1], 16)
-        for start, end, name in re.findall(
-            r"(?m)^(\w+)-(\w+) .*/(.*)", _text(Path(f"/proc/{pid}/maps"))
-        ):
-            if int(start, 16) <= address < int(end, 16):
-                return str(name)
-    return ""
 
 
 def _dump_python(dumps: dict[psutil.Process, Path]) -> None:
@@ -66,7 +49,7 @@ def _dump_python(dumps: dict[psutil.Process, Path]) -> None:
     limit, texts = time.monotonic() + _PYTHON_LIMIT, None
     while time.monotonic() < limit:
         time.sleep(0.02)
-        before, texts = texts, [_text(path) for path in dumps.values()]
+        before, texts = texts, [read_text(path) for path in dumps.values()]
         if all(texts) and texts == before:
             break
 
