@@ -102,3 +102,11 @@ def test_an_interrupted_call_is_withdrawn(tmp_path):
         signal.signal(signal.SIGUSR1, before)
     with pytest.raises(RankLeft, match="rank 0 was interrupted"):
         second.exchange([0, 1], "swap", b"")
+
+
+def test_a_deserted_call_of_many_tensors_stays_readable():
+    board = Board()
+    board.apply(Call(0, (0, 1), f"all_reduce({'float32[8], ' * 500})", "train.py:7", "", 0))
+    [error] = board.apply(Departure(1, "died")).values()
+    assert str(error).endswith("float32[8], ...) at train.py:7")
+    assert len(str(error)) < 200

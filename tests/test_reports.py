@@ -157,9 +157,7 @@ def test_the_report_begins(run, name):
 @together
 def test_what_follows(run):
     assert run.text("test_crash").endswith("Captured stdout:\n  so far")
-    assert "failed during call: concurrent.futures.process.BrokenProcessPool" in run.text(
-        "test_worker"
-    )
+    assert "failed during call: BrokenProcessPool" in run.text("test_worker")
     hang = run.text("test_hang")
     assert re.search(
         r"A process that it started, pid \d+:.*in waits.*ranks 0-2, 4: timed out", hang, re.S
@@ -267,3 +265,15 @@ def test_a_slow_test_says_so_on_a_terminal(suite):
         )
         suite.note("seen")
         run.wait().expect(test_it="passed")
+
+
+def test_a_ranks_first_line_has_the_error_itself(suite):
+    suite.write("""
+        import json
+        pytestmark = xla_spawn(2)
+        def test_missing_fixture(index): pass
+        def test_from_a_package(): json.loads("")
+    """)
+    run = suite.run().expect(test_missing_fixture="error", test_from_a_package="failed")
+    assert "failed during setup: fixture 'index' not found\n" in run.text("test_missing_fixture")
+    assert "failed during call: JSONDecodeError: Expecting" in run.text("test_from_a_package")

@@ -1,5 +1,6 @@
 """The pytest process: each cause of failure, in words. Users search for these."""
 
+import re
 import signal
 from typing import Any
 
@@ -86,7 +87,12 @@ def _crash(report: _events.Report) -> dict[str, Any]:
 
 
 def _message(report: _events.Report) -> str:
-    return str(_crash(report)["message"]).strip().partition("\n")[0][:_WIDTH]
+    text = str(_crash(report)["message"]).strip()
+    # Some reports, such as that of a missing fixture, are only text, with the error marked.
+    marked = re.search(r"(?m)^E +(.*)", text) if isinstance(report.data["longrepr"], str) else None
+    line = marked[1] if marked else text.partition("\n")[0]
+    # Without its module, the exception leaves room for its message in the short summary.
+    return re.sub(r"^(\w+\.)+(?=\w+: )", "", line)[:_WIDTH]
 
 
 def _when(phase: str) -> str:

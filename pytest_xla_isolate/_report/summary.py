@@ -29,7 +29,9 @@ def _lists(tally: Tally) -> Iterator[tuple[str, list[str]]]:
         "skipped at collection": [
             f"{name}: {facts.lost_module}" for name, facts in each if facts.lost_module is not None
         ],
-        "never used the device": [name for name, facts in each if facts.idle],
+        "never used the device (idle_ok=True allows that)": [
+            name for name, facts in each if facts.idle
+        ],
         "not proved to have run": [f"{name}: {facts.doubt}" for name, facts in each if facts.doubt],
     }
     for heading, entries in lists.items():

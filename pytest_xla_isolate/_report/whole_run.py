@@ -61,7 +61,10 @@ class WholeRun:
         return problems
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        for line, stands_out in summary.lines(self._tally, config.option.verbose > 0):
+        lines = list(summary.lines(self._tally, config.option.verbose > 0))
+        if lines and self._session.testsfailed:
+            terminalreporter.write_line("")  # or they read as the last failure's output
+        for line, stands_out in lines:
             terminalreporter.write_line(line, yellow=stands_out)
 
 

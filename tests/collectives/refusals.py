@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla.core.xla_model import all_reduce
@@ -41,6 +42,7 @@ def test_bad_arguments(xla_rank, xla_device):
     refused("targets must be distinct", xm.collective_permute, value, [[0, 1], [1, 1]])
     refused("not supported on CPU ranks", xm.send, value, 1)
     refused(r"devices=N", xr.use_spmd)
+    refused("xmp.spawn was called in a rank", torch_xla.launch, print)
 
 
 @xla_spawn(2)

@@ -40,6 +40,7 @@ def install(seats: Sequence[Seat], directory: str, hosts: int) -> None:
     _replace_rendezvous(seats)
     _guard_broadcast()
     interpret_graphs_with_collectives()
+    _replace(pjrt, "run_multiprocess", _refuse_to_launch)
     if seats[0].size > 1:
         xr.use_spmd = _refuse_spmd
     # Left alone, "xla://" listens on every interface, and waits for the others uninterruptibly.
@@ -119,6 +120,13 @@ def _guard_broadcast() -> None:
         return original(tensors, *args, **kwargs)
 
     xm.collective_broadcast = collective_broadcast
+
+
+def _refuse_to_launch(*_: object, **__: object) -> NoReturn:
+    raise CollectiveError(
+        "xmp.spawn was called in a rank, which fails on a TPU. Under @xla_spawn the test is the "
+        "worker. To keep your own xmp.spawn, mark its test @xla_isolated(devices=N)."
+    )
 
 
 def _refuse_spmd(auto: bool = False) -> NoReturn:

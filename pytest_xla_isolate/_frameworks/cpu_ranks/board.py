@@ -5,6 +5,7 @@ conclusions without a coordinator. A rank has at most one call open, which makes
 one of two things: a wait for a rank that has left, or a cycle of waits.
 """
 
+import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -74,8 +75,9 @@ class Board:
         for rank, call in self._waiting.items() if self._gone else ():
             if gone := [f"rank {m} {self._gone[m]}" for m in call.members if m in self._gone]:
                 # One line, because a report may keep no more of a knock-on error.
+                what = textwrap.shorten(call.what, 100, placeholder=" ...)")  # a model's gradients
                 settled[rank] = RankLeft(
-                    f"{', '.join(gone)}, but rank {rank} needs it for {call.what} at {call.where}"
+                    f"{', '.join(gone)}, but rank {rank} needs it for {what} at {call.where}"
                 )
         return settled
 

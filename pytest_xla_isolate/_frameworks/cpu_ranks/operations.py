@@ -3,8 +3,8 @@
 Arguments that XLA's compiler would refuse are refused here, before any rank waits.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from .seat import Seat
 
 Groups = Sequence[Sequence[int]]
 Tensors = Sequence[Tensor]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 __tracebackhide__ = True
 
@@ -32,11 +34,15 @@ def require_device(name: str, tensors: Tensors) -> None:
             )
 
 
-@contextlib.contextmanager
-def _no_autocast() -> Iterator[None]:
+def _no_autocast(operation: Callable[_P, _R]) -> Callable[_P, _R]:
     """The caller's CPU autocast does not apply to device tensors, so not to our copies either."""
-    with torch.autocast("cpu", enabled=False):
-        yield
+
+    # Not torch's own decorator, whose frame a report would show, computing each tensor in it.
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with torch.autocast("cpu", enabled=False):
+            return operation(*args, **kwargs)
+
+    return run
 
 
 class Operations:
@@ -44,21 +50,21 @@ class Operations:
         self._seats = seats
         self._fetch = fetch
 
-    @_no_autocast()
+    @_no_autocast
     def all_reduce(self, kind: str, tensors: Tensors, scale: float, groups: Groups) -> Tensors:
         seat, group = self._place("all_reduce", tensors, groups)
         arithmetic.check_reduction(kind, tensors)
         columns = self._swap(seat, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
         return [arithmetic.combine(kind, parts, scale) for parts in columns]
 
-    @_no_autocast()
+    @_no_autocast
     def all_gather(self, tensors: Tensors, dim: int, count: int, groups: Groups) -> Tensors:
         seat, group = self._place("all_gather", tensors, groups, count)
         _check_dimension("all_gather", tensors, dim)
         columns = self._swap(seat, group, "all_gather", tensors, dim=dim)
         return [torch.cat(parts, dim) for parts in columns]
 
-    @_no_autocast()
+    @_no_autocast
     def reduce_scatter(
         self, kind: str, tensors: Tensors, scale: float, dim: int, count: int, groups: Groups
     ) -> Tensors:
@@ -73,7 +79,7 @@ class Operations:
             for parts in columns
         ]
 
-    @_no_autocast()
+    @_no_autocast
     def all_to_all(
         self, tensor: Tensor, split: int, concat: int, count: int, groups: Groups
     ) -> Tensor:
