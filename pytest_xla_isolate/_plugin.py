@@ -45,7 +45,7 @@ def _apply_options(config: pytest.Config, command_line: object) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    return _header() if config.stash[OPTIONS].show_intent else []
+    return _header() if config.stash[OPTIONS].any_for_this_run else []
 
 
 def pytest_report_collectionfinish(

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_xla_isolate._frameworks.cpu_ranks import CollectiveError, RankLeft
 from pytest_xla_isolate._frameworks.cpu_ranks.board import Board, Call, Departure
-from pytest_xla_isolate._frameworks.cpu_ranks.seat import Seat
+from pytest_xla_isolate._frameworks.cpu_ranks.link import Link
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -51,14 +51,14 @@ def test_waiting_for_a_rank_that_is_busy_in_another_group_is_no_deadlock():
 
 def test_ranks_out_of_step_get_the_right_bytes_and_leave_no_files(tmp_path):
     def run(rank):
-        seat, draw = Seat(str(tmp_path), rank, 4), random.Random(0)
+        link, draw = Link(str(tmp_path), rank, 4), random.Random(0)
         for test in range(10):
             for step in range(30):
                 group, length = draw.sample(range(4), draw.randint(1, 4)), draw.randrange(3000)
                 data = {member: b"%d %d %d" % (member, test, step) * length for member in group}
                 if rank in group:
-                    assert seat.exchange(group, "swap", data[rank]) == data
-            seat.end_test()
+                    assert link.exchange(group, "swap", data[rank]) == data
+            link.end_test()
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, range(4)))
@@ -66,7 +66,7 @@ def test_ranks_out_of_step_get_the_right_bytes_and_leave_no_files(tmp_path):
 
 
 def test_a_rank_that_is_a_test_ahead_has_left_this_one_only(tmp_path):
-    slow, quick = (Seat(str(tmp_path), rank, 2) for rank in range(2))
+    slow, quick = (Link(str(tmp_path), rank, 2) for rank in range(2))
     quick.end_test()
     with ThreadPoolExecutor(1) as pool:
         ahead = pool.submit(quick.exchange, [0, 1], "swap", b"quick")
@@ -83,14 +83,14 @@ def test_a_dead_rank_is_noticed_and_torch_is_not_needed(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
     with pytest.raises(RankLeft, match="rank 1 died"):
-        Seat(str(tmp_path), 0, 2).exchange([0, 1], "swap", b"")
+        Link(str(tmp_path), 0, 2).exchange([0, 1], "swap", b"")
 
 
 def test_an_interrupted_call_is_withdrawn(tmp_path):
     def interrupt(*_):
         raise TimeoutError
 
-    first, second = (Seat(str(tmp_path), rank, 2) for rank in range(2))
+    first, second = (Link(str(tmp_path), rank, 2) for rank in range(2))
     before = signal.signal(signal.SIGUSR1, interrupt)
     timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1))
     try:

@@ -53,7 +53,9 @@ def test_the_terminal_output_is_that_of_plain_pytest(suite):
         text = suite.run("-ra", "--tb=short", *args).output.partition("[100%]")[2]
         assert "Differing items" in text
         return re.sub(
-            r"(?m)in \d+\.\d+s.*|^.*generated xml.*|^.*xla-isolate.*\n|^  1: never\n|^=+ ", "", text
+            r"(?m)in \d+\.\d+s.*|^.*generated xml.*|^\n?.*xla-isolate.*\n|^  1: never\n|^=+ ",
+            "",
+            text,
         )
 
     assert output() == output("--xla-isolate=off")

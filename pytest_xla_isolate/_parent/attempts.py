@@ -1,4 +1,4 @@
-"""The pytest process: one attempt at a test, from the wait for its devices to its verdict."""
+"""The pytest process: takes each attempt at a test from the wait for its devices to its verdict."""
 
 import dataclasses
 import itertools

@@ -2,6 +2,8 @@
 
 import re
 
+_FIRST_LINES, _LAST_LINES = 5, 35
+LINE_WIDTH = 400
 _NOISE = re.compile(r"coredump_hook|Coroner|leaked semaphore|symbolize\.\S+/r/")
 _VICTIM = re.compile(r"\*\*\* SIGTERM .*received by PID")
 _FRAME = re.compile(r"(PC:)? +@ +(0x|\.\.\.)")
@@ -24,10 +26,6 @@ def without_noise(text: str) -> str:
     return "\n".join(kept) + (
         f"\n({folded} lines of crash-reporter noise left out)" if folded else ""
     )
-
-
-_FIRST_LINES, _LAST_LINES = 5, 35
-LINE_WIDTH = 400
 
 
 def excerpt(text: str) -> str:

@@ -36,8 +36,8 @@ class Options(NamedTuple):
     pod_was_given: bool = False
 
     @property
-    def show_intent(self) -> bool:
-        """Whether any was set for this run. A lock directory or a pod may be the machine's."""
+    def any_for_this_run(self) -> bool:
+        """A lock directory or a pod may be set for the whole machine, so those do not count."""
         return self._replace(lock_dir=None, pod=(), pod_index=None) != Options()
 
 

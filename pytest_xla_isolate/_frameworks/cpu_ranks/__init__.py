@@ -5,7 +5,7 @@ runtime to itself, and a collective leaves it: the inputs are computed and copie
 the ranks swap them, and each works out its own result and puts that back on its device.
 
     board       which calls belong together, and which can never finish. Pure
-    seat        one rank's way to the others: a journal, payload files and a FIFO
+    link        one rank's way to the others: a journal, payload files and a FIFO
     world       the ranks of one process, from test to test
     arithmetic  what each collective computes
     operations  collectives on device tensors: checks, exchange, results

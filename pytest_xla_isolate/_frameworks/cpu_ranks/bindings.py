@@ -20,28 +20,28 @@ from ..._errors import Unsupported
 from .compiling import interpret_graphs_with_collectives, untraced
 from .errors import CollectiveError
 from .kernels import register_kernels
+from .link import Link
 from .natives import Natives, fetch
 from .operations import Operations, Tensors, require_device
-from .seat import Seat
 
 __tracebackhide__ = True
 
 _local_device_index = _XLAC._xla_get_default_device_ordinal
 
 
-def install(seats: Sequence[Seat], directory: str, hosts: int) -> None:
-    operations = Operations(seats, fetch)
-    _answer_queries(seats, hosts)
+def install(links: Sequence[Link], directory: str, hosts: int) -> None:
+    operations = Operations(links, fetch)
+    _answer_queries(links, hosts)
     natives = Natives(operations)
     for name in vars(Natives):
         if name.startswith("_xla_"):
             _replace(_XLAC, name, untraced(getattr(natives, name)))
-    register_kernels(operations, seats[0].size)
-    _replace_rendezvous(seats)
+    register_kernels(operations, links[0].size)
+    _replace_rendezvous(links)
     _guard_broadcast()
     interpret_graphs_with_collectives()
     _replace(pjrt, "run_multiprocess", _refuse_to_launch)
-    if seats[0].size > 1:
+    if links[0].size > 1:
         xr.use_spmd = _refuse_spmd
     # Left alone, "xla://" listens on every interface, and waits for the others uninterruptibly.
     _replace(rendezvous, "_store", dist.FileStore(os.path.join(directory, "store"), -1))
@@ -68,17 +68,17 @@ def _replace(owner: Any, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-def _answer_queries(seats: Sequence[Seat], hosts: int) -> None:
-    size = seats[0].size
-    process, processes = seats[0].rank // len(seats), size // len(seats)
+def _answer_queries(links: Sequence[Link], hosts: int) -> None:
+    size = links[0].size
+    process, processes = links[0].rank // len(links), size // len(links)
     os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(process % (processes // hosts))
     os.environ["PJRT_LOCAL_PROCESS_COUNT"] = str(processes // hosts)
     local_index = _XLAC._xla_get_device_ordinal
     answers: dict[str, Callable[..., object]] = {
         "_xla_get_all_devices": lambda: [f"CPU:{rank}" for rank in range(size)],
         "_xla_get_all_runtime_devices": lambda: [f"CPU:{rank}" for rank in range(size)],
-        "_xla_get_default_device_ordinal": lambda: seats[_local_device_index()].rank,
-        "_xla_get_device_ordinal": lambda device: seats[local_index(device)].rank,
+        "_xla_get_default_device_ordinal": lambda: links[_local_device_index()].rank,
+        "_xla_get_device_ordinal": lambda device: links[local_index(device)].rank,
         "_xla_get_num_processes": lambda: processes,
         "_xla_get_process_index": lambda: process,
         "_xla_get_replication_devices_count": lambda: size,
@@ -89,23 +89,23 @@ def _answer_queries(seats: Sequence[Seat], hosts: int) -> None:
         _replace(_XLAC, name, answer)
     # torch.compile reads these as constants. xmp.spawn fills them in the same way.
     _replace(xr, "_WORLD_SIZE", size)
-    _replace(xr, "_ORDINAL", seats[0].rank if len(seats) == 1 else None)
+    _replace(xr, "_ORDINAL", links[0].rank if len(links) == 1 else None)
 
 
-def _replace_rendezvous(seats: Sequence[Seat]) -> None:
+def _replace_rendezvous(links: Sequence[Link]) -> None:
     """The original would work, but compiles several graphs, and reports as an all_reduce."""
 
     def xla_rendezvous(
         payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
     ) -> list[bytes]:
-        seat = seats[_local_device_index()]
-        if ordinals and len(ordinals) != seat.size:
+        link = links[_local_device_index()]
+        if ordinals and len(ordinals) != link.size:
             raise ValueError("A rendezvous must include every rank.")
         if not isinstance(payload, bytes):
             raise TypeError(f"The payload must be bytes, not {type(payload).__name__}.")
         torch_xla.sync()
         # A TPU does not compare tags either.
-        return list(seat.exchange(range(seat.size), "rendezvous", payload).values())
+        return list(link.exchange(range(link.size), "rendezvous", payload).values())
 
     _replace(xm, "xla_rendezvous", untraced(xla_rendezvous))
 

@@ -11,7 +11,7 @@ import torch
 from . import arithmetic, call_site
 from .arithmetic import Tensor
 from .errors import CollectiveError
-from .seat import Seat
+from .link import Link
 
 Groups = Sequence[Sequence[int]]
 Tensors = Sequence[Tensor]
@@ -46,22 +46,22 @@ def _no_autocast(operation: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 class Operations:
-    def __init__(self, seats: Sequence[Seat], fetch: Callable[[Tensors], list[Tensor]]) -> None:
-        self._seats = seats
+    def __init__(self, links: Sequence[Link], fetch: Callable[[Tensors], list[Tensor]]) -> None:
+        self._links = links
         self._fetch = fetch
 
     @_no_autocast
     def all_reduce(self, kind: str, tensors: Tensors, scale: float, groups: Groups) -> Tensors:
-        seat, group = self._place("all_reduce", tensors, groups)
+        link, group = self._place("all_reduce", tensors, groups)
         arithmetic.check_reduction(kind, tensors)
-        columns = self._swap(seat, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
+        columns = self._swap(link, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
         return [arithmetic.combine(kind, parts, scale) for parts in columns]
 
     @_no_autocast
     def all_gather(self, tensors: Tensors, dim: int, count: int, groups: Groups) -> Tensors:
-        seat, group = self._place("all_gather", tensors, groups, count)
+        link, group = self._place("all_gather", tensors, groups, count)
         _check_dimension("all_gather", tensors, dim)
-        columns = self._swap(seat, group, "all_gather", tensors, dim=dim)
+        columns = self._swap(link, group, "all_gather", tensors, dim=dim)
         return [torch.cat(parts, dim) for parts in columns]
 
     @_no_autocast
@@ -69,11 +69,11 @@ class Operations:
         self, kind: str, tensors: Tensors, scale: float, dim: int, count: int, groups: Groups
     ) -> Tensors:
         name = "reduce_scatter"
-        seat, group = self._place(name, tensors, groups, count)
+        link, group = self._place(name, tensors, groups, count)
         arithmetic.check_reduction(kind, tensors)
         _check_dimension(name, tensors, dim, count)
-        columns = self._swap(seat, group, name, tensors, reduce=kind, scale=float(scale), dim=dim)
-        index = group.index(seat.rank)
+        columns = self._swap(link, group, name, tensors, reduce=kind, scale=float(scale), dim=dim)
+        index = group.index(link.rank)
         return [
             arithmetic.combine(kind, [arithmetic.share(p, dim, index, count) for p in parts], scale)
             for parts in columns
@@ -83,58 +83,58 @@ class Operations:
     def all_to_all(
         self, tensor: Tensor, split: int, concat: int, count: int, groups: Groups
     ) -> Tensor:
-        seat, group = self._place("all_to_all", [tensor], groups, count)
+        link, group = self._place("all_to_all", [tensor], groups, count)
         _check_dimension("all_to_all", [tensor], split, count)
         _check_dimension("all_to_all", [tensor], concat)
-        [parts] = self._swap(seat, group, "all_to_all", [tensor], split=split, concat=concat)
-        index = group.index(seat.rank)
+        [parts] = self._swap(link, group, "all_to_all", [tensor], split=split, concat=concat)
+        index = group.index(link.rank)
         return torch.cat([arithmetic.share(part, split, index, count) for part in parts], concat)
 
     def collective_permute(self, tensor: Tensor, pairs: Groups) -> Tensor:
         name = "collective_permute"
-        seat, _ = self._place(name, [tensor], [])
+        link, _ = self._place(name, [tensor], [])
         links = sorted((int(source), int(target)) for source, target in pairs)
-        _check_ranks(name, "sources", [source for source, _ in links], seat.size)
-        _check_ranks(name, "targets", [target for _, target in links], seat.size)
+        _check_ranks(name, "sources", [source for source, _ in links], link.size)
+        _check_ranks(name, "targets", [target for _, target in links], link.size)
         # Only ranks that the pairs connect meet: dist.send and dist.recv are a permute of one pair.
-        connected = {seat.rank}
+        connected = {link.rank}
         while more := {r for link in links if connected & set(link) for r in link} - connected:
             connected |= more
         group = sorted(connected)
         links = [link for link in links if link[0] in connected]
-        [parts] = self._swap(seat, group, name, [tensor], pairs=links)
+        [parts] = self._swap(link, group, name, [tensor], pairs=links)
         for source, target in links:
-            if target == seat.rank:
+            if target == link.rank:
                 return parts[group.index(source)]
         return torch.zeros_like(parts[0])
 
     def _place(
         self, name: str, tensors: Tensors, groups: Groups, count: int | None = None
-    ) -> tuple[Seat, list[int]]:
+    ) -> tuple[Link, list[int]]:
         """The calling rank and its group."""
         require_device(name, tensors)
         if len(devices := {tensor.device.index for tensor in tensors}) != 1:
             raise CollectiveError(f"{name} takes tensors of one device, not of {len(devices)}.")
         # By tensor, not by thread: a backward pass runs in a thread of autograd's.
-        seat = self._seats[devices.pop()]
-        lists = [[int(rank) for rank in group] for group in groups] or [list(range(seat.size))]
-        _check_ranks(name, "groups", [rank for group in lists for rank in group], seat.size)
-        group = next((group for group in lists if seat.rank in group), None)
+        link = self._links[devices.pop()]
+        lists = [[int(rank) for rank in group] for group in groups] or [list(range(link.size))]
+        _check_ranks(name, "groups", [rank for group in lists for rank in group], link.size)
+        group = next((group for group in lists if link.rank in group), None)
         if group is None:
-            raise CollectiveError(f"{name}: rank {seat.rank} is in none of the groups {lists}.")
+            raise CollectiveError(f"{name}: rank {link.rank} is in none of the groups {lists}.")
         if count is not None and any(len(each) != count for each in lists):
             raise CollectiveError(f"{name}: {count} shards do not fit the groups {lists}.")
-        return seat, group
+        return link, group
 
     def _swap(
-        self, seat: Seat, group: list[int], name: str, tensors: Tensors, **terms: object
+        self, link: Link, group: list[int], name: str, tensors: Tensors, **terms: object
     ) -> list[Tensors]:
         """For each tensor, every member's, in the group's order."""
         if group != sorted(group):
             terms["group"] = group
         words = [*map(_describe, tensors), *(f"{key}={value}" for key, value in terms.items())]
         mine = self._fetch(tensors)
-        data = seat.exchange(group, f"{name}({', '.join(words)})", arithmetic.pack(mine))
+        data = link.exchange(group, f"{name}({', '.join(words)})", arithmetic.pack(mine))
         rows = [arithmetic.unpack(data.pop(rank), mine) for rank in group]
         return list(zip(*rows, strict=True))
 

@@ -25,12 +25,12 @@ from .errors import CollectiveError
 _PULSE_MS = 500
 
 
-class Seat:
+class Link:
     def __init__(self, directory: str, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self._directory = directory
         self._one_call = threading.Lock()
-        self._sitting = _Sitting(directory, 0)
+        self._round = _Round(directory, 0)
         # Named only once it has its reader, or a peer could take this rank for dead.
         path = self._bell_of(rank)
         os.mkfifo(f"{path}.new", 0o600)
@@ -48,49 +48,49 @@ class Seat:
             return {self.rank: data}
         where = call_site.describe()
         with self._one_call:
-            sitting = self._sitting
+            current = self._round
             try:
-                payload = sitting.store(self.rank, group, data)
-                self._post(sitting, Call(self.rank, group, what, where, payload, len(data)))
-                outcome = self._wait(sitting, self._bell)
+                payload = current.store(self.rank, group, data)
+                self._post(current, Call(self.rank, group, what, where, payload, len(data)))
+                outcome = self._wait(current, self._bell)
             except BaseException:
                 # The open call must not be paired with whatever the others do next.
-                self._post(sitting, Departure(self.rank, "was interrupted in a collective"))
+                self._post(current, Departure(self.rank, "was interrupted in a collective"))
                 raise
             if isinstance(outcome, CollectiveError):
                 raise outcome
-            return {c.rank: data if c.rank == self.rank else sitting.load(c) for c in outcome}
+            return {c.rank: data if c.rank == self.rank else current.load(c) for c in outcome}
 
     def leave(self) -> None:
         if self._bell is not None:
-            self._post(self._sitting, Departure(self.rank, "finished its test"))
+            self._post(self._round, Departure(self.rank, "finished its test"))
 
     def end_test(self) -> None:
         if self._bell is None:
             return
         self.leave()
-        ended = self._sitting
-        self._sitting = _Sitting(self._directory, ended.number + 1)
+        ended = self._round
+        self._round = _Round(self._directory, ended.number + 1)
         ended.close(self.size)
 
-    def _wait(self, sitting: "_Sitting", bell: int) -> Outcome:
+    def _wait(self, current: "_Round", bell: int) -> Outcome:
         poll = select.poll()
         poll.register(bell, select.POLLIN)
-        while (outcome := sitting.outcomes.pop(self.rank, None)) is None:
-            if sitting is not self._sitting:
+        while (outcome := current.outcomes.pop(self.rank, None)) is None:
+            if current is not self._round:
                 return CollectiveError("The test ended while one of its threads was in this call.")
             if poll.poll(_PULSE_MS):
                 os.read(bell, 4096)
             else:
-                for peer in sitting.awaited(self.rank):
+                for peer in current.awaited(self.rank):
                     if not self._ring(peer, b""):
-                        self._post(sitting, Departure(peer, "died"))
-            sitting.catch_up(self.rank)
+                        self._post(current, Departure(peer, "died"))
+            current.catch_up(self.rank)
         return outcome
 
-    def _post(self, sitting: "_Sitting", event: Call | Departure) -> None:
-        sitting.append(event)
-        for rank in sitting.catch_up(self.rank):
+    def _post(self, current: "_Round", event: Call | Departure) -> None:
+        current.append(event)
+        for rank in current.catch_up(self.rank):
             self._ring(rank, b"!")
 
     def _ring(self, rank: int, sound: bytes) -> bool:
@@ -114,7 +114,7 @@ class Seat:
             self._bell = None
 
 
-class _Sitting:
+class _Round:
     """One rank's view of one test's files."""
 
     def __init__(self, directory: str, number: int) -> None:
