@@ -18,6 +18,15 @@ class Seated:
 
 
 @dataclass(frozen=True)
+class Weighed:
+    """The process's memory before its first test, in bytes. Sent only if there is a limit."""
+
+    pid: int
+    resident: int
+    exempt: int
+
+
+@dataclass(frozen=True)
 class Phase:
     """Setup, call or teardown began."""
 
@@ -74,6 +83,7 @@ class Expects:
 
     names: tuple[str, ...]
     reason: str
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -158,6 +168,7 @@ class Stopped:
 
 Sent: TypeAlias = (
     Seated
+    | Weighed
     | Phase
     | Entered
     | Used

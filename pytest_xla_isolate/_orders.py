@@ -40,6 +40,7 @@ class Seat:
     changes: dict[str, str | None]  # to the environment; a fork may be older than its lease
     basetemp: str | None
     junit_family: str | None
+    has_a_memory_limit: bool
     backend: str  # TPU or CPU
     spawned: bool
     ranks: tuple[int, ...]

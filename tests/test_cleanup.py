@@ -111,3 +111,15 @@ def test_no_descriptors_pile_up(suite):
     """)
     suite.run()
     assert len(set(suite.notes("here"))) == len(set(suite.notes("there"))) == 1
+
+
+def test_a_crash_after_a_worker_leaves_no_file(suite):
+    suite.write("""
+        import multiprocessing
+        @xla_isolated
+        def test_it():
+            worker = multiprocessing.get_context("spawn").Process()
+            worker.start(), worker.join(), os.abort()
+    """)
+    suite.run().expect(test_it="failed")
+    assert not list(suite.tmp.glob("xla-isolate-*"))

@@ -102,10 +102,25 @@ def test_exitcode(suite, start):
         def test_at_exit(): atexit.register(os._exit, 3)
         @xla_isolated(exitcode=-signal.SIGTERM, timeout=2)
         def test_our_own_kill(): hang_in_c()
+        @xla_isolated(exitcode=3)
+        class Case(unittest.TestCase):
+            def test_case(self): sys.exit(3)
+            def test_in_a_cleanup(self): self.addCleanup(sys.exit, 3)
+        @xla_isolated(exitcode=3)
+        class Late(unittest.TestCase):
+            def tearDown(self): sys.exit(3)
+            def test_in_tear_down(self): pass
+        @xla_isolated(exitcode=3)
+        def test_in_a_subtest(subtests):
+            with subtests.test(): sys.exit(3)
+        @pytest.mark.xfail(strict=True)
+        @xla_isolated(exitcode=3)
+        def test_strict_xfail(): os._exit(3)
     """)
     run = suite.run(start)
     passed = {name for name, outcome in run.outcomes.items() if outcome == "passed"}
-    assert passed == {"test_signal", "test_sys_exit", "test_zero"}
+    assert passed == {"test_signal", "test_sys_exit", "test_zero", "test_case"}
+    assert "[XPASS(strict)]" in run.text("test_strict_xfail")
     assert "expected exit code 3" in run.text("test_other")
     assert "returned normally" in run.text("test_returns")
     assert suite.notes("torn") == [""]

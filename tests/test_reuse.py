@@ -148,3 +148,27 @@ def test_an_unsafe_module_slows_down_only_itself(suite):
     assert len(suite.notes("a")) == 1 + 3
     assert len(suite.notes("b")) == 1 + 2  # the template of both, and then its own
     assert "test_c.py started the thread" in run.output
+
+
+@pytest.mark.parametrize("start", ["--xla-start=fork", "--xla-start=fresh"])
+def test_a_memory_limit_counts_what_earlier_tests_kept(suite, start):
+    suite.write("""
+        pytestmark = xla_isolated(scope="module", memory_limit="200MB")
+        KEPT = []
+        def test_1(): KEPT.append(b"x" * 120_000_000)
+        def test_2(): KEPT.append(b"x" * 120_000_000)
+        def test_3(): KEPT.append(b"x" * 120_000_000)
+    """)
+    run = suite.run(start).expect(test_1="passed", test_2="failed", test_3="passed")
+    assert run.text("test_2").startswith("out of memory")
+
+
+def test_an_xfail_mark_does_not_cover_an_earlier_tests_crash(suite):
+    suite.write("""
+        pytestmark = xla_isolated(scope="module")
+        def test_1(): atexit.register(os.abort)
+        @pytest.mark.xfail(raises=ProcessCrashed)
+        def test_2(): pass
+    """)
+    run = suite.run().expect(test_1="passed", test_2="failed")
+    assert "SIGABRT at exit" in run.text("test_2")

@@ -109,3 +109,26 @@ def test_a_newer_release_runs_as_far_as_it_can(suite):
     run = suite.run().expect(test_isolated="passed", test_ranks="failed")
     assert "torch_xla 2.10.0+git1234 is newer than the 2.9" in run.output
     assert "_XLAC has no _xla_all_to_all" in run.text("test_ranks").partition("\n")[0]
+
+
+def test_inductors_compile_pool_is_no_excuse(suite):
+    """Importing torch_xla 2.7 or 2.8 starts it: a thread, and another Python program."""
+    suite.write(
+        """
+        from torch._inductor.async_compile import AsyncCompile
+        torch._inductor.config.compile_threads = 2
+        def forget(test):
+            def wrapper(): AsyncCompile.process_pool()
+            return wrapper
+        @xla_isolated
+        @forget
+        def test_forgotten(): pass
+        @xla_isolated
+        def test_idle(): AsyncCompile.process_pool()
+        """,
+        xla=True,
+    )
+    run = suite.run("--xla-strict").expect(test_forgotten="failed", test_idle="failed")
+    assert "never ran" in run.text("test_forgotten")
+    assert "never used the device" in run.text("test_idle")
+    assert "left processes behind" not in run.output

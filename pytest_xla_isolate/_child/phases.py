@@ -11,7 +11,7 @@ import pytest
 from .. import _events, _orders
 from .._compat.items import before_tear_down
 from .._errors import NO_PDB
-from .._proof.witness import Witness
+from .._proof.witness import WITNESS, Witness
 from .occupant import OCCUPANT
 from .relay import Relay, Stop
 
@@ -62,7 +62,9 @@ class Phases:
         __tracebackhide__ = True
         self._relay.expectations(item)  # a fixture may have added an xfail mark
         send, ranks = self._relay.send, item.config.stash[OCCUPANT].ranks
-        witness = Witness(item, len(ranks), lambda: send(_events.Entered()))
+        witness = Witness(
+            item, len(ranks), lambda: send(_events.Entered()), self._relay.traces.directory
+        )
         if item.stash[ORDER].expects_exit:  # only the body may give that code
             before_tear_down(item, lambda: send(_events.Phase("teardown")))
         if not witness.applies:
@@ -70,6 +72,7 @@ class Phases:
         try:
             return (yield from self._phase("call", witness.watching()))
         finally:
+            item.stash[WITNESS] = witness  # only now: a subtest's report must not find it
             if witness.doubt:
                 send(_events.Entered(witness.doubt))
 
@@ -85,7 +88,9 @@ class Phases:
     # Runs after unittest's, which has put a case's exception into ``call``.
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
-        if isinstance(error, SystemExit) and call.when == "call" and item.stash[ORDER].expects_exit:
+        witness = item.stash.get(WITNESS, None) if call.when == "call" else None
+        exits = item.stash[ORDER].expects_exit and isinstance(error, SystemExit)
+        if exits and error and witness and witness.saw_the_body_raise(error):
             self.exit_code = _code_of(error)
             self._relay.send(_events.Leaving())
             call.excinfo = None

@@ -48,7 +48,7 @@ class Relay:
         config.pluginmanager.register(self, "xla-isolate-relay")
 
     def connect(self, channel: wire.Channel, traces: Traces) -> None:
-        self._channel, self._traces, self._pid = channel, traces, getpid()
+        self._channel, self.traces, self._pid = channel, traces, getpid()
 
     def is_a_copy(self) -> bool:
         """Whether this is a fork that the test made. Only the original speaks for the test."""
@@ -60,7 +60,7 @@ class Relay:
         try:
             self._channel.send(event)
         except OSError as error:
-            with contextlib.suppress(OSError), open(self._traces.stderr, "a") as stderr:
+            with contextlib.suppress(OSError), open(self.traces.stderr, "a") as stderr:
                 stderr.write(f"xla-isolate: the descriptor for reports was closed: {error}\n")
             os._exit(os.EX_IOERR)
 
@@ -74,13 +74,13 @@ class Relay:
 
     def expectations(self, item: pytest.Item) -> None:
         try:
-            raises, reason = applicable_xfail(item) or (None, "")
+            xfail = applicable_xfail(item)
         except (Exception, pytest.fail.Exception):
             return  # pytest reports the broken condition itself
-        named = raises if isinstance(raises, tuple) else (raises,)
-        names = tuple(ours.__name__ for ours in (ProcessCrashed, ProcessHung) if ours in named)
-        if names and not self._config.option.runxfail:
-            self.send(_events.Expects(names, wire.text(reason)))
+        if xfail and not self._config.option.runxfail:
+            named = xfail.raises if isinstance(xfail.raises, tuple) else (xfail.raises,)
+            names = tuple(ours.__name__ for ours in (ProcessCrashed, ProcessHung) if ours in named)
+            self.send(_events.Expects(names, wire.text(xfail.reason), bool(xfail.strict)))
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None

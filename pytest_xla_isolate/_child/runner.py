@@ -5,6 +5,7 @@ live in that hook's wrappers.
 """
 
 import contextlib
+import os
 import signal
 import sys
 import traceback
@@ -18,6 +19,7 @@ from .._compat.fixtures import has_fixtures_up, tear_down
 from .._compat.temporary import set_basetemp, set_tmp_path
 from .._fixtures import RANK, WORLD_SIZE
 from .._process import wire
+from .._process.memory import weigh_this_process
 from .._process.template import change_environment
 from .._process.traces import STOP_SIGNAL, Traces
 from .._proof.usage import Meter
@@ -40,6 +42,7 @@ class Runner:
         self._session = session
         self._config = config = session.config
         self._find = find
+        self._forked = forked
         self._relay = Relay(config)
         self._phases = Phases(self._relay, forked)
         _role.become_a_test_process(config)
@@ -93,6 +96,8 @@ class Runner:
             self._relay.failed_rank = lambda: threads.failed_rank
         if seat.size > 1 and (pdb := plugins.get_plugin("pdbinvoke")):
             plugins.unregister(pdb)
+        if seat.has_a_memory_limit:
+            self._relay.send(_events.Weighed(os.getpid(), *weigh_this_process(self._forked)))
         return True
 
     def _run(self, order: _orders.Run, meter: Meter) -> None:

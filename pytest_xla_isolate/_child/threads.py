@@ -98,7 +98,7 @@ def _kind(item: pytest.Item, error: BaseException) -> _Kind:
         return _Kind.SKIP
     if isinstance(error, RankLeft):
         return _Kind.KNOCK_ON
-    raises, _ = applicable_xfail(item) or (None, "")
+    raises = xfail.raises if (xfail := applicable_xfail(item)) else None
     named = isinstance(raises, type | tuple) and isinstance(error, raises)
     return _Kind.EXPECTED if named or isinstance(error, pytest.xfail.Exception) else _Kind.FAILURE
 

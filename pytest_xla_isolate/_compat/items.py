@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
 
 
@@ -83,7 +83,6 @@ def settled_skip(item: pytest.Item) -> str | None:
     return None
 
 
-def applicable_xfail(item: pytest.Item) -> tuple[object, str] | None:
-    """The ``raises`` and reason of the xfail mark whose condition holds."""
-    xfail = evaluate_xfail_marks(item)
-    return (xfail.raises, xfail.reason) if xfail else None
+def applicable_xfail(item: pytest.Item) -> Xfail | None:
+    """The xfail mark whose condition holds."""
+    return evaluate_xfail_marks(item)

@@ -7,6 +7,7 @@ import pytest
 
 from .. import _events, _orders
 from .._pod.pod import Pod
+from .._process.memory import Gauge
 from .._report import evidence, logs, reports
 from .._report.attempt import Attempt
 from .._report.ranks import Names
@@ -35,6 +36,7 @@ class Crew:
         self._pod = pod
         self._ranks = list(allotment.plan.ranks)
         self._group = launcher.launch(item, settings, allotment)
+        self._gauge = Gauge(settings.memory_limit, self._group) if settings.memory_limit else None
 
     @property
     def is_gone(self) -> bool:
@@ -53,7 +55,9 @@ class Crew:
         began, group = time.time(), self._group
         tmp_path = self._launcher.new_temporary() if settings.spawn else None
         count = getattr(item, "execution_count", None)
-        watch = Watch(group, settings, lambda text: say_on_a_terminal(item, text), self._pod)
+        watch = Watch(
+            group, settings, lambda text: say_on_a_terminal(item, text), self._pod, self._gauge
+        )
         group.tell_all(_orders.Run(test, then, tmp_path, settings.exitcode is not None, count))
         if then is None and fork_ahead:
             self._launcher.fork_ahead(like=group)
@@ -67,7 +71,7 @@ class Crew:
 
     def dismiss(self, last: Attempt, settings: Settings) -> Attempt:
         """End processes that stayed for a test which is not coming. Judge their last one again."""
-        watch = Watch(self._group, settings, lambda text: None)
+        watch = Watch(self._group, settings, lambda text: None, self._pod, self._gauge)
         watch.follow_to_the_end()
         log = last.log + watch.log
         verdict = _judge(last.item, settings, log, len(self._ranks), stays=False)
@@ -96,9 +100,10 @@ class Crew:
             for member in self._group.members
         ]
         names = Names(list(self._ranks) if settings.spawn else None)
-        attempt = self._keep_logs(
-            Attempt(item, log, verdict, found, names, began, earlier=self._tests - 1)
-        )
+        attempt = Attempt(item, log, verdict, found, names, began, earlier=self._tests - 1)
+        if attempt.may_be_an_earlier_tests_doing:  # which this test's xfail mark does not cover
+            attempt = dataclasses.replace(attempt, verdict=Verdict(verdict.causes))
+        attempt = self._keep_logs(attempt)
         if not self.is_gone:
             for member in self._group.members:
                 member.traces.forget_ended_workers()

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from .. import _events, _orders
 from .._pod.pod import Pod
-from .._process import memory, snapshot
+from .._process import snapshot
 from .._process.group import Group
+from .._process.memory import Gauge
 from .._settings.per_test import Settings
 from .alarms import Alarms
 from .listener import Listener
@@ -27,7 +28,8 @@ class Watch:
         group: Group,
         settings: Settings,
         notify: Callable[[str], None],
-        pod: Pod | None = None,
+        pod: Pod | None,
+        gauge: Gauge | None,
     ) -> None:
         """``notify`` is told when the test has run for long. ``pod``: if the test spans one."""
         self._listener = Listener(group, self._react)
@@ -41,11 +43,13 @@ class Watch:
         self._finished: set[int] = set()
         self._skipped: set[int] = set()
         self._troubled = False
-        self._gauge: memory.Gauge | None = None
+        self._gauge = gauge
         self._alarms = Alarms()
         self._set_deadline("deadline", settings.timeout)
         self._alarms.repeat("crashes", _CHECK_CRASHES, self._listener.finish_stuck_crashes)
         self._alarms.set("slow", _SLOW, self._say_slow)
+        if gauge is not None:
+            self._alarms.repeat("memory", _CHECK_MEMORY, self._check_memory)
         if pod is not None:
             self._alarms.repeat("pod", _CHECK_POD, functools.partial(self._check_pod, pod))
 
@@ -82,9 +86,12 @@ class Watch:
             raise
 
     def _react(self, index: int, event: _events.Event) -> None:
+        if isinstance(event, _events.Report) and event.when != "setup":
+            self._check_memory()  # a test may be over before the alarm rings
         match event:
+            case _events.Weighed(pid, resident, exempt) if self._gauge:
+                self._gauge.begin(index, pid, resident, exempt)
             case _events.Phase(name):
-                self._watch_memory()
                 if name == "call":
                     self._set_deadline("call", self._settings.call_timeout)
                 elif "call" not in self._listener.phases:
@@ -119,18 +126,11 @@ class Watch:
         if seconds:
             self._alarms.set(name, seconds, overdue)
 
-    def _watch_memory(self) -> None:
-        """From when every process has started."""
-        limit = self._settings.memory_limit
-        if not limit or self._gauge or "start" in self._listener.phases:
-            return
-        gauge = self._gauge = memory.Gauge(limit, self._group.trees, self._group.forked_from)
-
-        def check() -> None:
-            for index, added in enumerate(gauge.added if gauge.is_exceeded() else ()):
-                self._listener.note(index, _events.OverLimit(limit, added))
-
-        self._alarms.repeat("memory", _CHECK_MEMORY, check)
+    def _check_memory(self) -> None:
+        gauge, listener = self._gauge, self._listener
+        if gauge and not self._troubled and gauge.is_exceeded():
+            for index, added in enumerate(gauge.added):
+                listener.note(index, _events.OverLimit(gauge.limit, added))
 
     def _check_pod(self, pod: Pod) -> None:
         grace = pod.alarm()

@@ -1,4 +1,4 @@
-"""The pytest process: how much memory a test's processes add.
+"""Any process: how much memory a test's processes add.
 
 A fork's resident size includes all that it shares with the template, so what counts is each
 process's private pages, plus the pages that the test's own forks share with each other. Finding
@@ -7,11 +7,11 @@ those takes a walk of the page tables. Between walks, the growth in resident siz
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import psutil
 
+from .group import Group
 from .kernel import read_table
 
 _DUTY = 0.005  # the share of the time that walks may take
@@ -42,52 +42,55 @@ def _walk(process: psutil.Process) -> _Pages:
     return _Pages(resident, 0, resident)
 
 
+def weigh_this_process(forked: bool) -> tuple[int, int]:
+    """Its resident size, and what of it is not to count. Here, as a test does not wait for us."""
+    process = psutil.Process()
+    if forked:
+        return _resident(process), 0
+    pages = _walk(process)  # a new interpreter's imports are no more the test's than a template's
+    return pages.resident, pages.private + pages.shared
+
+
 class Gauge:
-    def __init__(
-        self,
-        limit: int,
-        trees: Callable[[], Sequence[Sequence[psutil.Process]]],
-        template: int | None,
-    ) -> None:
-        """``trees``: each member with its descendants. ``template``: what they are forks of."""
+    """One for the life of a group: what a test adds still counts in the next that shares it."""
+
+    def __init__(self, limit: int, group: Group) -> None:
+        self.limit = limit
         self.added: list[int] = []  # by member, at the last walk
-        self._limit = limit
-        self._trees = trees
-        self._template = template
+        self._group = group
+        self._exempt: dict[int, int] = {}  # by member
         self._inherited: int | None = None
-        self._known: dict[psutil.Process, int] = {}
-        self._next_walk = 0.0
-        self._start: list[int] = []
-        if template is None:  # a new interpreter's imports are no more the test's than a template's
-            self._measure()
-            self._start, self.added = self.added, []
-        else:  # a new fork has added next to nothing
-            self._known = {each: _resident(each) for tree in trees() for each in tree}
-            self._next_walk = time.monotonic() + _FIRST_WALK
+        self._known: dict[psutil.Process, int] = {}  # resident sizes, at the last walk
+        self._next_walk = time.monotonic() + _FIRST_WALK
         self._next_scan = 0.0
 
+    def begin(self, member: int, pid: int, resident: int, exempt: int) -> None:
+        self._exempt[member] = exempt
+        with contextlib.suppress(psutil.Error):
+            self._known[psutil.Process(pid)] = resident
+
     def is_exceeded(self) -> bool:
+        if len(self._exempt) < len(self._group.members):
+            return False
         if time.monotonic() >= self._next_scan:  # all of a new process counts as growth
-            self._known = {
-                each: self._known.get(each, 0) for tree in self._trees() for each in tree
-            }
+            self._known = {each: self._known.get(each, 0) for each in self._group.processes()}
             self._next_scan = time.monotonic() + _SCAN
         growth = sum(max(_resident(each) - before, 0) for each, before in self._known.items())
-        if time.monotonic() < self._next_walk and sum(self.added) + growth <= self._limit:
+        if time.monotonic() < self._next_walk and sum(self.added) + growth <= self.limit:
             return False
         began = time.thread_time()
         self._measure()
         self._next_walk = time.monotonic() + (time.thread_time() - began) / _DUTY
-        return sum(self.added) > self._limit
+        return sum(self.added) > self.limit
 
     def _measure(self) -> None:
         if self._inherited is None:
             self._inherited = 0
             with contextlib.suppress(psutil.Error):
-                if self._template is not None:
-                    self._inherited = sum(_walk(psutil.Process(self._template))[:2])
+                if self._group.forked_from is not None:
+                    self._inherited = sum(_walk(psutil.Process(self._group.forked_from))[:2])
         self.added, self._known = [], {}
-        for tree in self._trees():
+        for tree in self._group.trees():
             pages = {process: _walk(process) for process in tree}
             added = sum(each.private for each in pages.values())
             shared = {process.pid: each.shared for process, each in pages.items()}
@@ -98,5 +101,5 @@ class Gauge:
                     )
             self.added.append(added)
             self._known |= {process: each.resident for process, each in pages.items()}
-        for index, start in enumerate(self._start):
-            self.added[index] = max(self.added[index] - start, 0)
+        for member, exempt in self._exempt.items():
+            self.added[member] = max(self.added[member] - exempt, 0)

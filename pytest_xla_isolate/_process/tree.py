@@ -16,8 +16,14 @@ import psutil
 
 KILL_LIMIT = 10.0  # a process stuck in a driver outlasts SIGKILL
 
-# These leave by themselves once their client is gone, after removing its shared memory.
-_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
+# Libraries start these for themselves. They run nothing of a test's, and leave once their client
+# is gone, after removing its shared memory.
+_HELPERS = (
+    "multiprocessing.resource_tracker",
+    "multiprocessing.forkserver",
+    "torch_shm_manager",
+    "torch/_inductor/compile_worker",
+)
 _HELPER_GRACE = 1.0
 
 
@@ -54,8 +60,12 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def is_a_helper(line: str) -> bool:
+    return any(helper in line for helper in _HELPERS)
+
+
 def leaves_by_itself(line: str) -> bool:
-    return not line or any(helper in line for helper in _HELPERS)
+    return not line or is_a_helper(line)
 
 
 def _reap() -> bool:

@@ -24,6 +24,7 @@ _OUT_OF_SIGHT = {
     ("posix", "posix_spawnp"): _ANOTHER_PROGRAM,
     ("sys", "setprofile"): _A_PROFILER,
 }
+_UNDERSTOOD = ("threading", "subprocess", __name__)  # their uses of those calls
 _set_everywhere = getattr(threading, "setprofile_all_threads", None)  # since Python 3.12
 SEES_RUNNING_THREADS = _set_everywhere is not None
 
@@ -80,7 +81,7 @@ class Lookout:
         elif event == "call" and frame.f_code.co_name == "_execute_child":  # of subprocess.Popen
             if may_run_python(frame.f_locals.get("args")):
                 self.doubt = _ANOTHER_PROGRAM
-        elif event == "c_call" and frame.f_globals.get("__name__") not in ("threading", __name__):
+        elif event == "c_call" and frame.f_globals.get("__name__") not in _UNDERSTOOD:
             key = getattr(argument, "__module__", ""), getattr(argument, "__name__", "")
             profiler = type(getattr(argument, "__self__", None)).__name__ in ("Profile", "Profiler")
             self.doubt = _A_PROFILER if profiler else _OUT_OF_SIGHT.get(key, self.doubt)

@@ -31,7 +31,7 @@ class Meter:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
-            self._ran_a_program |= any(map(may_run_python, arguments[:2]))
+            self._ran_a_program |= may_run_python(*arguments[:2])
 
     def _before_a_fork(self) -> None:
         self._runtime_was_started = bool(_frameworks.started_runtime())

@@ -9,6 +9,7 @@ import mmap
 import multiprocessing
 import os
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 
 import pytest
@@ -21,9 +22,17 @@ from .lookout import SEES_RUNNING_THREADS, Lookout
 
 class Witness:
     def __init__(
-        self, item: pytest.Item, runs: int = 1, on_entry: Callable[[], None] = lambda: None
+        self,
+        item: pytest.Item,
+        runs: int = 1,
+        on_entry: Callable[[], None] = lambda: None,
+        scratch: str | None = None,
     ) -> None:
-        """``runs``: how many threads must enter. ``on_entry`` is called when the last does."""
+        """``runs``: how many threads must enter. ``on_entry`` is called when the last does.
+
+        ``scratch``: a directory that is removed even if this process dies.
+        """
+        self._scratch = scratch
         self._item = item
         self._runs = runs
         self._on_entry = on_entry
@@ -51,6 +60,10 @@ class Witness:
                 self._lookout.stop()
                 self._conclude()
 
+    def saw_the_body_raise(self, error: BaseException) -> bool:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        return self._target is None or any(map(self._target.runs_in, frames))
+
     def _count_one(self) -> None:
         self._count[0] = min(self._count[0] + 1, self._runs)
         if self._count[0] == self._runs:
@@ -64,7 +77,7 @@ class Witness:
 
     def _arguments_for_an_heir(self) -> tuple[object, ...]:
         if self._log is None:
-            descriptor, self._log = tempfile.mkstemp(prefix="xla-isolate-")
+            descriptor, self._log = tempfile.mkstemp(prefix="xla-isolate-", dir=self._scratch)
             os.close(descriptor)
         return self._target, self._log
 
@@ -82,6 +95,9 @@ class Witness:
             self.doubt = f"{library} may have run a compiled form of it"
         else:
             self.doubt = self._lookout.doubt or self.doubt
+
+
+WITNESS = pytest.StashKey[Witness]()  # on an item whose call has ended
 
 
 def _unwatched() -> str | None:

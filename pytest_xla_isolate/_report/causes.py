@@ -55,7 +55,7 @@ class NeverRan:
 
 @dataclass(frozen=True)
 class Refused:
-    """The run's options do not accept how the test went."""
+    """The run's options, or a strict mark, do not accept how the test went."""
 
     reason: str
 

@@ -16,6 +16,7 @@ from .causes import (
     Hung,
     NeverRan,
     OutOfMemory,
+    Refused,
     Skipped,
     Survived,
     Unfinished,
@@ -177,6 +178,8 @@ def _judge_exit(
     # The body must be what ended it: not a fixture, nor a handler after a normal return.
     in_body = process.phase == "call" and "call" not in process.reports
     if code == expected and process.entered and (in_body or (process.leaving and process.finished)):
+        if in_body and process.expects and process.expects.strict:  # pytest had no chance to say it
+            return Refused(f"[XPASS(strict)] {process.expects.reason}")
         return None
     return Died(process.phase, code, expected)
 
