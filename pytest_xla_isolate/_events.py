@@ -19,11 +19,11 @@ class Seated:
 
 @dataclass(frozen=True)
 class Weighed:
-    """The process's memory before its first test, in bytes. Sent only if there is a limit."""
+    """The process's memory in bytes, before setup and after the call, if there is a limit."""
 
     pid: int
     resident: int
-    exempt: int
+    held: int  # not shared with the template
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,8 @@ class EndsRun:
 @dataclass(frozen=True)
 class Leaving:
     """The body of a test with ``exitcode=`` called ``sys.exit``."""
+
+    code: int
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,6 @@ class Seat:
     changes: dict[str, str | None]  # to the environment; a fork may be older than its lease
     basetemp: str | None
     junit_family: str | None
-    has_a_memory_limit: bool
     backend: str  # TPU or CPU
     spawned: bool
     ranks: tuple[int, ...]
@@ -58,6 +57,7 @@ class Run:
     then: Address | None  # the test that is likely to follow in this process
     tmp_path: str | None  # where ranks share one
     expects_exit: bool
+    has_a_memory_limit: bool
     execution_count: int | None  # pytest-rerunfailures' attribute of the item
 
 

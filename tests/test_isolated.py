@@ -111,6 +111,10 @@ def test_exitcode(suite, start):
             def tearDown(self): sys.exit(3)
             def test_in_tear_down(self): pass
         @xla_isolated(exitcode=3)
+        def test_out_of_a_loop():
+            async def leave(): sys.exit(3)
+            import asyncio; asyncio.run(leave())
+        @xla_isolated(exitcode=3)
         def test_in_a_subtest(subtests):
             with subtests.test(): sys.exit(3)
         @pytest.mark.xfail(strict=True)
@@ -119,8 +123,15 @@ def test_exitcode(suite, start):
     """)
     run = suite.run(start)
     passed = {name for name, outcome in run.outcomes.items() if outcome == "passed"}
-    assert passed == {"test_signal", "test_sys_exit", "test_zero", "test_case"}
+    assert passed == {
+        "test_signal",
+        "test_sys_exit",
+        "test_zero",
+        "test_case",
+        "test_out_of_a_loop",
+    }
     assert "[XPASS(strict)]" in run.text("test_strict_xfail")
+    assert run.text("test_other").startswith("exit code 0 during call")
     assert "expected exit code 3" in run.text("test_other")
     assert "returned normally" in run.text("test_returns")
     assert suite.notes("torn") == [""]

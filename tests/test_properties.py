@@ -32,7 +32,13 @@ TROUBLE = [
     *(e.Exited(code) for code in (1, -signal.SIGSEGV, -signal.SIGKILL)),
     *(e.Overdue(1), e.OverLimit(1, 2), e.Trouble("?"), e.Stopped()),
 ]
-OTHER = [e.Leaving(), e.Debugging(), e.KernelKilled(), e.Raised("call", (("m", "E"),), "")]
+OTHER = [
+    e.Leaving(0),
+    e.Leaving(3),
+    e.Debugging(),
+    e.KernelKilled(),
+    e.Raised("call", (("m", "E"),), ""),
+]
 
 
 def passes(log, size, stays=False):

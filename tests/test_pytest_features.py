@@ -218,3 +218,14 @@ def test_pdb_works_in_the_tests_process(suite, option, body):
     run.process.communicate(b"p secret + 1000\nc\n")
     assert "1042" in run.wait().output
     run.expect(test_it="failed" if option == "--pdb" else "passed")
+
+
+def test_each_attempt_tears_down_its_wider_fixtures(suite):
+    suite.write("""
+        @pytest.fixture(scope="session")
+        def wide(): note("steps", "up"); yield; note("steps", "down")
+        @xla_isolated
+        def test_it(wide, request): assert request.node.execution_count == 2
+    """)
+    suite.run("-p", "rerunfailures", "--reruns=1").expect(test_it="passed")
+    assert suite.notes("steps") == ["up", "down", "up", "down"]

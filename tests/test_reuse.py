@@ -172,3 +172,17 @@ def test_an_xfail_mark_does_not_cover_an_earlier_tests_crash(suite):
     """)
     run = suite.run().expect(test_1="passed", test_2="failed")
     assert "SIGABRT at exit" in run.text("test_2")
+
+
+def test_a_rerun_does_not_erase_a_wider_fixtures_error(suite):
+    suite.write("""
+        pytestmark = xla_isolated(scope="module")
+        @pytest.fixture(scope="module")
+        def wide(): yield; raise OSError("in its " + "teardown")
+        def test_1(wide): pass
+        @pytest.mark.flaky(reruns=1)
+        def test_2(request): assert request.node.execution_count == 2
+    """)
+    run = suite.run("-p", "rerunfailures")
+    assert run.code == 1
+    assert "in its teardown" in run.output

@@ -194,3 +194,25 @@ def test_off_skips_more_than_one_rank(suite):
     run = suite.run("--xla-isolate=off")
     run.expect(**{"test_it[nprocs1]": "passed", "test_it[nprocs2]": "skipped"})
     assert "--xla-isolate=off" in run.text("test_it[nprocs2]")
+
+
+def test_an_expected_failure_does_not_excuse_the_exit(suite):
+    suite.write("""
+        pytestmark = [xla_spawn(2, timeout=3), pytest.mark.xfail]
+        def test_clean(xla_rank): assert xla_rank; hang()
+        def test_hang(xla_rank): xla_rank or atexit.register(hang); assert xla_rank; hang()
+    """)
+    run = suite.run().expect(test_clean="xfailed", test_hang="failed")
+    assert run.text("test_hang").startswith("rank 0: timed out after 3 s at exit")
+
+
+def test_a_memory_limit_holds_for_ranks_that_are_quick(suite):
+    suite.write("""
+        KEPT = []
+        @xla_isolated(memory_limit="30MB")
+        def test_one(): KEPT.append(b"x" * 40_000_000)
+        @xla_spawn(2, memory_limit="60MB")
+        def test_together(): KEPT.append(b"x" * 35_000_000)
+    """)
+    run = suite.run().expect(test_one="failed", test_together="failed")
+    assert all(run.text(name).startswith("out of memory") for name in run.outcomes)

@@ -125,10 +125,14 @@ def test_inductors_compile_pool_is_no_excuse(suite):
         def test_forgotten(): pass
         @xla_isolated
         def test_idle(): AsyncCompile.process_pool()
+        @xla_isolated(memory_limit="100MB", idle_ok=True)
+        def test_not_charged(): AsyncCompile.process_pool().submit(int).result()
         """,
         xla=True,
     )
-    run = suite.run("--xla-strict").expect(test_forgotten="failed", test_idle="failed")
+    run = suite.run("--xla-strict").expect(
+        test_forgotten="failed", test_idle="failed", test_not_charged="passed"
+    )
     assert "never ran" in run.text("test_forgotten")
     assert "never used the device" in run.text("test_idle")
     assert "left processes behind" not in run.output

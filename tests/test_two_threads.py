@@ -93,3 +93,16 @@ def test_nothing_hides_a_threads_failure(suite):
     assert run.outcomes.pop("test_dynamic_in_a_fixture") == "error"
     assert list(run.outcomes.values()) == ["failed"] * 5
     assert "assert 1 != 1" in run.text("test_dynamic")
+
+
+def test_xfail_covers_no_more_than_it_does_among_processes(suite):
+    suite.write("""
+        pytestmark = xla_spawn(2)
+        @pytest.mark.xfail
+        def test_one_skips(xla_rank): xla_rank and pytest.skip()
+        @pytest.mark.xfail(raises=getattr(pytest, "RaisesExc", lambda cls: cls)(KeyError))
+        def test_another_error(xla_rank, raised=threading.Event()):
+            if xla_rank: raised.wait(); raise OSError
+            raised.set(); raise KeyError
+    """)
+    suite.run(V3).expect(test_one_skips="failed", test_another_error="failed")

@@ -9,13 +9,15 @@ from collections.abc import Generator
 import pytest
 
 from .. import _events, _orders
-from .._compat.items import before_tear_down
+from .._compat.items import before_tear_down, is_from_a_cases_tear_down
 from .._errors import NO_PDB
-from .._proof.witness import WITNESS, Witness
+from .._process.memory import weigh_this_process
+from .._proof.witness import Witness
 from .occupant import OCCUPANT
 from .relay import Relay, Stop
 
 ORDER = pytest.StashKey[_orders.Run]()  # on the item
+_CALLED = pytest.StashKey[bool]()
 _NOTHING = contextlib.nullcontext()
 
 
@@ -52,9 +54,15 @@ class Phases:
                 # It would tear down the original's fixtures, and go on as a second pytest.
                 os._exit(_code_of(sys.exc_info()[1]))
 
+    def _weigh(self, item: pytest.Item) -> None:
+        """A quick test would be gone before the pytest process had looked."""
+        if item.stash[ORDER].has_a_memory_limit:
+            self._relay.send(_events.Weighed(os.getpid(), *weigh_this_process(self._forked)))
+
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self) -> Generator[None, object, object]:
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
+        self._weigh(item)
         return (yield from self._phase("setup"))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -72,7 +80,8 @@ class Phases:
         try:
             return (yield from self._phase("call", witness.watching()))
         finally:
-            item.stash[WITNESS] = witness  # only now: a subtest's report must not find it
+            item.stash[_CALLED] = True  # only now: a subtest's report must not find it
+            self._weigh(item)
             if witness.doubt:
                 send(_events.Entered(witness.doubt))
 
@@ -88,11 +97,15 @@ class Phases:
     # Runs after unittest's, which has put a case's exception into ``call``.
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
-        witness = item.stash.get(WITNESS, None) if call.when == "call" else None
-        exits = item.stash[ORDER].expects_exit and isinstance(error, SystemExit)
-        if exits and error and witness and witness.saw_the_body_raise(error):
+        ends_the_call = call.when == "call" and _CALLED in item.stash
+        if (
+            item.stash[ORDER].expects_exit
+            and isinstance(error, SystemExit)
+            and ends_the_call
+            and not is_from_a_cases_tear_down(error)
+        ):
             self.exit_code = _code_of(error)
-            self._relay.send(_events.Leaving())
+            self._relay.send(_events.Leaving(self.exit_code))
             call.excinfo = None
 
     def pytest_enter_pdb(self, config: pytest.Config) -> None:

@@ -5,7 +5,6 @@ live in that hook's wrappers.
 """
 
 import contextlib
-import os
 import signal
 import sys
 import traceback
@@ -19,7 +18,6 @@ from .._compat.fixtures import has_fixtures_up, tear_down
 from .._compat.temporary import set_basetemp, set_tmp_path
 from .._fixtures import RANK, WORLD_SIZE
 from .._process import wire
-from .._process.memory import weigh_this_process
 from .._process.template import change_environment
 from .._process.traces import STOP_SIGNAL, Traces
 from .._proof.usage import Meter
@@ -28,7 +26,8 @@ from .occupant import OCCUPANT, Occupant
 from .phases import ORDER, Phases
 from .relay import Relay
 
-# These would fork or retry in this process. Each attempt gets a new one instead.
+# These would fork or retry in this process, and keep its wider fixtures up for that retry.
+# Each attempt gets a new process instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
 Find = Callable[[_orders.Address], pytest.Item]
 
@@ -42,15 +41,11 @@ class Runner:
         self._session = session
         self._config = config = session.config
         self._find = find
-        self._forked = forked
         self._relay = Relay(config)
         self._phases = Phases(self._relay, forked)
         _role.become_a_test_process(config)
-        mute(
-            config,
-            "pytest_runtest_protocol",
-            lambda plugin: getattr(plugin, "__name__", None) in _OTHER_RUNNERS,
-        )
+        for hook in ("pytest_runtest_protocol", "pytest_runtest_teardown"):
+            mute(config, hook, lambda plugin: getattr(plugin, "__name__", None) in _OTHER_RUNNERS)
         config.pluginmanager.register(self._phases, "xla-isolate-phases")
 
     def serve(self, channel: wire.Channel, traces: Traces) -> int:
@@ -96,8 +91,6 @@ class Runner:
             self._relay.failed_rank = lambda: threads.failed_rank
         if seat.size > 1 and (pdb := plugins.get_plugin("pdbinvoke")):
             plugins.unregister(pdb)
-        if seat.has_a_memory_limit:
-            self._relay.send(_events.Weighed(os.getpid(), *weigh_this_process(self._forked)))
         return True
 
     def _run(self, order: _orders.Run, meter: Meter) -> None:

@@ -45,6 +45,7 @@ class ThreadPerRank:
     def __init__(self, occupant: Occupant) -> None:
         self._occupant = occupant
         self.failed_rank: int | None = None
+        self._skipped_unevenly = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -53,8 +54,16 @@ class ThreadPerRank:
             patch.setitem(vars(item), "runtest", lambda: self._run_all(item, twins))
             return (yield)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._skipped_unevenly and hasattr(report, "wasxfail"):  # which no xfail mark covers
+            del report.wasxfail
+            report.outcome = "failed"
+        return report
+
     def pytest_runtest_teardown(self) -> None:
-        self.failed_rank = None
+        self.failed_rank, self._skipped_unevenly = None, False
 
     def _run_all(self, item: pytest.Item, twins: list[pytest.Item]) -> None:
         __tracebackhide__ = True
@@ -74,7 +83,8 @@ class ThreadPerRank:
             return
         kind, self.failed_rank, error = min(errors, key=lambda entry: entry[0])
         skipped = {rank for each, rank, _ in errors if each == _Kind.SKIP}
-        if kind == _Kind.SKIP and len(skipped) < len(twins):
+        self._skipped_unevenly = 0 < len(skipped) < len(twins)
+        if kind == _Kind.SKIP and self._skipped_unevenly:
             pytest.fail(f"skipped, while other ranks did not: {error}", pytrace=False)
         raise error
 
@@ -99,7 +109,10 @@ def _kind(item: pytest.Item, error: BaseException) -> _Kind:
     if isinstance(error, RankLeft):
         return _Kind.KNOCK_ON
     raises = xfail.raises if (xfail := applicable_xfail(item)) else None
-    named = isinstance(raises, type | tuple) and isinstance(error, raises)
+    if isinstance(raises, type | tuple):
+        named = isinstance(error, raises)
+    else:  # pytest.RaisesExc or RaisesGroup
+        named = raises is not None and raises.matches(error)
     return _Kind.EXPECTED if named or isinstance(error, pytest.xfail.Exception) else _Kind.FAILURE
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any, cast
@@ -60,6 +61,12 @@ def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
             tear_down()
 
         case._callTearDown = announced
+
+
+def is_from_a_cases_tear_down(error: BaseException) -> bool:
+    """Or from one of its cleanups."""
+    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return bool(names & {"_callTearDown", "_callCleanup"})
 
 
 def unittest_errors(item: pytest.Item) -> list[BaseException]:

@@ -58,7 +58,8 @@ class Crew:
         watch = Watch(
             group, settings, lambda text: say_on_a_terminal(item, text), self._pod, self._gauge
         )
-        group.tell_all(_orders.Run(test, then, tmp_path, settings.exitcode is not None, count))
+        expects_exit, weighs = settings.exitcode is not None, self._gauge is not None
+        group.tell_all(_orders.Run(test, then, tmp_path, expects_exit, weighs, count))
         if then is None and fork_ahead:
             self._launcher.fork_ahead(like=group)
         if then is not None and watch.follow_until_idle():

@@ -44,7 +44,6 @@ class Launcher:
                 # One each, or a session fixture's mktemp(numbered=False) would work only once.
                 basetemp=self.new_temporary(),
                 junit_family=junit and junit.family,
-                has_a_memory_limit=settings.memory_limit is not None,
                 backend=allotment.host.kind,
                 spawned=plan.spawn,
                 ranks=ranks,

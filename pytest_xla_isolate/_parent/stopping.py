@@ -19,19 +19,21 @@ _TO_TERMINATE = 0.3
 _TO_ANSWER = 3.0  # for the template, once there is nothing left to wait for
 
 
+def interrupt(listener: Listener, done: Callable[[], bool]) -> None:
+    """Only ask, and wait for as long as ``stop`` would."""
+    _ask(listener)
+    listener.wait(_TO_REACT, lambda: not _not_reacting(listener))
+    if not _not_reacting(listener):
+        listener.wait(_TO_TEAR_DOWN - _TO_REACT, done)
+
+
 def stop(listener: Listener) -> None:
     """Return once the group is gone."""
-
-    def not_reacting() -> list[int]:
-        return [index for index in listener.running() if listener.phases[index] != "teardown"]
-
     group = listener.group
-    for index in listener.running():
-        listener.note(index, _events.Stopped())
     if listener.has_heard(_events.OverLimit):
         tree.send(group.processes(), signal.SIGKILL)  # they may still be growing
-    group.signal(listener.running(), STOP_SIGNAL)
-    _escalate(listener, not_reacting, _TO_REACT)
+    _ask(listener)
+    _escalate(listener, lambda: _not_reacting(listener), _TO_REACT)
     _escalate(listener, listener.running, _TO_TEAR_DOWN - _TO_REACT)
     limit = monotonic() + tree.KILL_LIMIT
     while not group.gone and monotonic() < limit:
@@ -42,6 +44,16 @@ def stop(listener: Listener) -> None:
     if not group.gone:
         for index, news in group.abandon("it outlasted SIGKILL, or the template froze"):
             listener.note(index, news)
+
+
+def _ask(listener: Listener) -> None:
+    for index in listener.running():
+        listener.note(index, _events.Stopped())
+    listener.group.signal(listener.running(), STOP_SIGNAL)
+
+
+def _not_reacting(listener: Listener) -> list[int]:
+    return [index for index in listener.running() if listener.phases[index] != "teardown"]
 
 
 def _escalate(listener: Listener, late: Callable[[], list[int]], patience: float) -> None:

@@ -11,7 +11,7 @@ from .._process.memory import Gauge
 from .._settings.per_test import Settings
 from .alarms import Alarms
 from .listener import Listener
-from .stopping import stop
+from .stopping import interrupt, stop
 
 _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
 TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
@@ -49,13 +49,15 @@ class Watch:
         self._alarms.repeat("crashes", _CHECK_CRASHES, self._listener.finish_stuck_crashes)
         self._alarms.set("slow", _SLOW, self._say_slow)
         if gauge is not None:
-            self._alarms.repeat("memory", _CHECK_MEMORY, self._check_memory)
+            self._alarms.repeat(
+                "memory", _CHECK_MEMORY, functools.partial(self._check_memory, gauge)
+            )
         if pod is not None:
             self._alarms.repeat("pod", _CHECK_POD, functools.partial(self._check_pod, pod))
 
     def follow_until_idle(self) -> bool:
         """Return whether every process has finished the test, and is fit for another."""
-        self._follow(lambda: len(self._finished) == self._size)
+        self._follow(self._all_have_finished)
         return not self._troubled and len(self._listener.running()) == self._size
 
     def follow_to_the_end(self) -> None:
@@ -67,9 +69,24 @@ class Watch:
             self._pod.raise_alarm(0)
         if self._has_peers and not listener.has_heard(_events.Overdue, _events.OverLimit):
             listener.wait(_TO_FAIL_ALIKE, lambda: not listener.running())
+            if self._has_reported("xfailed"):
+                self._see_them_out()
         stop(listener)
-        if any(isinstance(e, _events.Report) and e.outcome == "failed" for _, e in self.log):
+        if self._has_reported("failed"):
             listener.look_for_a_kernel_kill(0)  # of a worker, perhaps
+
+    def _see_them_out(self) -> None:
+        """An expected failure ends the ranks' test, but does not excuse a hang at their exit."""
+        interrupt(self._listener, self._all_have_finished)
+        if self._all_have_finished():
+            self._troubled = False
+            self._follow(lambda: False)
+
+    def _all_have_finished(self) -> bool:
+        return len(self._finished) == self._size
+
+    def _has_reported(self, outcome: str) -> bool:
+        return any(isinstance(e, _events.Report) and e.outcome == outcome for _, e in self.log)
 
     def _follow(self, done: Callable[[], bool]) -> None:
         listener = self._listener
@@ -86,11 +103,10 @@ class Watch:
             raise
 
     def _react(self, index: int, event: _events.Event) -> None:
-        if isinstance(event, _events.Report) and event.when != "setup":
-            self._check_memory()  # a test may be over before the alarm rings
         match event:
-            case _events.Weighed(pid, resident, exempt) if self._gauge:
-                self._gauge.begin(index, pid, resident, exempt)
+            case _events.Weighed(pid, resident, held) if self._gauge:
+                if self._gauge.is_exceeded_with(index, pid, resident, held):
+                    self._over_limit(self._gauge)
             case _events.Phase(name):
                 if name == "call":
                     self._set_deadline("call", self._settings.call_timeout)
@@ -126,11 +142,14 @@ class Watch:
         if seconds:
             self._alarms.set(name, seconds, overdue)
 
-    def _check_memory(self) -> None:
-        gauge, listener = self._gauge, self._listener
-        if gauge and not self._troubled and gauge.is_exceeded():
+    def _check_memory(self, gauge: Gauge) -> None:
+        if gauge.is_exceeded():
+            self._over_limit(gauge)
+
+    def _over_limit(self, gauge: Gauge) -> None:
+        if not self._listener.has_heard(_events.OverLimit):
             for index, added in enumerate(gauge.added):
-                listener.note(index, _events.OverLimit(gauge.limit, added))
+                self._listener.note(index, _events.OverLimit(gauge.limit, added))
 
     def _check_pod(self, pod: Pod) -> None:
         grace = pod.alarm()

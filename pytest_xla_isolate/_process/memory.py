@@ -13,6 +13,7 @@ import psutil
 
 from .group import Group
 from .kernel import read_table
+from .tree import COMPILE_POOL, command
 
 _DUTY = 0.005  # the share of the time that walks may take
 _FIRST_WALK = 10.0
@@ -42,13 +43,14 @@ def _walk(process: psutil.Process) -> _Pages:
     return _Pages(resident, 0, resident)
 
 
+def _charged(processes: list[psutil.Process]) -> list[psutil.Process]:
+    return [each for each in processes if COMPILE_POOL not in command(each)]
+
+
 def weigh_this_process(forked: bool) -> tuple[int, int]:
-    """Its resident size, and what of it is not to count. Here, as a test does not wait for us."""
-    process = psutil.Process()
-    if forked:
-        return _resident(process), 0
-    pages = _walk(process)  # a new interpreter's imports are no more the test's than a template's
-    return pages.resident, pages.private + pages.shared
+    """Its resident size, and what it holds apart from a template."""
+    pages = _walk(psutil.Process())
+    return pages.resident, pages.private + (0 if forked else pages.shared)
 
 
 class Gauge:
@@ -59,21 +61,32 @@ class Gauge:
         self.added: list[int] = []  # by member, at the last walk
         self._group = group
         self._exempt: dict[int, int] = {}  # by member
+        self._admitted = [0] * len(group.members)  # by their own weighing
         self._inherited: int | None = None
         self._known: dict[psutil.Process, int] = {}  # resident sizes, at the last walk
         self._next_walk = time.monotonic() + _FIRST_WALK
         self._next_scan = 0.0
 
-    def begin(self, member: int, pid: int, resident: int, exempt: int) -> None:
-        self._exempt[member] = exempt
-        with contextlib.suppress(psutil.Error):
-            self._known[psutil.Process(pid)] = resident
+    def is_exceeded_with(self, member: int, pid: int, resident: int, held: int) -> bool:
+        """Take in a member's own weighing. Its first is where it starts from."""
+        if member not in self._exempt:
+            # A new interpreter's imports are no more the test's than a template's.
+            self._exempt[member] = held if self._group.forked_from is None else 0
+            with contextlib.suppress(psutil.Error):
+                self._known[psutil.Process(pid)] = resident
+        self._admitted[member] = max(held - self._exempt[member], 0)
+        if sum(self._admitted) <= self.limit:
+            return False
+        self.added = list(self._admitted)
+        return True
 
     def is_exceeded(self) -> bool:
         if len(self._exempt) < len(self._group.members):
             return False
         if time.monotonic() >= self._next_scan:  # all of a new process counts as growth
-            self._known = {each: self._known.get(each, 0) for each in self._group.processes()}
+            self._known = {
+                each: self._known.get(each, 0) for each in _charged(self._group.processes())
+            }
             self._next_scan = time.monotonic() + _SCAN
         growth = sum(max(_resident(each) - before, 0) for each, before in self._known.items())
         if time.monotonic() < self._next_walk and sum(self.added) + growth <= self.limit:
@@ -91,7 +104,7 @@ class Gauge:
                     self._inherited = sum(_walk(psutil.Process(self._group.forked_from))[:2])
         self.added, self._known = [], {}
         for tree in self._group.trees():
-            pages = {process: _walk(process) for process in tree}
+            pages = {process: _walk(process) for process in _charged(tree)}
             added = sum(each.private for each in pages.values())
             shared = {process.pid: each.shared for process, each in pages.items()}
             for process, each in pages.items():  # what it shares with its forks, not its parent

@@ -16,13 +16,14 @@ import psutil
 
 KILL_LIMIT = 10.0  # a process stuck in a driver outlasts SIGKILL
 
+COMPILE_POOL = "torch/_inductor/compile_worker"  # importing torch_xla 2.7 or 2.8 starts it
 # Libraries start these for themselves. They run nothing of a test's, and leave once their client
 # is gone, after removing its shared memory.
 _HELPERS = (
     "multiprocessing.resource_tracker",
     "multiprocessing.forkserver",
     "torch_shm_manager",
-    "torch/_inductor/compile_worker",
+    COMPILE_POOL,
 )
 _HELPER_GRACE = 1.0
 

@@ -7,7 +7,9 @@ import pytest
 from .._compat.reports import failure_repr
 from .._errors import NEVER_RAN
 from .._report.facts import Facts
-from .witness import WITNESS, Witness
+from .witness import Witness
+
+_WITNESS = pytest.StashKey[Witness]()
 
 
 class InProcessProof:
@@ -19,16 +21,16 @@ class InProcessProof:
             with witness.watching():
                 return (yield)
         finally:
-            item.stash[WITNESS] = witness  # only now: a subtest's report must not find it
+            item.stash[_WITNESS] = witness  # only now: a subtest's report must not find it
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if (witness := item.stash.get(WITNESS, None)) is None:
+        if (witness := item.stash.get(_WITNESS, None)) is None:
             return report
-        del item.stash[WITNESS]
+        del item.stash[_WITNESS]
         if report.passed and witness.applies and not witness.entered:
             if witness.doubt:
                 Facts(isolated=False, doubt=witness.doubt).attach(report)

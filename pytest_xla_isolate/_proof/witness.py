@@ -9,7 +9,6 @@ import mmap
 import multiprocessing
 import os
 import tempfile
-import traceback
 from collections.abc import Callable, Iterator
 
 import pytest
@@ -60,10 +59,6 @@ class Witness:
                 self._lookout.stop()
                 self._conclude()
 
-    def saw_the_body_raise(self, error: BaseException) -> bool:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        return self._target is None or any(map(self._target.runs_in, frames))
-
     def _count_one(self) -> None:
         self._count[0] = min(self._count[0] + 1, self._runs)
         if self._count[0] == self._runs:
@@ -95,9 +90,6 @@ class Witness:
             self.doubt = f"{library} may have run a compiled form of it"
         else:
             self.doubt = self._lookout.doubt or self.doubt
-
-
-WITNESS = pytest.StashKey[Witness]()  # on an item whose call has ended
 
 
 def _unwatched() -> str | None:

@@ -7,7 +7,7 @@ import pytest
 
 from .. import _events
 from .._compat.reports import load_report
-from .causes import Broken, Died, Hung
+from .causes import Broken, Died, Failed, Hung
 from .evidence import Evidence
 from .ranks import Names
 from .verdict import Verdict
@@ -37,8 +37,13 @@ class Attempt:
 
     @property
     def may_be_an_earlier_tests_doing(self) -> bool:
+        """Wider fixtures and exit handlers run with the last test of a process."""
         return self.earlier > 0 and any(
-            isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit")
+            (
+                isinstance(cause, Died | Hung | Broken)
+                and cause.phase in ("start", "teardown", "exit")
+            )
+            or (isinstance(cause, Failed) and cause.report.when == "teardown")
             for _, cause in self.verdict.causes
         )
 

@@ -44,7 +44,7 @@ class _Process:
     reports: dict[str, _events.Report] = field(default_factory=dict)
     raised: tuple[int, _events.Raised] | None = None  # the latest, and its place in the log
     entered: bool = False
-    leaving: bool = False
+    leaving: int | None = None  # the code that the body gave sys.exit
     finished: bool = False
     excused: bool = False  # its end is our doing, or is already explained
     exited: bool = False
@@ -138,8 +138,8 @@ def _follow(
             process.expects = event
         case _events.Entered():
             process.entered = True
-        case _events.Leaving():
-            process.leaving = True
+        case _events.Leaving(code):
+            process.leaving = code
         case _events.Finished():
             process.phase, process.finished = "exit", True
         case _events.Stopped():
@@ -169,7 +169,7 @@ def _judge_exit(
         return Died(process.phase, code, None) if crashed else None
     if process.kernel_killed and code == -signal.SIGKILL:
         return OutOfMemory(process.phase, None)
-    if process.finished and code == 0 and not process.leaving:
+    if process.finished and code == 0 and process.leaving is None:
         if not process.is_complete(setup_only):
             return Broken("exit", "the test never ran: a hook or plugin left out its phases")
         if expected is not None and process.outcome("call") == "passed":
@@ -177,11 +177,12 @@ def _judge_exit(
         return None
     # The body must be what ended it: not a fixture, nor a handler after a normal return.
     in_body = process.phase == "call" and "call" not in process.reports
-    if code == expected and process.entered and (in_body or (process.leaving and process.finished)):
+    as_it_said = process.finished and code == process.leaving
+    if code == expected and process.entered and (in_body or as_it_said):
         if in_body and process.expects and process.expects.strict:  # pytest had no chance to say it
             return Refused(f"[XPASS(strict)] {process.expects.reason}")
         return None
-    return Died(process.phase, code, expected)
+    return Died("call" if as_it_said else process.phase, code, expected)
 
 
 def _expected(causes: list[tuple[int, Cause]], processes: list[_Process]) -> str | None:
