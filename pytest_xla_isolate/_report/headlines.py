@@ -48,7 +48,8 @@ def headline(cause: Cause) -> str:
             how = "lost another rank" if knock_on else "failed"
             if context := report.data.get("_subtest.context"):
                 labels = [context["msg"], *(f"{k}={v}" for k, v in context["kwargs"].items())]
-                how += f" in the subtest ({', '.join(filter(None, labels))})"
+                label = ", ".join(filter(None, labels))
+                how += f" in the subtest ({label})" if label else " in a subtest"
             return f"{how} {_when(report.when)}: {_message(report)}"
         case Skipped(report):
             return (
