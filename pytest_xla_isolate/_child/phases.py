@@ -57,7 +57,8 @@ class Phases:
     def _weigh(self, item: pytest.Item) -> None:
         """A quick test would be gone before the pytest process had looked."""
         if item.stash[ORDER].has_a_memory_limit:
-            self._relay.send(_events.Weighed(os.getpid(), *weigh_this_process(self._forked)))
+            with contextlib.suppress(Exception):  # the test may have patched open()
+                self._relay.send(_events.Weighed(os.getpid(), *weigh_this_process(self._forked)))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:

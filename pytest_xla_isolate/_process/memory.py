@@ -81,7 +81,7 @@ class Gauge:
         return True
 
     def is_exceeded(self) -> bool:
-        if len(self._exempt) < len(self._group.members):
+        if len(self._exempt) < len(self._group.members):  # some are still starting
             return False
         if time.monotonic() >= self._next_scan:  # all of a new process counts as growth
             self._known = {
