@@ -14,7 +14,7 @@ def get_basetemp(config: pytest.Config) -> Path | None:
 
 
 def set_basetemp(config: pytest.Config, path: str) -> None:
-    """Have the factory create ``path`` on first use, as it does for ``--get_basetemp``."""
+    """Have the factory create ``path`` on first use, as it does for ``--basetemp``."""
     if factory := getattr(config, "_tmp_path_factory", None):
         factory._given_basetemp, factory._basetemp = Path(path), None
 

@@ -43,7 +43,7 @@ class PodMember:
         assert options.pod_index is not None
         self.slice = Slice(options.pod, options.pod_index, options.pod_port, options.pod_timeout)
         # A host may have to wait that long for its own device.
-        self._patience = options.lock_timeout + 10 * options.pod_timeout
+        self._patience = options.lock_timeout + self.slice.arrival_limit
         self._scratch = scratch
         self._world: str | None = None
         self.problem: str | None = None

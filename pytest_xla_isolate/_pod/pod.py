@@ -26,6 +26,10 @@ class Slice(NamedTuple):
     port: int
     timeout: float
 
+    @property
+    def arrival_limit(self) -> float:
+        return _ARRIVAL * self.timeout
+
     def name(self, index: int) -> str:
         return f"host {index} ({self.hosts[index]})"
 
@@ -90,15 +94,13 @@ class Pod:
             return min((grace for _, grace in self._alarms.get(self._round, ())), default=None)
 
     def _look_for_a_break(self) -> str | None:
-        now, timeout = time.monotonic(), self.slice.timeout
+        now, timeout, arrival = time.monotonic(), self.slice.timeout, self.slice.arrival_limit
         missing = []
         for peer, line in self._lines.items():
             if peer in self._gone and not self._inboxes[peer]:
                 missing.append(f"{self.slice.name(peer)} {self._gone[peer]}")
-            elif line.last_heard is None and now - self._began > _ARRIVAL * timeout:
-                missing.append(
-                    f"{self.slice.name(peer)} did not arrive within {_ARRIVAL * timeout:g} s"
-                )
+            elif line.last_heard is None and now - self._began > arrival:
+                missing.append(f"{self.slice.name(peer)} did not arrive within {arrival:g} s")
             elif line.last_heard is not None and now - line.last_heard > timeout:
                 missing.append(
                     f"{self.slice.name(peer)} has died or frozen: silent for {timeout:g} s"

@@ -5,7 +5,7 @@ import math
 import time
 from pathlib import Path
 
-from .kernel import read_table
+from .kernel import read_table, read_text
 
 ROOT = Path("/")
 
@@ -22,8 +22,8 @@ def kills(max_age: float = 0) -> int | None:
 
 def _read() -> int | None:
     files = []
-    with contextlib.suppress(OSError, ValueError):
-        for line in (ROOT / "proc/self/cgroup").read_text().splitlines():
+    with contextlib.suppress(ValueError):
+        for line in read_text(ROOT / "proc/self/cgroup").splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers:
                 mount, name = "sys/fs/cgroup", "memory.events"

@@ -93,17 +93,17 @@ class Operations:
     def collective_permute(self, tensor: Tensor, pairs: Groups) -> Tensor:
         name = "collective_permute"
         link, _ = self._place(name, [tensor], [])
-        links = sorted((int(source), int(target)) for source, target in pairs)
-        _check_ranks(name, "sources", [source for source, _ in links], link.size)
-        _check_ranks(name, "targets", [target for _, target in links], link.size)
+        edges = sorted((int(source), int(target)) for source, target in pairs)
+        _check_ranks(name, "sources", [source for source, _ in edges], link.size)
+        _check_ranks(name, "targets", [target for _, target in edges], link.size)
         # Only ranks that the pairs connect meet: dist.send and dist.recv are a permute of one pair.
         connected = {link.rank}
-        while more := {r for link in links if connected & set(link) for r in link} - connected:
+        while more := {r for edge in edges if connected & set(edge) for r in edge} - connected:
             connected |= more
         group = sorted(connected)
-        links = [link for link in links if link[0] in connected]
-        [parts] = self._swap(link, group, name, [tensor], pairs=links)
-        for source, target in links:
+        edges = [edge for edge in edges if edge[0] in connected]
+        [parts] = self._swap(link, group, name, [tensor], pairs=edges)
+        for source, target in edges:
             if target == link.rank:
                 return parts[group.index(source)]
         return torch.zeros_like(parts[0])
