@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest starts.
 """
 
-from ._devices.this_host import host
+from ._devices.discovery import host
 from ._errors import ProcessCrashed, ProcessHung
 from ._settings.markers import xla_isolated, xla_spawn
 

@@ -22,3 +22,11 @@ class ProcessHung(Exception):
     """The test passed its deadline. For ``xfail(raises=ProcessHung)``."""
 
     __module__ = "pytest_xla_isolate"
+
+
+class CollectiveError(RuntimeError):
+    """The ranks disagree on a collective, or it was given something that it cannot take."""
+
+
+class RankLeft(CollectiveError):
+    """A rank that this collective needs has finished or died. Often the echo of another failure."""

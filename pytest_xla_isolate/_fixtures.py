@@ -5,8 +5,7 @@ from typing import Any
 
 import pytest
 
-from . import _role
-from ._frameworks import torch_xla
+from . import _frameworks, _role
 from ._settings.options import OPTIONS
 
 RANK = pytest.StashKey[int]()
@@ -37,4 +36,4 @@ def xla_device(request: pytest.FixtureRequest) -> Any:
             " process for the rest of the run. Mark the test with @xla_isolated.",
             pytrace=False,
         )
-    return torch_xla.device()
+    return _frameworks.DEFAULT.device()

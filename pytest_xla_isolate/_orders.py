@@ -3,16 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import pytest
-
 # A test's index in the pytest process, its file, and the names that lead to it in that file.
 Address: TypeAlias = tuple[int, str, tuple[str, ...]]
-
-
-def names_in_file(item: pytest.Item) -> tuple[str, ...]:
-    """Unlike the node id, these do not depend on the command line's paths."""
-    containers = pytest.Session | pytest.Directory | pytest.File
-    return tuple(str(node.name) for node in item.listchain() if not isinstance(node, containers))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 import pytest
 
 from . import _frameworks, _role
-from ._devices import hosts, this_host
+from ._devices import discovery, hosts
 from ._fixtures import xla_device, xla_rank, xla_world_size  # noqa: F401
 from ._hazards import HAZARDS, Hazards
 from ._report.facts import Facts
@@ -34,9 +34,9 @@ def _apply_options(config: pytest.Config, command_line: object) -> None:
     options = config.stash[OPTIONS] = read_options(config, command_line)
     if _role.is_a_test_process(config):
         return  # told by the pytest process
-    previous = this_host.settled()  # a test may run pytest in its own process
-    this_host.settle(hosts.simulate(options.simulate) if options.simulate else None)
-    config.add_cleanup(functools.partial(this_host.settle, previous))
+    previous = discovery.settled()  # a test may run pytest in its own process
+    discovery.settle(hosts.simulate(options.simulate) if options.simulate else None)
+    config.add_cleanup(functools.partial(discovery.settle, previous))
     if options.simulate:  # also where there is a real TPU
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
@@ -58,7 +58,7 @@ def pytest_report_collectionfinish(
 
 
 def _header() -> list[str]:
-    return [f"xla-isolate: the host is {this_host.host()}"]
+    return [f"xla-isolate: the host is {discovery.host()}"]
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -17,3 +17,9 @@ def is_a_test_process(config: pytest.Config) -> bool:
 
 def is_an_xdist_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
+
+
+def names_in_file(item: pytest.Item) -> tuple[str, ...]:
+    """Unlike the node id, these do not depend on the command line's paths."""
+    containers = pytest.Session | pytest.Directory | pytest.File
+    return tuple(str(node.name) for node in item.listchain() if not isinstance(node, containers))

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_xla_isolate._frameworks.cpu_ranks import CollectiveError, RankLeft
-from pytest_xla_isolate._frameworks.cpu_ranks.board import Board, Call, Departure
-from pytest_xla_isolate._frameworks.cpu_ranks.link import Link
+from pytest_xla_isolate._errors import CollectiveError, RankLeft
+from pytest_xla_isolate._frameworks.torch_xla.exchange import Link
+from pytest_xla_isolate._frameworks.torch_xla.matching import Call, CollectiveMatcher, Departure
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -25,7 +25,7 @@ def call(rank, *members):
 def test_no_program_leaves_a_rank_waiting(seed):
     draw = random.Random(seed)
     for _ in range(50):
-        board, free, waiting = Board(), {0, 1, 2, 3}, {}
+        matcher, free, waiting = CollectiveMatcher(), {0, 1, 2, 3}, {}
         while free:
             rank = draw.choice(sorted(free))
             free.remove(rank)
@@ -33,7 +33,7 @@ def test_no_program_leaves_a_rank_waiting(seed):
             if draw.random() < 0.9:
                 members = {rank, *draw.sample(range(4), draw.randint(1, 4))}
                 event = waiting[rank] = call(rank, *sorted(members))
-            for settled, outcome in board.apply(event).items():
+            for settled, outcome in matcher.apply(event).items():
                 members = waiting.pop(settled).members
                 free.add(settled)
                 if not isinstance(outcome, CollectiveError):
@@ -42,11 +42,11 @@ def test_no_program_leaves_a_rank_waiting(seed):
 
 
 def test_waiting_for_a_rank_that_is_busy_in_another_group_is_no_deadlock():
-    board = Board()
-    assert not board.apply(call(0, 0, 1))
-    assert not board.apply(call(1, 1, 2))
-    assert set(board.apply(call(2, 1, 2))) == {1, 2}
-    assert set(board.apply(call(1, 0, 1))) == {0, 1}
+    matcher = CollectiveMatcher()
+    assert not matcher.apply(call(0, 0, 1))
+    assert not matcher.apply(call(1, 1, 2))
+    assert set(matcher.apply(call(2, 1, 2))) == {1, 2}
+    assert set(matcher.apply(call(1, 0, 1))) == {0, 1}
 
 
 def test_ranks_out_of_step_get_the_right_bytes_and_leave_no_files(tmp_path):
@@ -78,8 +78,8 @@ def test_a_rank_that_is_a_test_ahead_has_left_this_one_only(tmp_path):
 
 def test_a_dead_rank_is_noticed_and_torch_is_not_needed(tmp_path):
     code = (
-        "import sys; from pytest_xla_isolate._frameworks.cpu_ranks import World\n"
-        "World(sys.argv[1], (1,), 2); assert 'torch' not in sys.modules"
+        "import sys; from pytest_xla_isolate._frameworks.torch_xla.exchange import Link\n"
+        "Link(sys.argv[1], 1, 2); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
     with pytest.raises(RankLeft, match="rank 1 died"):
@@ -105,8 +105,8 @@ def test_an_interrupted_call_is_withdrawn(tmp_path):
 
 
 def test_a_deserted_call_of_many_tensors_stays_readable():
-    board = Board()
-    board.apply(Call(0, (0, 1), f"all_reduce({'float32[8], ' * 500})", "train.py:7", "", 0))
-    [error] = board.apply(Departure(1, "died")).values()
+    matcher = CollectiveMatcher()
+    matcher.apply(Call(0, (0, 1), f"all_reduce({'float32[8], ' * 500})", "train.py:7", "", 0))
+    [error] = matcher.apply(Departure(1, "died")).values()
     assert str(error).endswith("float32[8], ...) at train.py:7")
     assert len(str(error)) < 200

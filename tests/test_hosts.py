@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_xla_isolate._devices import discovery, hosts, owners
+from pytest_xla_isolate._devices import discovery, hosts
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -144,8 +144,11 @@ def test_owners_in_a_made_up_proc(tmp_path):
     (tmp_path / "4").mkdir()  # has just exited
     (tmp_path / "self").symlink_to("100")
     command = "python train\ufffd.py"
-    assert owners.find({"/dev/accel0", "/dev/accel1"}, tmp_path) == [(20, command), (100, command)]
-    assert owners.find((), tmp_path) == []
+    assert discovery.owners({"/dev/accel0", "/dev/accel1"}, tmp_path) == [
+        (20, command),
+        (100, command),
+    ]
+    assert discovery.owners((), tmp_path) == []
 
 
 @linux_only
@@ -157,6 +160,6 @@ def test_a_real_owner(tmp_path):
         cat.stdin.write(b"\n")
         cat.stdin.flush()
         cat.stdout.readline()
-        assert owners.find({str(node)}) == [(cat.pid, "cat")]
-        assert not owners.has_open(Path("/proc/self"), {str(node)})
-    assert owners.find({str(node)}) == []
+        assert discovery.owners({str(node)}) == [(cat.pid, "cat")]
+        assert not discovery.has_open(Path("/proc/self"), {str(node)})
+    assert discovery.owners({str(node)}) == []

@@ -200,8 +200,8 @@ def test_a_kill_by_the_kernel(suite, group, counter):
         (suite.path / name).parent.mkdir(parents=True, exist_ok=True)
         (suite.path / name).write_text(text)
     suite.write(f"""
-        from pytest_xla_isolate._process import oom
-        oom.ROOT = Path.cwd()
+        from pytest_xla_isolate._process import kernel
+        kernel.ROOT = Path.cwd()
         @xla_spawn(2)
         def test_it(xla_rank):
             if xla_rank: Path("{counter}").write_text("oom_kill 2"); os.kill(os.getpid(), signal.SIGKILL)

@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from .. import _frameworks, _orders
-from .._compat.capture import capture_into, release_logging
+from .._compat import capture_into, release_logging
 from .._process import wire
-from .._process.template import Work
+from .._process.fork_server import Work
 from .._process.traces import Traces
 from .runner import Find, Runner
 
@@ -15,7 +15,7 @@ from .runner import Find, Runner
 def prepare_template(session: pytest.Session, for_ranks: bool, find: Find | None = None) -> Work:
     """Do once, in the template, what each of its forks would otherwise repeat."""
     for framework in _frameworks.imported():
-        framework.prepare_template(for_ranks)
+        framework.prepare_fork_server(for_ranks)
     runner = Runner(session, find or (lambda address: session.items[address[0]]), forked=True)
 
     def work(connection: socket.socket, traces: Traces) -> int:

@@ -19,12 +19,11 @@ import psutil
 import pytest
 
 from .. import _orders, _role
-from .._compat.capture import capture_into, terminal_descriptors
-from .._compat.config import mute
-from .._devices import hosts, this_host
+from .._compat import capture_into, mute, terminal_descriptors
+from .._devices import discovery, hosts
 from .._hazards import HAZARDS
-from .._process import forking, libc, template, tree, wire
-from .._process.messages import Ready
+from .._process import fork_server, forking, libc, tree, wire
+from .._process.fork_server import Ready
 from .._process.traces import Traces
 from .._settings.options import OPTIONS
 from .forks import prepare_template
@@ -44,7 +43,7 @@ def main() -> None:
     [boot] = wire.Decoder(_orders.Boot).feed(Path(boot_file).read_bytes())
     sys.argv[:], sys.path[:] = boot.argv, boot.sys_path
     os.chdir(boot.directory)
-    this_host.settle(hosts.from_plain(boot.host))
+    discovery.settle(hosts.from_plain(boot.host))
     channel = wire.Channel(socket.socket(fileno=connection), _orders.Order)
     start = _Start(boot, channel, traces, terminal=(stdout, stderr))
     code = pytest.main(boot.args, [*boot.plugins, start])
@@ -115,7 +114,7 @@ class _Start:
         collected = list(items)
         result = yield
         for item in dict.fromkeys(collected + items):
-            self._items.setdefault((str(item.path), _orders.names_in_file(item)), []).append(item)
+            self._items.setdefault((str(item.path), _role.names_in_file(item)), []).append(item)
         return result
 
     @pytest.hookimpl(tryfirst=True)
@@ -141,10 +140,10 @@ class _Start:
         self._channel.send(Ready(hazard))
         if hazard is None:
             prepare = functools.partial(prepare_template, session, self._boot.for_ranks, self._find)
-            inheritance = forking.prepare(
+            inherited = forking.prepare(
                 many_forks=sum(map(len, self._items.values())) >= forking.MANY
             )
-            pid = forking.fork(lambda: template.serve(self._channel.socket, prepare, inheritance))
+            pid = forking.fork(lambda: fork_server.serve(self._channel.socket, prepare, inherited))
             self._channel.close()
             server = psutil.Process(pid)
             while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # it could report no exit

@@ -9,7 +9,7 @@ from collections.abc import Generator
 import pytest
 
 from .. import _events, _orders
-from .._compat.items import before_tear_down, is_from_a_cases_tear_down
+from .._compat import before_tear_down, is_from_a_cases_tear_down
 from .._errors import NO_PDB
 from .._process.memory import weigh_this_process
 from .._proof.witness import Witness

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from .._compat.fixtures import fixture_function, set_fixture_value
+from .._compat import fixture_function, set_fixture_value
 from .._fixtures import THREAD
 
 _PER_RANK = ("xla_rank", "xla_device")

@@ -10,10 +10,7 @@ from typing import Any
 import pytest
 
 from .. import _events
-from .._compat.config import mute
-from .._compat.items import applicable_xfail
-from .._compat.junit import junit_replaced
-from .._compat.reports import is_subtest
+from .._compat import applicable_xfail, is_subtest, junit_replaced, mute
 from .._errors import ProcessCrashed, ProcessHung
 from .._process import wire
 from .._process.traces import Traces

@@ -12,17 +12,16 @@ from collections.abc import Callable
 
 import pytest
 
-from .. import _events, _orders, _role
-from .._compat.config import mute
-from .._compat.fixtures import has_fixtures_up, tear_down
-from .._compat.temporary import set_basetemp, set_tmp_path
+from .. import _events, _frameworks, _orders, _role
+from .._compat import has_fixtures_up, mute, set_basetemp, set_tmp_path, tear_down
 from .._fixtures import RANK, WORLD_SIZE
+from .._frameworks.base import when_imported
 from .._process import wire
-from .._process.template import change_environment
+from .._process.fork_server import change_environment
 from .._process.traces import STOP_SIGNAL, Traces
 from .._proof.usage import Meter
 from . import workers
-from .occupant import OCCUPANT, Occupant
+from .occupant import OCCUPANT
 from .phases import ORDER, Phases
 from .relay import Relay
 
@@ -74,7 +73,9 @@ class Runner:
     def _take(self, seat: _orders.Seat) -> bool:
         stash, plugins = self._config.stash, self._config.pluginmanager
         try:
-            occupant = stash[OCCUPANT] = Occupant(seat)
+            for framework in _frameworks.ALL:  # one that only the test imports
+                when_imported(framework.module, _frameworks.check_releases)
+            occupant = stash[OCCUPANT] = _frameworks.DEFAULT.start_ranks(seat)
         except Exception as error:
             self._send_trouble(f"the runtime could not be started: {error}".partition("\n")[0])
             return False

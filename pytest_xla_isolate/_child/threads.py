@@ -16,16 +16,16 @@ from typing import Any
 
 import pytest
 
-from .._compat.items import (
+from .._compat import (
     applicable_xfail,
     argument_names,
+    copy_for_a_thread,
     is_unittest,
-    twin_for_a_thread,
     unittest_errors,
 )
+from .._errors import RankLeft
 from .._fixtures import THREAD
-from .._frameworks.cpu_ranks import RankLeft
-from .occupant import Occupant
+from .._frameworks.base import RankRuntime
 from .rank_fixtures import Values
 
 _FOR_THE_SIBLING = 0.5  # after a failure; it may be waiting for the thread that failed
@@ -42,14 +42,14 @@ class _Kind(enum.IntEnum):
 
 
 class ThreadPerRank:
-    def __init__(self, occupant: Occupant) -> None:
+    def __init__(self, occupant: RankRuntime) -> None:
         self._occupant = occupant
         self.failed_rank: int | None = None
         self._skipped_unevenly = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
-        twins = [twin_for_a_thread(item) for _ in self._occupant.ranks]
+        twins = [copy_for_a_thread(item) for _ in self._occupant.ranks]
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(vars(item), "runtest", lambda: self._run_all(item, twins))
             return (yield)

@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from .._devices import hosts, this_host
-from .._process import heirs, libc
+from .._devices import discovery, hosts
+from .._process import libc, spawned_children
 from .._process.traces import Traces
 from .._proof.usage import Meter
 
@@ -12,8 +12,10 @@ _meters: list[Meter] = []  # multiprocessing holds them only weakly
 
 
 def follow(traces: Traces, pytest_pid: int, stack: contextlib.ExitStack) -> Meter:
-    arguments = traces.directory, pytest_pid, this_host.host()
-    stack.enter_context(heirs.calling("worker", _start_in_an_heir, lambda: arguments))
+    arguments = traces.directory, pytest_pid, discovery.host()
+    stack.enter_context(
+        spawned_children.calling("worker", _start_in_a_spawned_child, lambda: arguments)
+    )
     return _watch_this_and_its_forks(traces, pytest_pid)
 
 
@@ -27,8 +29,8 @@ def _watch_this_and_its_forks(traces: Traces, pytest_pid: int) -> Meter:
     return Meter(traces.directory)
 
 
-def _start_in_an_heir(directory: str, pytest_pid: int, host: hosts.Host) -> None:
-    this_host.settle(host)
+def _start_in_a_spawned_child(directory: str, pytest_pid: int, host: hosts.Host) -> None:
+    discovery.settle(host)
     Traces(directory).record_stacks()
     _meters.append(_watch_this_and_its_forks(Traces(directory), pytest_pid))
     _meters[-1].report_at_exit()

@@ -1,15 +1,18 @@
-"""Any process: what this host is, without starting a runtime or opening a device node.
+"""Any process: what this host is, and who has its chips open.
 
-Opening a node to probe it would make its real user fail, so all of this comes from sysfs and
-from the names under /dev.
+Opening a device node to probe it would make its real user fail, and a runtime would keep the
+chips. So all of this comes from sysfs, from /proc, and from the names under /dev.
 """
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from .hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
+
+_settled: Host | None = None
 
 _GOOGLE = "0x1ae0"
 _BY_SUBSYSTEM = {("0x0027", "0x004e"): V2, ("0x0027", "0x004f"): V3}
@@ -83,3 +86,42 @@ def _visible(chips: list[Chip], environment: Mapping[str, str]) -> tuple[Chip, .
     listed = environment.get("TPU_VISIBLE_CHIPS") or environment.get("TPU_VISIBLE_DEVICES") or ""
     wanted = {int(number) for number in re.findall(r"\d+", listed)}
     return tuple(chip for chip in chips if not wanted or chip.visible_as in wanted)
+
+
+def has_open(process: Path, nodes: Collection[str]) -> bool:
+    """``process`` is a directory of /proc."""
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(process / "fd") if nodes else ():
+            with contextlib.suppress(OSError):
+                if os.readlink(process / "fd" / descriptor) in nodes:
+                    return True
+    return False
+
+
+def owners(nodes: Collection[str], proc: Path = Path("/proc")) -> list[tuple[int, str]]:
+    """Each one's pid and command. Other users' are invisible, so none is no proof of free."""
+    found = []
+    for process in proc.glob("[0-9]*") if nodes else ():
+        if has_open(process, nodes):
+            with contextlib.suppress(OSError):
+                command = (process / "cmdline").read_bytes().replace(b"\0", b" ")
+                found.append((int(process.name), command.decode(errors="replace").strip()))
+    return sorted(found)
+
+
+def host() -> Host:
+    """This host: ``kind``, ``name``, ``chips``, ``devices`` and ``simulated``.
+
+    It starts no runtime, so it is safe in ``skipif``.
+    """
+    return _settled or discover(os.environ)
+
+
+def settle(value: Host | None) -> None:
+    """Fix ``host()``'s answer, so that a test confined to one chip still sees the whole host."""
+    global _settled
+    _settled = value
+
+
+def settled() -> Host | None:
+    return _settled

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Generation(NamedTuple):
+    """A kind of TPU chip."""
+
     name: str
     devices_per_chip: int = 1
     threads: int = 1  # devices that one process of xmp.spawn drives
@@ -11,6 +13,8 @@ class Generation(NamedTuple):
 
 
 class Chip(NamedTuple):
+    """One chip of this machine: the unit that a lease holds."""
+
     number: int  # among all of the machine's chips: the name of its lock
     visible_as: int  # among those that have a node here: the runtime's name for it
     nodes: tuple[str, ...] = ()

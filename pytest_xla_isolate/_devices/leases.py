@@ -12,9 +12,9 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from . import owners
+from .discovery import owners
 from .hosts import Chip, Host
-from .lock_files import LockDirectory, LockFile, Record
+from .lock_files import ALONE, LockDirectory, LockFile, Record
 from .topology import Plan
 
 _POLL = 0.01
@@ -22,7 +22,6 @@ _POLL_OWNERS = 0.25  # a scan of /proc is not cheap
 _FIRST_NOTICE, _LATER_NOTICES = 3.0, 60.0
 SETTLING = 0.5  # a real chip can stay busy briefly after its owner has exited
 
-_ALONE = "alone.lock"
 _SHARE = "share-"
 
 
@@ -31,6 +30,8 @@ class LeaseError(Exception):
 
 
 class Lease:
+    """A test's right to some chips, or to a share of a CPU host, until it is released."""
+
     def __init__(self, files: list[LockFile], chips: tuple[Chip, ...], test: str) -> None:
         self.chips = chips
         self.descriptors = [file.fd for file in files]
@@ -67,10 +68,10 @@ def acquire(
             contextlib.closing(LockDirectory(root, kind)) as directory,
             directory.ticket() as ticket,
         ):
-            taker = _Taker(directory)
-            while not (directory.is_first(ticket) and (taken := taker.take(plan))):
+            locker = _Locker(directory)
+            while not (directory.is_first(ticket) and (taken := locker.take(plan))):
                 directory.keep_place(ticket)
-                wait.pause(_POLL, taker.holders)
+                wait.pause(_POLL, locker.holders)
     except OSError as error:
         raise LeaseError(
             f"the lock directory {root} cannot be used: {error}\n\n"
@@ -87,7 +88,7 @@ def acquire(
 
 def _wait_until_free(lease: Lease, wait: "_Wait") -> None:
     nodes = {node for chip in lease.chips for node in chip.nodes}
-    while strangers := owners.find(nodes):
+    while strangers := owners(nodes):
         named = [f"pid {pid} ({command[:200]}), without our lock" for pid, command in strangers]
         wait.pause(_POLL_OWNERS, named.copy)
         lease.rested = 0
@@ -96,6 +97,8 @@ def _wait_until_free(lease: Lease, wait: "_Wait") -> None:
 
 
 class _Wait:
+    """One wait for a lease: its time limit, and the notices on the way."""
+
     def __init__(self, timeout: float, notify: Callable[[str], None]) -> None:
         self._began = time.monotonic()
         self._timeout = timeout
@@ -116,8 +119,8 @@ class _Wait:
         time.sleep(seconds)
 
 
-class _Taker:
-    """Every lease holds its chips' locks, and either the ``alone`` lock or a share of the host.
+class _Locker:
+    """Takes the locks of a lease: its chips', and either ``alone`` or a share of the host.
 
     Each of those two takes its own lock first and then looks at the other's, so they can both
     give way, but never both go on.
@@ -130,8 +133,8 @@ class _Taker:
         for chips in plan.choices:
             with contextlib.ExitStack() as undo:
                 files = [self._lock(f"chip-{chip.number}.lock", undo) for chip in chips]
-                files.append(self._lock(_ALONE, undo) if plan.alone else self._share(undo))
-                rivals = self._directory.names(_SHARE) if plan.alone else [_ALONE]
+                files.append(self._lock(ALONE, undo) if plan.alone else self._share(undo))
+                rivals = self._directory.names(_SHARE) if plan.alone else [ALONE]
                 if all(files) and not self._held(rivals):
                     undo.pop_all()
                     return [file for file in files if file], chips
@@ -162,5 +165,5 @@ class _Taker:
             f"pid {record.pid} for {time.time() - record.since:.0f} s ({record.test})"
             if record and not record.released
             else "a process that left no name"
-            for record in self._held([_ALONE, *self._directory.names(_SHARE)])
+            for record in self._held([ALONE, *self._directory.names(_SHARE)])
         ]

@@ -2,6 +2,10 @@
 
 Every user of the host may write there, so nothing in it is trusted: no symbolic link is
 followed, and only a regular file with a single name is written to.
+
+What we create must be open to all users. The umask belongs to every thread, so it is left alone;
+and a kill before a chmod would lock the others out for good. So each entry gets its mode under
+another name, and its own name last.
 """
 
 import contextlib
@@ -11,6 +15,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import filelock
@@ -18,6 +23,10 @@ import filelock
 FORMAT = "v1"
 DEFAULT_DIRECTORY = "/tmp/pytest-xla-isolate"
 
+ALONE = "alone.lock"
+
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+_TRIES = 10
 _RECORD_SIZE = 1024
 _TICKET = "wait-"
 _STALLED = 1.0  # a waiter touches its ticket far more often than this
@@ -33,28 +42,16 @@ class Record(NamedTuple):
     released: bool = False
 
 
-@contextlib.contextmanager
-def _for_all_users(umask: int = 0) -> Iterator[None]:
-    # Not a chmod afterwards: a kill in between would lock the other users out for good.
-    previous = os.umask(umask)
-    try:
-        yield
-    finally:
-        os.umask(previous)
-
-
 class LockFile:
+    """An open file of the lock directory. It is created if it is missing."""
+
     def __init__(self, directory: int, name: str) -> None:
         self._directory, self._name = directory, name
-        flags = os.O_NOFOLLOW | os.O_NONBLOCK
         try:
-            with _for_all_users():
-                self.fd = os.open(name, flags | os.O_RDWR | os.O_CREAT, 0o666, dir_fd=directory)
-        except PermissionError as error:
-            try:  # a lock needs no more than this
-                self.fd = os.open(name, flags | os.O_RDONLY, dir_fd=directory)
-            except FileNotFoundError:
-                raise error from None
+            self.fd = _open_file(directory, name)
+        except FileNotFoundError:
+            _create_file(directory, name)
+            self.fd = _open_file(directory, name)
         self._status = os.fstat(self.fd)
         if not stat.S_ISREG(self._status.st_mode):
             self.close()
@@ -82,7 +79,7 @@ class LockFile:
     def write(self, record: Record) -> None:
         while len(data := json.dumps(record._asdict()).encode()) > _RECORD_SIZE:
             record = record._replace(test=record.test[: len(record.test) // 2])
-        if self._status.st_nlink == 1:
+        if os.fstat(self.fd).st_nlink == 1:
             with contextlib.suppress(OSError):  # on a full disk, say: it costs only our name
                 os.pwrite(self.fd, data.ljust(_RECORD_SIZE), 0)
 
@@ -98,17 +95,13 @@ class LockDirectory:
     """The locks of one kind of host. Raises OSError."""
 
     def __init__(self, root: str, kind: str) -> None:
-        root = os.path.abspath(root)
-        with _for_all_users(umask=0o022):  # makedirs gives its mode to the last level only
-            os.makedirs(os.path.dirname(root), exist_ok=True)
-        # A directory that the user chose may be a link. Anybody could have planted the default.
-        self._fd = _enter(None, root, follow=root != DEFAULT_DIRECTORY)
-        for name in (FORMAT, kind):
-            parent = self._fd
+        for tries_left in reversed(range(_TRIES)):
             try:
-                self._fd = _enter(parent, name, follow=False)
-            finally:
-                os.close(parent)
+                self._fd = _open_directory(os.path.abspath(root), kind)
+                return
+            except FileNotFoundError:
+                if not tries_left:
+                    raise
 
     def open(self, name: str) -> LockFile:
         return LockFile(self._fd, name)
@@ -152,9 +145,63 @@ class LockDirectory:
         os.close(self._fd)
 
 
+def _open_file(directory: int, name: str) -> int:
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        return os.open(name, flags | os.O_RDWR, dir_fd=directory)
+    except PermissionError:  # a lock needs no more than this
+        return os.open(name, flags | os.O_RDONLY, dir_fd=directory)
+
+
+def _draft_name(name: str) -> str:
+    return os.path.join(os.path.dirname(name), f".new-{os.urandom(8).hex()}")
+
+
+def _create_file(directory: int, name: str) -> None:
+    draft = _draft_name(name)
+    fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=directory)
+    try:
+        os.fchmod(fd, 0o666)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, name, src_dir_fd=directory, dst_dir_fd=directory, follow_symlinks=False)
+    finally:
+        os.close(fd)
+        os.unlink(draft, dir_fd=directory)
+
+
+def _create_directory(parent: int | None, name: str, mode: int) -> None:
+    draft = _draft_name(name)
+    os.mkdir(draft, 0o700, dir_fd=parent)
+    fd = os.open(draft, _DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        os.fchmod(fd, mode)
+        os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+    except OSError:  # another run was first
+        os.rmdir(draft, dir_fd=parent)
+    finally:
+        os.close(fd)
+
+
 def _enter(parent: int | None, name: str, follow: bool) -> int:
-    with contextlib.suppress(FileExistsError), _for_all_users():
-        os.mkdir(name, 0o777, dir_fd=parent)
-    return os.open(
-        name, os.O_RDONLY | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW), dir_fd=parent
-    )
+    flags = _DIRECTORY | (0 if follow else os.O_NOFOLLOW)
+    try:
+        return os.open(name, flags, dir_fd=parent)
+    except FileNotFoundError:
+        _create_directory(parent, name, 0o777)
+        return os.open(name, flags, dir_fd=parent)
+
+
+def _open_directory(root: str, kind: str) -> int:
+    """With a file in it: until then, another run's rename can replace any of its levels."""
+    for outer in reversed(Path(root).parents):
+        if not outer.exists():
+            _create_directory(None, str(outer), 0o755)
+    with contextlib.ExitStack() as levels:
+        # A directory that the user chose may be a link. Anybody could have planted the default.
+        fd = _enter(None, root, follow=root != DEFAULT_DIRECTORY)
+        levels.callback(os.close, fd)
+        for name in (FORMAT, kind):
+            fd = _enter(fd, name, follow=False)
+            levels.callback(os.close, fd)
+        LockFile(fd, ALONE).close()
+        return os.dup(fd)

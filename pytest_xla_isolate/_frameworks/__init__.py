@@ -1,46 +1,20 @@
-"""Any process: the frameworks that drive a device, each behind the same few questions.
+"""Any process: the frameworks that drive a device. No other part of the plugin names one."""
 
-We never import a framework to ask about it: one that is not imported has done nothing.
-"""
-
+import re
 import sys
-from typing import Protocol
+from collections.abc import Iterator
 
-from . import jax, torch_xla
+from .._errors import Unsupported
+from .base import Framework, Release
+from .jax import Jax
+from .torch_xla import TorchXla
 
-
-class Framework(Protocol):
-    """A module of this package."""
-
-    MODULE: str
-
-    @property
-    def TESTED(self) -> tuple[tuple[int, int], tuple[int, int]] | None:
-        """The oldest release that works, and the newest that is known to."""
-
-    def runtime_started(self) -> bool: ...
-
-    def backend(self) -> str | None:
-        """Such as "TPU". Asked only once the runtime has started."""
-
-    def attach(self) -> None:
-        """Called once in each test's process, after the import."""
-
-    def work(self) -> int:
-        """A number that grows when the device computes. Asked only once the runtime has started."""
-
-    def cpu_variables(self, devices: int | None) -> dict[str, str]:
-        """What keeps its runtime on the CPU, and gives it that many devices."""
-
-    def prepare_template(self, for_ranks: bool) -> None:
-        """Ready a template for forking. It has dropped the exit handlers that the import set."""
-
-
-ALL: tuple[Framework, ...] = (torch_xla, jax)
+DEFAULT: Framework = TorchXla()  # that of ``xla_device`` and of a test's ranks
+ALL: tuple[Framework, ...] = (DEFAULT, Jax())
 
 
 def imported() -> list[Framework]:
-    return [framework for framework in ALL if sys.modules.get(framework.MODULE)]
+    return [framework for framework in ALL if sys.modules.get(framework.module)]
 
 
 def cpu_variables(devices: int | None) -> dict[str, str]:
@@ -49,4 +23,34 @@ def cpu_variables(devices: int | None) -> dict[str, str]:
 
 def started_runtime() -> str | None:
     """The name of a framework whose runtime has started in this process."""
-    return next((each.MODULE for each in imported() if each.runtime_started()), None)
+    return next((each.module for each in imported() if each.runtime_started()), None)
+
+
+def check_releases() -> None:
+    """Raises Unsupported if an imported framework is too old."""
+    for name, release, (oldest, newest) in _releases():
+        if release < oldest:
+            raise Unsupported(
+                f"{name} is too old for pytest-xla-isolate, which works with"
+                f" {_text(oldest)} to {_text(newest)}"
+            )
+
+
+def untested_releases() -> list[str]:
+    """A newer release gets its chance, so that nightly builds can be tested."""
+    return [
+        f"{name} is newer than the {_text(newest)} that this plugin has been tested with"
+        for name, release, (_, newest) in _releases()
+        if release > newest
+    ]
+
+
+def _releases() -> Iterator[tuple[str, Release, tuple[Release, Release]]]:
+    for framework in imported():
+        version = getattr(sys.modules[framework.module], "__version__", "")
+        if framework.tested and (found := re.match(r"(\d+)\.(\d+)", str(version))):
+            yield f"{framework.module} {version}", (int(found[1]), int(found[2])), framework.tested
+
+
+def _text(release: Release) -> str:
+    return ".".join(map(str, release))

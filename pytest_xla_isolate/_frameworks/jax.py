@@ -1,51 +1,52 @@
 """Any process: JAX."""
 
 import atexit
+import importlib
 import os
 import sys
+from typing import Any
 
-MODULE = "jax"
-TESTED = None  # it releases every month, and we ask little of it
-
-_compiled = False
-_readings = 0
+from .base import Framework
 
 
-def runtime_started() -> bool:
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return hasattr(bridge, "backends_are_initialized") and bridge.backends_are_initialized() is True  # type: ignore[union-attr]
+class Jax(Framework):
+    """No range of releases is claimed: there is one every month, and we ask little of it."""
 
+    module = "jax"
 
-def backend() -> str | None:
-    return str(sys.modules[MODULE].default_backend()).upper()
+    def __init__(self) -> None:
+        self._compiled = False
+        self._readings = 0
 
+    def runtime_started(self) -> bool:
+        ask = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
+        return ask is not None and ask() is True
 
-def attach() -> None:
-    global _compiled
-    jax = sys.modules[MODULE]
-    _compiled = runtime_started()  # what was compiled at import, we have missed
-    if not runtime_started() and (count := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdigit():
-        jax.config.update("jax_num_cpu_devices", int(count))  # a template read it too early
-    jax.monitoring.register_event_duration_secs_listener(_hear)
+    def backend(self) -> str | None:
+        return str(sys.modules[self.module].default_backend()).upper()
 
+    def attach(self) -> None:
+        jax, started = sys.modules[self.module], self.runtime_started()
+        self._compiled = started  # what was compiled at import, we have missed
+        if not started and (count := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdigit():
+            jax.config.update("jax_num_cpu_devices", int(count))  # a fork server read it too early
+        jax.monitoring.register_event_duration_secs_listener(self._note_event)
 
-def _hear(event: str, *_: object, **__: object) -> None:
-    global _compiled
-    _compiled |= "backend_compile" in event
+    def _note_event(self, event: str, *_: object, **__: object) -> None:
+        self._compiled |= "backend_compile" in event
 
+    def work(self) -> int:
+        """JAX tells of compiling, but not of running. What was compiled may always have run."""
+        self._readings += self._compiled
+        return self._readings
 
-def work() -> int:
-    """JAX tells of compiling, but not of running. What was compiled once may always have run."""
-    global _readings
-    _readings += _compiled
-    return _readings
+    def cpu_variables(self, devices: int | None) -> dict[str, str]:
+        return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
 
+    def prepare_fork_server(self, for_ranks: bool) -> None:
+        # It waits for effects, such as jax.debug.print, that are still on their way.
+        if handler := getattr(sys.modules.get("jax._src.dispatch"), "wait_for_tokens", None):
+            atexit.register(handler)
 
-def cpu_variables(devices: int | None) -> dict[str, str]:
-    return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
-
-
-def prepare_template(for_ranks: bool) -> None:
-    # It waits for effects, such as jax.debug.print, that are still on their way.
-    if handler := getattr(sys.modules.get("jax._src.dispatch"), "wait_for_tokens", None):
-        atexit.register(handler)
+    def device(self) -> Any:
+        return importlib.import_module(self.module).local_devices()[0]

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from .. import _events, _orders
-from .._compat.items import settled_skip
+from .. import _events, _orders, _role
+from .._compat import settled_skip
 from .._devices import leases, topology
 from .._devices.hosts import Host
 from .._report import evidence
@@ -130,7 +130,7 @@ class Attempts:
         return crew.run(item, settings, self._address(item), then, fork_ahead=next_is_alike)
 
     def _address(self, item: pytest.Item) -> _orders.Address:
-        return self._indexes[item], str(item.path), _orders.names_in_file(item)
+        return self._indexes[item], str(item.path), _role.names_in_file(item)
 
 
 def _without_a_process(item: pytest.Item, verdict: Verdict) -> Attempt:

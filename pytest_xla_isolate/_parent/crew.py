@@ -7,7 +7,7 @@ import pytest
 
 from .. import _events, _orders
 from .._pod.pod import Pod
-from .._process.memory import Gauge
+from .._process.memory import MemoryLimit
 from .._report import evidence, logs, reports
 from .._report.attempt import Attempt
 from .._report.ranks import Names
@@ -36,7 +36,9 @@ class Crew:
         self._pod = pod
         self._ranks = list(allotment.plan.ranks)
         self._group = launcher.launch(item, settings, allotment)
-        self._gauge = Gauge(settings.memory_limit, self._group) if settings.memory_limit else None
+        self._gauge = (
+            MemoryLimit(settings.memory_limit, self._group) if settings.memory_limit else None
+        )
 
     @property
     def is_gone(self) -> bool:

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from .. import _frameworks
-from .._devices import hosts, leases, owners, this_host, topology
+from .._devices import discovery, hosts, leases, topology
 from .._devices.discovery import discover
 from .._devices.lock_files import DEFAULT_DIRECTORY
-from .._devices.variables import Variables, as_a_single_host, for_processes
+from .._devices.topology import Variables, as_a_single_host, for_processes
 from .._hazards import Hazards
 from .._settings.options import OPTIONS
 from .._settings.per_test import Settings
@@ -34,8 +34,8 @@ class Devices:
         self._options = config.stash[OPTIONS]
         self._hazards = hazards
         self._environment = dict(os.environ)
-        self.host = this_host.host()
-        this_host.settle(self.host)
+        self.host = discovery.host()
+        discovery.settle(self.host)
         self._node_opener: str | None = None
         self.look_for_a_runtime("collection")
 
@@ -44,7 +44,7 @@ class Devices:
         if self.host.is_exclusive:
             self._hazards.check(culprit)
             nodes = {node for chip in self.host.usable for node in chip.nodes}
-            if not self._node_opener and owners.has_open(Path("/proc/self"), nodes):
+            if not self._node_opener and discovery.has_open(Path("/proc/self"), nodes):
                 self._node_opener = f"{culprit} opened the TPU"
 
     def host_for(self, settings: Settings) -> hosts.Host:

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from .. import _orders
-from .._devices import hosts, this_host
+from .._devices import discovery, hosts
 from .._process import wire
-from .._process.messages import Changes
+from .._process.fork_server import Changes
 
 # This package may have been found through a path that only the pytest process has.
 _CODE = "import sys; sys.path += {!r}; from pytest_xla_isolate._child.fresh import main; main()"
@@ -45,7 +45,7 @@ class Interpreters:
             sys_path=self._sys_path,
             directory=str(invocation.dir),
             files=[str(file) for file in files],
-            host=hosts.to_plain(this_host.host()),
+            host=hosts.to_plain(discovery.host()),
             # Plugins such as pytest-randomly draw one when they start.
             seeds={k: v for k, v in options.items() if k.endswith("seed") and type(v) is int},
             workerinput=wire.plain(getattr(self._config, "workerinput", None)),

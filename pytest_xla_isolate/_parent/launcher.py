@@ -8,12 +8,10 @@ from pathlib import Path
 import pytest
 
 from .. import _events, _orders
-from .._compat.capture import terminal_descriptors
-from .._compat.junit import junit_writer
-from .._compat.temporary import get_basetemp
+from .._compat import get_basetemp, junit_writer, terminal_descriptors
+from .._process.fork_server import Changes
 from .._process.group import Group
-from .._process.handle import Template
-from .._process.messages import Changes
+from .._process.handle import ForkServer
 from .._settings.options import LOCK_DIR_VARIABLE
 from .._settings.per_test import Settings
 from .devices import Allotment
@@ -68,7 +66,7 @@ class Launcher:
         terminal = terminal_descriptors(self._config)
         return Group(template, scratch, changes, command, terminal, _events.Sent)
 
-    def _fork(self, template: Template, size: int) -> Group:
+    def _fork(self, template: ForkServer, size: int) -> Group:
         return Group(template, self._templates.scratch(), [{}] * size, None, [], _events.Sent)
 
     def fork_ahead(self, like: Group) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from time import monotonic
 
 from .. import _events
-from .._process import oom, tree
+from .._process import kernel, tree
+from .._process.fork_server import Reaped
 from .._process.group import Group, Lost
-from .._process.messages import Reaped
 
 
 class Listener:
@@ -18,7 +18,8 @@ class Listener:
         self.phases = ["start"] * len(group.members)
         self._react = react
         self._crashed: set[int] = set()  # pids
-        self._oom_kills = oom.kills(max_age=1.0)
+        self._oom_kills = kernel.OomKills()
+        self._oom_kills.mark()
 
     def running(self) -> list[int]:
         return [index for index, member in enumerate(self.group.members) if member.running]
@@ -53,8 +54,7 @@ class Listener:
             self._look_for_stuck_workers(index)
 
     def look_for_a_kernel_kill(self, index: int) -> None:
-        kills = oom.kills()
-        if kills is not None and self._oom_kills is not None and kills > self._oom_kills:
+        if self._oom_kills.any_since_the_mark():
             self.note(index, _events.KernelKilled())
 
     def finish_stuck_crashes(self) -> None:

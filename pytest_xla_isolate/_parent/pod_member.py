@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pytest
 
 from .. import _events
-from .._devices import this_host
+from .._devices import discovery
 from .._pod import decisions
 from .._pod.line import Message
 from .._pod.pod import Broken, Pod, Slice
@@ -60,7 +60,7 @@ class PodMember:
             ) from None
         self._selection = {
             "tests": [item.nodeid for item, settings in isolated.items() if settings.spawn],
-            "slice": f"one of {len(options.pod)} hosts, a {this_host.host()}",
+            "slice": f"one of {len(options.pod)} hosts, a {discovery.host()}",
         }
 
     def agree(self, session: pytest.Session) -> None:

@@ -6,9 +6,7 @@ import warnings
 import pytest
 
 from .. import _events
-from .._compat.fixtures import has_fixtures_up, tear_down
-from .._compat.junit import junit_case, junit_writer
-from .._compat.reports import failure_repr
+from .._compat import failure_repr, has_fixtures_up, junit_case, junit_writer, tear_down
 from .._process import wire
 from .stand_ins import stand_in
 

@@ -13,7 +13,7 @@ from typing import Literal
 import pytest
 
 from .. import _events
-from .._compat.reports import is_subtest
+from .._compat import is_subtest
 from .._errors import ProcessCrashed, ProcessHung
 from .._report.attempt import Attempt
 from .._report.causes import Failed, Hung

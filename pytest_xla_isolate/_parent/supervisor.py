@@ -11,8 +11,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from .. import _events
-from .._frameworks import releases
+from .. import _events, _frameworks
 from .._hazards import Hazards
 from .._report import policy, reports
 from .._report.attempt import Attempt
@@ -130,4 +129,4 @@ class Supervisor:
 
     def _notes(self, attempt: Attempt) -> list[str]:
         own = [f"{attempt.item.nodeid}: {note}" for note in attempt.notes]
-        return [*own, *self._templates.notes, *releases.untested()]
+        return [*own, *self._templates.notes, *_frameworks.untested_releases()]

@@ -17,10 +17,10 @@ from pathlib import Path
 import pytest
 
 from .._child.forks import prepare_template
-from .._compat.capture import terminal_descriptors
+from .._compat import terminal_descriptors
 from .._hazards import Hazards
 from .._process import forking
-from .._process.handle import Template, Unfit
+from .._process.handle import CannotFork, ForkServer
 from .._settings.options import OPTIONS
 from .._settings.per_test import Settings
 from .interpreters import Interpreters
@@ -45,9 +45,9 @@ class Templates:
         self.notes: dict[str, None] = {}
         self._scratch = ""
         # Two, in turn: while one's fork runs a test, the other forks for the next.
-        self._twins: list[Template] = []
-        self._executor: Template | None = None
-        self._others: dict[_Key, Template] = {}  # the least recently used first
+        self._twins: list[ForkServer] = []
+        self._executor: ForkServer | None = None
+        self._others: dict[_Key, ForkServer] = {}  # the least recently used first
         self._unfit: dict[_Key, str] = {}
         start = session.config.stash[OPTIONS].start
         self._forks = start != "fresh" and sys.platform == "linux"
@@ -64,10 +64,10 @@ class Templates:
         )
         if self._forks and not self._culprits and () in self._files:
             prepare = functools.partial(prepare_template, session, for_ranks)
-            inheritance = forking.prepare(many_forks=forks >= forking.MANY)
+            inherited = forking.prepare(many_forks=forks >= forking.MANY)
             with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
                 for _ in range(2 if forks > 1 else 1):
-                    self._twins.append(Template.forked(self.scratch(), prepare, inheritance))
+                    self._twins.append(ForkServer.forked(self.scratch(), prepare, inherited))
 
     def _note(self, text: str) -> None:
         self.notes[text] = None
@@ -77,7 +77,7 @@ class Templates:
         os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have emptied $TMPDIR
         return self._scratch
 
-    def to_fork(self, item: pytest.Item, settings: Settings) -> Template | None:
+    def to_fork(self, item: pytest.Item, settings: Settings) -> ForkServer | None:
         """None if the test needs a new interpreter. Raises OSError."""
         if not self._forks or settings.fresh:
             return None
@@ -89,40 +89,40 @@ class Templates:
             if key not in self._unfit:
                 try:
                     return self._other(key, settings)
-                except Unfit as error:
+                except CannotFork as error:
                     self._unfit[key] = str(error)
             reason = self._unfit[key]
         self._note(f"some tests start in new interpreters, which is much slower: {reason}")
         return None
 
-    def twin(self, other_than: Template | None = None) -> Template | None:
+    def twin(self, other_than: ForkServer | None = None) -> ForkServer | None:
         """An idle fork of this process as collection left it."""
         return next(
             (each for each in self._twins if each is not other_than and each.is_alive()), None
         )
 
-    def is_twin(self, template: Template) -> bool:
+    def is_twin(self, template: ForkServer) -> bool:
         return template in self._twins
 
-    def to_execute(self) -> Template:
+    def to_execute(self) -> ForkServer:
         """One that can start a new interpreter. Raises OSError."""
         if self._executor is None or not self._executor.is_alive():
             if self._executor is not None:
                 self._executor.close()
             # By now this process has run tests, so a copy of it is good for nothing more.
-            self._executor = Template.forked(
+            self._executor = ForkServer.forked(
                 self.scratch(), None, forking.prepare(many_forks=False)
             )
         return self._executor
 
-    def _other(self, key: _Key, settings: Settings) -> Template:
+    def _other(self, key: _Key, settings: Settings) -> ForkServer:
         template = self._others.pop(key, None)
         if template is None or not template.is_alive():
             if template is not None:
                 template.close()
             if len(self._others) >= _MOST_LIVE:
                 self._others.pop(next(iter(self._others))).close()
-            template = Template.executed(
+            template = ForkServer.executed(
                 self.scratch(),
                 self.interpreters.command(self.scratch(), key[1], as_template=True),
                 self.interpreters.changes() | dict(settings.env),

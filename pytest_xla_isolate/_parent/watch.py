@@ -7,7 +7,7 @@ from .. import _events, _orders
 from .._pod.pod import Pod
 from .._process import snapshot
 from .._process.group import Group
-from .._process.memory import Gauge
+from .._process.memory import MemoryLimit
 from .._settings.per_test import Settings
 from .alarms import Alarms
 from .listener import Listener
@@ -29,7 +29,7 @@ class Watch:
         settings: Settings,
         notify: Callable[[str], None],
         pod: Pod | None,
-        gauge: Gauge | None,
+        gauge: MemoryLimit | None,
     ) -> None:
         """``notify`` is told when the test has run for long. ``pod``: if the test spans one."""
         self._listener = Listener(group, self._react)
@@ -142,11 +142,11 @@ class Watch:
         if seconds:
             self._alarms.set(name, seconds, overdue)
 
-    def _check_memory(self, gauge: Gauge) -> None:
+    def _check_memory(self, gauge: MemoryLimit) -> None:
         if gauge.is_exceeded():
             self._over_limit(gauge)
 
-    def _over_limit(self, gauge: Gauge) -> None:
+    def _over_limit(self, gauge: MemoryLimit) -> None:
         if not self._listener.has_heard(_events.OverLimit):
             for index, added in enumerate(gauge.added):
                 self._listener.note(index, _events.OverLimit(gauge.limit, added))

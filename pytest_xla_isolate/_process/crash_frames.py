@@ -26,6 +26,8 @@ _descriptor = -1
 
 
 class _Stack(ctypes.Structure):
+    """C's ``stack_t``."""
+
     _fields_ = (("base", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
 
 

@@ -1,27 +1,81 @@
-"""The pytest process: what has to be put right before a fork."""
+"""Makes a fork start and end as a new interpreter would.
 
+At its start, a fork shares each file's offset with its parent, copies its unwritten buffers, and
+has its random generator seeded again. ``prepare`` and ``InheritedState`` undo that.
+
+At its end, ``os._exit`` would hide crashes at exit, which is where a runtime's late errors
+surface. A full shutdown takes up to two seconds, and runs the pytest process's handlers too,
+which delete its temporary directories. So the fork server drops the handlers that it inherited,
+and ``leave`` runs whatever was added since, in the interpreter's order.
+"""
+
+import atexit
+import contextlib
+import gc
+import io
+import logging
+import multiprocessing.util
 import os
 import random
+import stat
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from . import files, libc, openmp
+from . import libc, openmp
+
+_FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader})
+
+
+def _open_files() -> list[Any]:
+    """Regular files. In a fork, only those opened since: the fork server's objects are frozen."""
+    found = []
+    for file in [each for each in gc.get_objects() if type(each) in _FILE_TYPES]:
+        with contextlib.suppress(OSError, ValueError):
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                found.append(file)
+    return found
+
+
+def _flush(files: Iterable[Any]) -> None:
+    for file in files:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            file.flush()
+
+
+class _OpenFiles:
+    """The files that are open in the pytest process when it forks the server."""
+
+    def __init__(self) -> None:
+        self.files = _open_files()
+        _flush(self.files)
+        readers = {file.fileno() for file in self.files if not file.writable()} - {0}
+        self._offsets = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in readers}
+
+    def detach_readers(self) -> None:
+        """Give this process offsets of its own, so that it reads what the last test read."""
+        for fd, offset in self._offsets.items():
+            with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb", 0) as again:
+                again.seek(offset)
+                os.dup2(again.fileno(), fd, os.get_inheritable(fd))
+
 
 MANY = 40
 
 
 @dataclass(frozen=True)
-class Inheritance:
-    """What each fork of the template restores, to be as the pytest process was."""
+class InheritedState:
+    """What each fork of the fork server restores, to be as the pytest process was."""
 
     random_state: tuple[Any, ...]
-    files: files.Inherited
+    files: _OpenFiles
 
-    def claim(self) -> None:
+    def restore(self) -> None:
         random.setstate(self.random_state)  # a fork reseeds it
         self.files.detach_readers()
 
@@ -42,12 +96,32 @@ def fork(body: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def prepare(many_forks: bool) -> Inheritance:
+def prepare(many_forks: bool) -> InheritedState:
     openmp.end_pools()
     # Or the child would write what is buffered a second time.
-    files.flush([sys.stdout, sys.stderr])
+    _flush([sys.stdout, sys.stderr])
     libc.flush()
-    inheritance = Inheritance(random.getstate(), files.Inherited())
+    inherited = InheritedState(random.getstate(), _OpenFiles())
     if many_forks:  # it costs as much as it saves in a few dozen
         libc.use_huge_pages()
-    return inheritance
+    return inherited
+
+
+def forget_inherited_handlers() -> None:
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    libc.forget_exit_handlers()
+    # These two also serve what the test creates.
+    atexit.register(logging.shutdown)
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+
+
+def leave(code: int, inherited: InheritedState) -> None:
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    _flush([*streams, *inherited.files.files, *_open_files()])
+    libc.exit_with_handlers(code)

@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from . import tree
-from .handle import Template
-from .messages import Changes, NotStarted, Reaped, Start, Started, Swept
+from .fork_server import Changes, NotStarted, Reaped, Start, Started, Swept
+from .handle import ForkServer
 from .traces import Traces
 from .wire import Channel, Garbled
 
@@ -41,7 +41,7 @@ class Member:
 class Group:
     def __init__(
         self,
-        template: Template,
+        template: ForkServer,
         scratch: str,
         changes: Sequence[Changes],
         command: list[str] | None,

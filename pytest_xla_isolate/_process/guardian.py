@@ -1,7 +1,7 @@
 """The guardian: waits for the pytest process to finish or die, then kills all below itself.
 
-No handler of the pytest process survives SIGKILL, and the template can be killed or stopped
-too. The guardian is the template's parent, adopts every orphan below it, and does little
+No handler of the pytest process survives SIGKILL, and the fork server can be killed or stopped
+too. The guardian is the fork server's parent, adopts every orphan below it, and does little
 else. It is in a session of its own, so a kill of pytest's whole process group spares it.
 """
 
@@ -17,7 +17,7 @@ import psutil
 from . import libc, tree
 
 DISMISSED = b"."
-# A template that began as an interpreter has exit handlers to run, for what its imports made.
+# A fork server that began as an interpreter has exit handlers to run, for what its imports made.
 DISMISSED_GENTLY = b","
 GENTLE_WAIT = 5.0
 # Comes with descriptors, such as locks, that are to stay open until all below us is gone.
@@ -30,16 +30,16 @@ def guard(parent: int, lifeline: socket.socket, scratch: str, start: Callable[[]
     os.setsid()
     libc.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses are discarded
-    template = psutil.Process(start())
+    server = psutil.Process(start())
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # `pkill pytest` matches us too
-    dismissed = _wait(parent, lifeline, template)
+    dismissed = _wait(parent, lifeline, server)
     tree.sweep()
     if not dismissed:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _wait(parent: int, lifeline: socket.socket, template: psutil.Process) -> bool:
+def _wait(parent: int, lifeline: socket.socket, server: psutil.Process) -> bool:
     # Any fork of the pytest process keeps the lifeline open, so look at the parent as well.
     lifeline.settimeout(_PARENT_CHECK)
     held: list[int] = []
@@ -48,15 +48,15 @@ def _wait(parent: int, lifeline: socket.socket, template: psutil.Process) -> boo
             word, descriptors, _, _ = socket.recv_fds(lifeline, 1, _MAX_HELD)
         except TimeoutError:
             with contextlib.suppress(psutil.Error):
-                if template.status() == psutil.STATUS_STOPPED:  # it could report no exit
-                    tree.send([template], signal.SIGCONT)
+                if server.status() == psutil.STATUS_STOPPED:  # it could report no exit
+                    tree.send([server], signal.SIGCONT)
             continue
         except OSError:
             break
         if word != HOLD:
             if word == DISMISSED_GENTLY:
                 with contextlib.suppress(psutil.Error):
-                    template.wait(GENTLE_WAIT)
+                    server.wait(GENTLE_WAIT)
             return word in (DISMISSED, DISMISSED_GENTLY)
         for descriptor in held:
             os.close(descriptor)

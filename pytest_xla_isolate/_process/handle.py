@@ -1,4 +1,4 @@
-"""The pytest process: its hold on a template, and on the guardian above it."""
+"""The pytest process: its hold on a fork server, and on the guardian above it."""
 
 import contextlib
 import os
@@ -11,36 +11,35 @@ from collections.abc import Callable
 
 import psutil
 
-from . import forking, guardian, template, tree
-from .messages import Changes, Reply
-from .template import Work
+from . import fork_server, forking, guardian, tree
+from .fork_server import Changes, Reply, Work
 from .traces import Traces
 from .wire import Channel, Garbled
 
-_SEND_LIMIT = 10.0  # a stopped template must not block us
-# No test may inherit a line to another template.
+_SEND_LIMIT = 10.0  # a stopped fork server must not block us
+# No test may inherit a line to another fork server.
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-class Unfit(Exception):
-    """A new interpreter did not become a template that is safe to fork."""
+class CannotFork(Exception):
+    """A new interpreter did not become a fork server that is safe to fork."""
 
 
-class Template:
-    """``scratch`` is removed if this process dies."""
+class ForkServer:
+    """The pytest process's connection to a fork server, and to the guardian above it."""
 
     @classmethod
     def forked(
-        cls, scratch: str, prepare: Callable[[], Work] | None, inheritance: forking.Inheritance
-    ) -> "Template":
+        cls, scratch: str, prepare: Callable[[], Work] | None, inherited: forking.InheritedState
+    ) -> "ForkServer":
         """A fork of this process, now. ``prepare`` runs in it; without that, it cannot fork."""
 
         def start(connection: socket.socket, lifeline: socket.socket) -> int:
-            def be_template() -> None:
+            def be_server() -> None:
                 lifeline.close()
-                template.serve(connection, prepare, inheritance)
+                fork_server.serve(connection, prepare, inherited)
 
-            return forking.fork(be_template)
+            return forking.fork(be_server)
 
         return cls(scratch, start)
 
@@ -52,12 +51,12 @@ class Template:
         changes: Changes,
         descriptors: list[int],
         patience: float,
-    ) -> "Template":
+    ) -> "ForkServer":
         """A new interpreter, once it is ready."""
         traces = Traces(tempfile.mkdtemp(dir=scratch))
 
         def start(connection: socket.socket, _: socket.socket) -> int:
-            return template.execute(
+            return fork_server.execute(
                 command, traces, changes, [connection.fileno(), *descriptors]
             ).pid
 
@@ -65,31 +64,32 @@ class Template:
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             if not _readable(self.channel.socket, patience):
-                raise Unfit(f"a new template was not ready after {patience:g} s")
+                raise CannotFork(f"a new fork server was not ready after {patience:g} s")
             try:
                 ready = next(self.channel.receive())
             except (EOFError, Garbled, StopIteration):
-                raise Unfit("a new template ended while it collected") from None
+                raise CannotFork("a new fork server ended while it collected") from None
             self._shuts_down = True
             if ready.hazard:
-                raise Unfit(ready.hazard)
+                raise CannotFork(ready.hazard)
             on_error.pop_all()
         return self
 
     def __init__(self, scratch: str, start: Callable[[socket.socket, socket.socket], int]) -> None:
+        """``scratch`` is removed if this process dies."""
         self.pid: int | None = None  # known once it has started something
         self._closed = False
         self._shuts_down = False
         parent = os.getpid()
 
-        def start_template() -> int:
+        def start_server() -> int:
             with theirs:
                 return start(theirs, lifeline)
 
         def be_guardian() -> None:
             for end in (ours, self._lifeline, *_our_ends):
                 end.close()
-            guardian.guard(parent, lifeline, scratch, start_template)
+            guardian.guard(parent, lifeline, scratch, start_server)
 
         with contextlib.ExitStack() as on_error:
             ours, theirs = map(on_error.enter_context, socket.socketpair())
@@ -104,7 +104,7 @@ class Template:
         self._lifeline.setblocking(False)
 
     def is_alive(self) -> bool:
-        """Between groups a template says nothing, so anything to read is its end."""
+        """Between groups a fork server says nothing, so anything to read is its end."""
         return not self._closed and not _readable(self.channel.socket, 0)
 
     def hold(self, descriptors: list[int]) -> None:
@@ -113,11 +113,11 @@ class Template:
             socket.send_fds(self._lifeline, [guardian.HOLD], descriptors)
 
     def processes(self) -> list[psutil.Process]:
-        """All that the template started, and their descendants."""
+        """All that the fork server started, and their descendants."""
         return [] if self._closed or self.pid is None else tree.descendants(self.pid)
 
     def close(self) -> None:
-        """Return once the template and all below it are gone."""
+        """Return once the fork server and all below it are gone."""
         if self._closed:
             return
         self._closed = True

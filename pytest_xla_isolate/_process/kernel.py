@@ -1,8 +1,12 @@
 """Any process: what the kernel tells of processes, in /proc and /sys."""
 
 import contextlib
+import math
 import re
+import time
 from pathlib import Path
+
+ROOT = Path("/")
 
 
 def read_text(path: str | Path) -> str:
@@ -26,3 +30,41 @@ def library_waited_in(thread: int) -> str:
             if int(start, 16) <= address < int(end, 16):
                 return str(path)
     return ""
+
+
+class OomKills:
+    """Tells whether the kernel has killed a process for memory while a test ran."""
+
+    def __init__(self) -> None:
+        self._count: int | None = None
+        self._read_at = -math.inf
+
+    def mark(self) -> None:
+        """Call this as a test begins."""
+        if time.monotonic() - self._read_at >= 1:  # a reading costs as much as a short test
+            self._count, self._read_at = _oom_kills(), time.monotonic()
+
+    def any_since_the_mark(self) -> bool:
+        now = _oom_kills()
+        self._read_at = -math.inf  # the next test must not be blamed for the same kill
+        return now is not None and self._count is not None and now > self._count
+
+
+def _oom_kills() -> int | None:
+    """The count for our cgroup, or failing that for the machine."""
+    files = []
+    with contextlib.suppress(ValueError):
+        for line in read_text(ROOT / "proc/self/cgroup").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                mount, name = "sys/fs/cgroup", "memory.events"
+            elif "memory" in controllers.split(","):
+                mount, name = "sys/fs/cgroup/memory", "memory.oom_control"
+            else:
+                continue
+            # A container may have its own group mounted as the root.
+            files += [ROOT / mount / group.lstrip("/") / name, ROOT / mount / name]
+    for file in [*files, ROOT / "proc/vmstat"]:
+        if (count := read_table(file).get("oom_kill")) is not None:
+            return count
+    return None

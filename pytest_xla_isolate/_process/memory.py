@@ -1,6 +1,6 @@
 """Any process: how much memory a test's processes add.
 
-A fork's resident size includes all that it shares with the template, so what counts is each
+A fork's resident size includes all that it shares with the fork server, so what counts is each
 process's private pages, plus the pages that the test's own forks share with each other. Finding
 those takes a walk of the page tables. Between walks, the growth in resident size stands in.
 """
@@ -21,6 +21,8 @@ _SCAN = 1.0  # for new processes
 
 
 class _Pages(NamedTuple):
+    """One process's memory, in bytes."""
+
     private: int
     shared: int
     resident: int
@@ -48,13 +50,13 @@ def _charged(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def weigh_this_process(forked: bool) -> tuple[int, int]:
-    """Its resident size, and what it holds apart from a template."""
+    """Its resident size, and what it holds apart from a server."""
     pages = _walk(psutil.Process())
     return pages.resident, pages.private + (0 if forked else pages.shared)
 
 
-class Gauge:
-    """One for the life of a group: what a test adds still counts in the next that shares it."""
+class MemoryLimit:
+    """Holds a group to its ``memory_limit``. What a test adds still counts in the next one."""
 
     def __init__(self, limit: int, group: Group) -> None:
         self.limit = limit
@@ -70,7 +72,7 @@ class Gauge:
     def is_exceeded_with(self, member: int, pid: int, resident: int, held: int) -> bool:
         """Take in a member's own weighing. Its first is where it starts from."""
         if member not in self._exempt:
-            # A new interpreter's imports are no more the test's than a template's.
+            # A new interpreter's imports are no more the test's than a fork server's.
             self._exempt[member] = held if self._group.forked_from is None else 0
             with contextlib.suppress(psutil.Error):
                 self._known[psutil.Process(pid)] = resident

@@ -60,7 +60,7 @@ class Traces:
         return False
 
     def forget_ended_workers(self) -> None:
-        """So that a worker's crash is not laid to the next test in the same process."""
+        """So that a worker's crash is not blamed on the next test in the same process."""
         pids = self.pids()
         for pid in pids if len(pids) > 1 else ():
             if not tree.exists(pid):

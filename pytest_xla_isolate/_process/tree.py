@@ -16,7 +16,7 @@ import psutil
 
 KILL_LIMIT = 10.0  # a process stuck in a driver outlasts SIGKILL
 
-COMPILE_POOL = "torch/_inductor/compile_worker"  # importing torch_xla 2.7 or 2.8 starts it
+COMPILE_POOL = "torch/_inductor/compile_worker"  # a framework's import may start it
 # Libraries start these for themselves. They run nothing of a test's, and leave once their client
 # is gone, after removing its shared memory.
 _HELPERS = (

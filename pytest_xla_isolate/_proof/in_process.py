@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import pytest
 
-from .._compat.reports import failure_repr
+from .._compat import failure_repr
 from .._errors import NEVER_RAN
 from .._report.facts import Facts
 from .witness import Witness

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _events, _frameworks
-from .._frameworks.imports import when_imported
+from .._frameworks.base import when_imported
 from .programs import may_run_python
 
 
@@ -24,7 +24,7 @@ class Meter:
         self._ran_a_program = False
         self._runtime_was_started = False
         for framework in _frameworks.ALL:
-            when_imported(framework.MODULE, framework.attach)
+            when_imported(framework.module, framework.attach)
         sys.addaudithook(self._audit)
         os.register_at_fork(before=self._before_a_fork)
         multiprocessing.util.register_after_fork(self, Meter.report_at_exit)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import pytest
 
 from .._hazards import needed_threads
-from .._process import heirs
+from .._process import spawned_children
 from . import body
 from .lookout import SEES_RUNNING_THREADS, Lookout
 
@@ -50,7 +50,9 @@ class Witness:
         self._count = mmap.mmap(-1, 1)
         self._lookout = Lookout(self._target, self._count_one)
         self.doubt = _unwatched()
-        with heirs.calling("body", _watch_in_an_heir, self._arguments_for_an_heir):
+        with spawned_children.calling(
+            "body", _watch_in_a_spawned_child, self._arguments_for_a_spawned_child
+        ):
             self._lookout.start()
             try:
                 yield
@@ -70,7 +72,7 @@ class Witness:
             self.entered = True
             self._on_entry()
 
-    def _arguments_for_an_heir(self) -> tuple[object, ...]:
+    def _arguments_for_a_spawned_child(self) -> tuple[object, ...]:
         if self._log is None:
             descriptor, self._log = tempfile.mkstemp(prefix="xla-isolate-", dir=self._scratch)
             os.close(descriptor)
@@ -101,7 +103,7 @@ def _unwatched() -> str | None:
     return None
 
 
-def _watch_in_an_heir(target: body.Body, path: str) -> None:
+def _watch_in_a_spawned_child(target: body.Body, path: str) -> None:
     def found() -> None:
         lookout.stop()
         with contextlib.suppress(OSError), open(path, "r+b") as log:

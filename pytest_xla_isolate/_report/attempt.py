@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from .. import _events
-from .._compat.reports import load_report
+from .._compat import load_report
 from .causes import Broken, Died, Failed, Hung
 from .evidence import Evidence
 from .ranks import Names

@@ -6,114 +6,84 @@ from the runtimes' sources and from public bug reports.
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from .. import _frameworks
 from .._events import Raised
-
-
-class Known(NamedTuple):
-    fragment: str  # a regular expression, for one line
-    meaning: str
-    remedy: str
-
+from .._frameworks.base import KnownError
 
 _NODE, _REFUSED = r"/dev/(vfio/|accel)", "(Device or resource busy|Operation not permitted)"
-BUSY = Known(
+BUSY = KnownError(
     rf"{_NODE}.*{_REFUSED}|{_REFUSED}.*{_NODE}"
     "|The TPU is already in use|libtpu multi-process lockfile",
     "another process has the chip",
     "Stop it, or run it under this plugin with the same --xla-lock-dir.",
 )
-_LOST_A_PEER = Known(
+_LOST_A_PEER = KnownError(
     "Lost connection to the SliceBuilder|SLICE_FAILURE_",
     "another rank or host failed first",
     "Look for the first error of the other ranks.",
 )
 KNOWN = (
     BUSY,
-    Known(
+    *(known for framework in _frameworks.ALL for known in framework.known_errors),
+    KnownError(
         "Ran out of memory in memory space hbm|Exceeded hbm capacity",
         "the compiled program cannot fit in device memory",
         "Use a smaller batch or model, or shard it. A retry will not help.",
     ),
-    Known(
+    KnownError(
         "Ran out of memory in memory space vmem|Exceeded vmem capacity",
         "a kernel's blocks are too large",
         "Use smaller block sizes.",
     ),
-    Known(
+    KnownError(
         r"Error allocating device buffer|Attempting to allocate",
         "device memory ran out while the program ran",
         "Drop tensors that are no longer needed, or use a smaller batch.",
     ),
-    Known(
-        "Runtime is already initialized",
-        "the device was touched before xmp.spawn",
-        "Move that into the worker, or mark the test with @xla_spawn instead.",
-    ),
-    Known(
-        "XRT memory handle not found",
-        "the TPU was reset under a live client: 1-core and 8-core work shared a process",
-        "Split them: @xla_isolated for the 1-core test, @xla_spawn(8) for the other.",
-    ),
-    Known(
-        "Unsupported nprocs",
-        "xmp.spawn takes only nprocs=1 or None",
-        "@xla_spawn(N) takes other sizes.",
-    ),
-    Known(
-        "Invalid device string",
-        "something other than an index was passed as a device",
-        "Use the xla_device fixture, or torch_xla.device() without arguments.",
-    ),
-    Known(
+    KnownError(
         "Unknown flags? in XLA_FLAGS",
         "XLA_FLAGS has a flag that this runtime does not know",
         "Remove it. A TPU's own flags belong in LIBTPU_INIT_ARGS.",
     ),
-    Known(
+    KnownError(
         "may be stuck|Termination timeout for",
         "ranks never met in a collective",
         "Have every rank call it, and run the ranks with @xla_spawn.",
     ),
-    Known(
+    KnownError(
         "slice_builder_worker_addresses|Could not find SliceBuilder port|Mesh build failed",
         "the topology variables disagree",
         "Unset any inherited TPU_PROCESS_ADDRESSES, TPU_PROCESS_BOUNDS or TPU_VISIBLE_CHIPS.",
     ),
-    Known(
+    KnownError(
         "Failed to establish SliceBuilder grpc channel|Failed to get global TPU topology",
         "a rank or a host never started",
         "Run the same command on every host of the slice.",
     ),
     _LOST_A_PEER,
-    Known(
+    KnownError(
         "different launch id",
         "the ranks ran different programs",
         "Look for a branch on the rank around a sync or a collective.",
     ),
-    Known(
+    KnownError(
         "Core halted unexpectedly(?!.*different launch id)",
         "a TPU core stopped",
         "Look for an access out of bounds in a custom kernel.",
     ),
-    Known(
-        "tensor_methods::all_reduce",
-        "CPU tensors reached a collective: the model was never moved to the device",
-        "Call model.to(device) before the optimizer is made.",
-    ),
-    Known(
+    KnownError(
         r"GOMP_parallel|\[libgomp",
         "OpenMP was used before a fork: torch starts it for any CPU tensor above 2^15 elements",
         'Start workers with "spawn", or call torch.set_num_threads(1) first.'
         " No fork? Suspect the kernel.",
     ),
-    Known(
+    KnownError(
         "Check failed:",
         "an internal assertion of the runtime failed",
         "The cause follows those words.",
     ),
-    Known(
+    KnownError(
         "BrokenProcessPool|pickle data was truncated",
         "a worker died, and this error only follows from that",
         "Look for the worker's signal, or for a kill for memory. @xla_spawn reports each rank's.",

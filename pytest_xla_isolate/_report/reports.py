@@ -10,7 +10,7 @@ from typing import Literal
 import pytest
 
 from .. import _events
-from .._compat.reports import failure_repr, is_subtest
+from .._compat import failure_repr, is_subtest
 from .attempt import Attempt, Section
 from .causes import Failed
 from .excerpts import excerpt

@@ -14,7 +14,7 @@ _RUNNER = re.compile(r"/(_pytest|pluggy)/")
 _WORKER_ROOT = re.compile(r"/multiprocessing/process\.py$")
 # Frames older than one in these files belong to the pytest process that was forked.
 _ROOTS = tuple(
-    f"{_OURS}/{name}.py" for name in ("_child/runner", "_child/fresh", "_process/shutdown")
+    f"{_OURS}/{name}.py" for name in ("_child/runner", "_child/fresh", "_process/forking")
 )
 _MAX_FRAMES = 12
 

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from .. import _role
-from .._devices import this_host
+from .._devices import discovery
 from .._settings.options import OPTIONS
 from . import summary
 from .facts import facts_on
@@ -53,7 +53,7 @@ class WholeRun:
         if tally.ran < options.min_tests:
             problems.append(f"--xla-min-tests={options.min_tests}, but {tally.describe_ran()}{why}")
         if not self._session.testsfailed:  # or the failed tests say it already
-            if options.require and (refusal := refuse_host(this_host.host(), options)):
+            if options.require and (refusal := refuse_host(discovery.host(), options)):
                 problems.append(refusal)
             elif not tally.ran and (options.strict or options.require):
                 option = "--xla-strict" if options.strict else "--xla-require"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .._compat.config import make_mark
+from .._compat import make_mark
 
 ISOLATED = "xla_isolated"
 SPAWN = "xla_spawn"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from .._compat.config import ini_value
+from .._compat import ini_value
 from .._devices.discovery import discover
 from .._devices.hosts import SIMULATED
 from . import values

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
+from .. import _frameworks
 from .._errors import Unsupported
-from .._frameworks import releases
 from .lost_tests import misspellings
 from .options import OPTIONS
 from .per_test import Settings, is_marked, settings_for
@@ -33,7 +33,7 @@ def select(session: pytest.Session) -> Selection:
                 if sys.platform == "win32":
                     raise SettingsError("tests cannot be isolated on Windows")
                 if options.isolate != "off":
-                    releases.check()
+                    _frameworks.check_releases()
                 isolated[item] = settings_for(item, options)
         except (SettingsError, Unsupported) as error:
             refused[item] = f"{item.nodeid}: {error}"

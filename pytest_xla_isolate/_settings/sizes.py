@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import pytest
 
-from .._compat.items import copy_function
+from .._compat import copy_function
 from .markers import SPAWN
 from .per_test import CHOSEN_NPROCS, listed_nprocs
 

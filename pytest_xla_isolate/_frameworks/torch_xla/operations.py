@@ -1,17 +1,71 @@
-"""A rank's process: the collectives, from device tensors to results on the host.
+"""A CPU rank's process: the collectives, from device tensors to results on the host.
 
-Arguments that XLA's compiler would refuse are refused here, before any rank waits.
+torch_xla's own CPU ranks are threads whose collectives never meet. Here a rank has the real
+runtime to itself, and a collective leaves it: the inputs are computed and copied to the host, the
+ranks swap them, and each works out its own result, by XLA's rules. Arguments that XLA's compiler
+would refuse are refused here, before any rank waits.
 """
 
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from functools import reduce
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from . import arithmetic, call_site
-from .arithmetic import Tensor
-from .errors import CollectiveError
-from .link import Link
+from ..._errors import CollectiveError
+from .exchange import Link, call_site
+
+Tensor = Any
+
+_REDUCTIONS = {
+    "sum": torch.add,
+    "mul": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+}
+
+
+def _check_reduction(kind: str, tensors: Sequence[Tensor]) -> None:
+    if kind not in _REDUCTIONS:
+        raise CollectiveError(f"XLA has no reduction {kind!r}. Use one of {list(_REDUCTIONS)}.")
+    for tensor in tensors:
+        if kind in ("and", "or") and (tensor.is_floating_point() or tensor.is_complex()):
+            raise CollectiveError(f"The reduction {kind!r} cannot take {tensor.dtype}.")
+
+
+def _reduce(kind: str, parts: Sequence[Tensor], scale: float) -> Tensor:
+    """Always in the group's order, so that every rank gets the same bits."""
+    dtype = parts[0].dtype
+    # torch has next to no arithmetic for these.
+    wide = torch.int64 if dtype in (torch.uint16, torch.uint32) else dtype
+    total = reduce(_REDUCTIONS[kind], (part.to(wide) for part in parts))
+    if scale != 1:
+        # torch_xla rounds the scale to float32 and then to the tensor's type: 0.5 is 0 for ints.
+        total = total * torch.tensor(scale, dtype=torch.float32, device="cpu").to(wide)
+    return total.to(dtype)
+
+
+def _share(tensor: Tensor, dim: int, index: int, count: int) -> Tensor:
+    length = tensor.shape[dim] // count
+    return tensor.narrow(dim, index * length, length)
+
+
+def _pack(tensors: Sequence[Tensor]) -> bytes:
+    flat = (t.new_empty(t.numel()).copy_(t.reshape(-1)) for t in tensors if t.numel())
+    return b"".join(tensor.view(torch.uint8).numpy().data for tensor in flat)
+
+
+def _unpack(data: bytes, like: Sequence[Tensor]) -> list[Tensor]:
+    tensors = [tensor.new_empty(tensor.shape) for tensor in like]
+    rest = memoryview(data)
+    for tensor in tensors:
+        if length := tensor.nbytes:
+            tensor.view(-1).view(torch.uint8).numpy().data[:] = rest[:length]
+            rest = rest[length:]
+    return tensors
+
 
 Groups = Sequence[Sequence[int]]
 Tensors = Sequence[Tensor]
@@ -30,7 +84,7 @@ def require_device(name: str, tensors: Tensors) -> None:
                 f"{name} was given a {tensor.device.type.upper()} tensor, {_describe(tensor)}, "
                 "which can crash the process on a TPU. Move it to the device first, with "
                 "`.to(torch_xla.device())`, or use `xm.mesh_reduce` for values on the host."
-                f"\n    at {call_site.describe()}"
+                f"\n    at {call_site()}"
             )
 
 
@@ -46,6 +100,8 @@ def _no_autocast(operation: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 class Operations:
+    """Runs each kind of collective for the ranks of this process."""
+
     def __init__(self, links: Sequence[Link], fetch: Callable[[Tensors], list[Tensor]]) -> None:
         self._links = links
         self._fetch = fetch
@@ -53,9 +109,9 @@ class Operations:
     @_no_autocast
     def all_reduce(self, kind: str, tensors: Tensors, scale: float, groups: Groups) -> Tensors:
         link, group = self._place("all_reduce", tensors, groups)
-        arithmetic.check_reduction(kind, tensors)
+        _check_reduction(kind, tensors)
         columns = self._swap(link, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
-        return [arithmetic.combine(kind, parts, scale) for parts in columns]
+        return [_reduce(kind, parts, scale) for parts in columns]
 
     @_no_autocast
     def all_gather(self, tensors: Tensors, dim: int, count: int, groups: Groups) -> Tensors:
@@ -70,13 +126,12 @@ class Operations:
     ) -> Tensors:
         name = "reduce_scatter"
         link, group = self._place(name, tensors, groups, count)
-        arithmetic.check_reduction(kind, tensors)
+        _check_reduction(kind, tensors)
         _check_dimension(name, tensors, dim, count)
         columns = self._swap(link, group, name, tensors, reduce=kind, scale=float(scale), dim=dim)
         index = group.index(link.rank)
         return [
-            arithmetic.combine(kind, [arithmetic.share(p, dim, index, count) for p in parts], scale)
-            for parts in columns
+            _reduce(kind, [_share(p, dim, index, count) for p in parts], scale) for parts in columns
         ]
 
     @_no_autocast
@@ -88,7 +143,7 @@ class Operations:
         _check_dimension("all_to_all", [tensor], concat)
         [parts] = self._swap(link, group, "all_to_all", [tensor], split=split, concat=concat)
         index = group.index(link.rank)
-        return torch.cat([arithmetic.share(part, split, index, count) for part in parts], concat)
+        return torch.cat([_share(part, split, index, count) for part in parts], concat)
 
     def collective_permute(self, tensor: Tensor, pairs: Groups) -> Tensor:
         name = "collective_permute"
@@ -134,8 +189,8 @@ class Operations:
             terms["group"] = group
         words = [*map(_describe, tensors), *(f"{key}={value}" for key, value in terms.items())]
         mine = self._fetch(tensors)
-        data = link.exchange(group, f"{name}({', '.join(words)})", arithmetic.pack(mine))
-        rows = [arithmetic.unpack(data.pop(rank), mine) for rank in group]
+        data = link.exchange(group, f"{name}({', '.join(words)})", _pack(mine))
+        rows = [_unpack(data.pop(rank), mine) for rank in group]
         return list(zip(*rows, strict=True))
 
 

@@ -13,6 +13,8 @@ from typing import Any
 
 
 class _Call:
+    """Calls a function when it is unpickled."""
+
     def __init__(
         self, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
     ) -> None:
@@ -25,7 +27,7 @@ class _Call:
 
 def _call(function: Callable[..., None], arguments: tuple[Any, ...]) -> _Call:
     function(*arguments)
-    return _Call(function, lambda: arguments)  # for the heir's own heirs
+    return _Call(function, lambda: arguments)  # for the child's own children
 
 
 @contextlib.contextmanager

@@ -1,127 +1,132 @@
-"""A rank's process: swaps bytes with other ranks through the world's directory.
+"""A CPU rank's process: swaps bytes with other ranks through a directory.
 
-    bell-RANK           a FIFO that the rank sleeps on. It has a reader while the rank lives
+    wakeup-RANK         a FIFO that the rank sleeps on. It has a reader while the rank lives
     TEST/journal        every call and departure, one line each. O_APPEND gives them one order
     TEST/RANK-GROUP-N   the bytes of a call
 
-There is no connection to set up, no port and no thread, and nothing blocks but one poll(),
-which a signal interrupts. A rank may be tests ahead of the others, or not have started yet.
+gloo's waits cannot be interrupted, and it shows a mismatch only as a timeout. Here there is no
+connection to set up, no port and no thread, and nothing blocks but one poll(), which a signal
+interrupts. A rank may be tests ahead of the others, or not have started yet.
 """
 
 import contextlib
 import errno
 import json
+import linecache
 import os
 import select
 import shutil
+import sys
 import threading
+import traceback
 from collections.abc import Iterable
 
-from . import call_site
-from .board import Board, Call, Departure, Outcome
-from .errors import CollectiveError
+from ..._errors import CollectiveError
+from .matching import Call, CollectiveMatcher, Departure, Match
 
-# A rank that dies rings no bell, so one that waits looks this often.
-_PULSE_MS = 500
+# A rank that dies wakes nobody, so one that waits looks this often.
+_CHECK_PEERS_MS = 500
 
 
 class Link:
+    """One rank's connection to the others."""
+
     def __init__(self, directory: str, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self._directory = directory
         self._one_call = threading.Lock()
-        self._round = _Round(directory, 0)
+        self._journal = _Journal(directory, 0)
         # Named only once it has its reader, or a peer could take this rank for dead.
-        path = self._bell_of(rank)
+        path = self._fifo_of(rank)
         os.mkfifo(f"{path}.new", 0o600)
-        self._bell: int | None = os.open(f"{path}.new", os.O_RDWR | os.O_NONBLOCK)
+        self._fifo: int | None = os.open(f"{path}.new", os.O_RDWR | os.O_NONBLOCK)
         os.rename(f"{path}.new", path)
         os.register_at_fork(after_in_child=self._disown)
 
     def exchange(self, members: Iterable[int], what: str, data: bytes) -> dict[int, bytes]:
         """Wait for all members to make the same call, and return the data of each."""
         __tracebackhide__ = True
-        if self._bell is None:
+        if self._fifo is None:
             raise CollectiveError(f"{what} was called in a fork of rank {self.rank}, not a rank.")
         group = tuple(sorted(members))
         if group == (self.rank,):
             return {self.rank: data}
-        where = call_site.describe()
+        where = call_site()
         with self._one_call:
-            current = self._round
+            journal = self._journal
             try:
-                payload = current.store(self.rank, group, data)
-                self._post(current, Call(self.rank, group, what, where, payload, len(data)))
-                outcome = self._wait(current, self._bell)
+                payload = journal.store(self.rank, group, data)
+                self._post(journal, Call(self.rank, group, what, where, payload, len(data)))
+                matched = self._wait(journal, self._fifo)
             except BaseException:
                 # The open call must not be paired with whatever the others do next.
-                self._post(current, Departure(self.rank, "was interrupted in a collective"))
+                self._post(journal, Departure(self.rank, "was interrupted in a collective"))
                 raise
-            if isinstance(outcome, CollectiveError):
-                raise outcome
-            return {c.rank: data if c.rank == self.rank else current.load(c) for c in outcome}
+            if isinstance(matched, CollectiveError):
+                raise matched
+            return {c.rank: data if c.rank == self.rank else journal.load(c) for c in matched}
 
     def leave(self) -> None:
-        if self._bell is not None:
-            self._post(self._round, Departure(self.rank, "finished its test"))
+        if self._fifo is not None:
+            self._post(self._journal, Departure(self.rank, "finished its test"))
 
     def end_test(self) -> None:
-        if self._bell is None:
+        if self._fifo is None:
             return
         self.leave()
-        ended = self._round
-        self._round = _Round(self._directory, ended.number + 1)
+        ended = self._journal
+        self._journal = _Journal(self._directory, ended.number + 1)
         ended.close(self.size)
 
-    def _wait(self, current: "_Round", bell: int) -> Outcome:
+    def _wait(self, journal: "_Journal", fifo: int) -> Match:
         poll = select.poll()
-        poll.register(bell, select.POLLIN)
-        while (outcome := current.outcomes.pop(self.rank, None)) is None:
-            if current is not self._round:
+        poll.register(fifo, select.POLLIN)
+        while (matched := journal.matches.pop(self.rank, None)) is None:
+            if journal is not self._journal:
                 return CollectiveError("The test ended while one of its threads was in this call.")
-            if poll.poll(_PULSE_MS):
-                os.read(bell, 4096)
+            if poll.poll(_CHECK_PEERS_MS):
+                os.read(fifo, 4096)
             else:
-                for peer in current.awaited(self.rank):
-                    if not self._ring(peer, b""):
-                        self._post(current, Departure(peer, "died"))
-            current.catch_up(self.rank)
-        return outcome
+                for peer in journal.awaited(self.rank):
+                    if not self._wake(peer, b""):
+                        self._post(journal, Departure(peer, "died"))
+            journal.catch_up(self.rank)
+        return matched
 
-    def _post(self, current: "_Round", event: Call | Departure) -> None:
-        current.append(event)
-        for rank in current.catch_up(self.rank):
-            self._ring(rank, b"!")
+    def _post(self, journal: "_Journal", event: Call | Departure) -> None:
+        journal.append(event)
+        for rank in journal.catch_up(self.rank):
+            self._wake(rank, b"!")
 
-    def _ring(self, rank: int, sound: bytes) -> bool:
+    def _wake(self, rank: int, byte: bytes) -> bool:
         """False if the rank has died."""
         try:
-            bell = os.open(self._bell_of(rank), os.O_WRONLY | os.O_NONBLOCK)
+            fifo = os.open(self._fifo_of(rank), os.O_WRONLY | os.O_NONBLOCK)
         except OSError as error:
             return error.errno != errno.ENXIO
         with contextlib.suppress(BlockingIOError, BrokenPipeError):
-            os.write(bell, sound)
-        os.close(bell)
+            os.write(fifo, byte)
+        os.close(fifo)
         return True
 
-    def _bell_of(self, rank: int) -> str:
-        return os.path.join(self._directory, f"bell-{rank}")
+    def _fifo_of(self, rank: int) -> str:
+        return os.path.join(self._directory, f"wakeup-{rank}")
 
     def _disown(self) -> None:
         # A data loader's worker, say, must not keep a dead rank looking alive.
-        if self._bell is not None:
-            os.close(self._bell)
-            self._bell = None
+        if self._fifo is not None:
+            os.close(self._fifo)
+            self._fifo = None
 
 
-class _Round:
+class _Journal:
     """One rank's view of one test's files."""
 
     def __init__(self, directory: str, number: int) -> None:
         self.number = number
-        self.outcomes: dict[int, Outcome] = {}
+        self.matches: dict[int, Match] = {}
         self._path = os.path.join(directory, f"test-{number}")
-        self._board = Board()
+        self._matcher = CollectiveMatcher()
         self._read = 0
         self._reading = threading.Lock()
         self._groups: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -132,28 +137,28 @@ class _Round:
     def catch_up(self, me: int) -> set[int]:
         """Replay what is new in the journal. Returns the other ranks whose wait has ended."""
         woken: set[int] = set()
-        with self._reading, open(os.path.join(self._path, "journal"), "rb") as journal:
-            journal.seek(self._read)
-            for line in journal:
+        with self._reading, open(os.path.join(self._path, "journal"), "rb") as file:
+            file.seek(self._read)
+            for line in file:
                 if not line.endswith(b"\n"):
                     break
                 self._read += len(line)
-                settled = self._board.apply(_parse(line))
+                settled = self._matcher.apply(_parse(line))
                 woken.update(settled)
                 if me in settled:
-                    self.outcomes[me] = settled[me]
+                    self.matches[me] = settled[me]
         return woken - {me}
 
     def awaited(self, rank: int) -> list[int]:
         with self._reading:
-            return self._board.awaited(rank)
+            return self._matcher.awaited(rank)
 
     def store(self, rank: int, group: tuple[int, ...], data: bytes) -> str:
         # Two files per group, in turn: a member that has joined call n+1 has read those of call n.
         index, calls = self._groups.get(group, (len(self._groups), 0))
         self._groups[group] = index, calls + 1
-        # An interrupted call may have left an outcome behind.
-        self.outcomes.clear()
+        # An interrupted call may have left a match behind.
+        self.matches.clear()
         name = f"{rank}-{index}-{calls % 2}"
         if data:
             self._write(name, data)
@@ -191,3 +196,21 @@ def _parse(line: bytes) -> Call | Departure:
         return Departure(*fields)
     fields[1] = tuple(fields[1])
     return Call(*fields)
+
+
+_LIBRARIES = {"torch", "torch_xla", "contextlib", "pytest_xla_isolate"}
+
+
+def call_site() -> str:
+    entry = ""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        package = module.partition(".")[0]
+        # Graphs that torch.compile generated have names in angle brackets, and no source.
+        if package not in _LIBRARIES and not code.co_filename.startswith("<eval_with_key>"):
+            source = linecache.getline(code.co_filename, line).strip()
+            return f"{code.co_filename}:{line}: {source}"
+        if package == "torch_xla":
+            entry = f"{module}.{code.co_name}"
+    # Autograd runs hooks in a thread of its own, whose stack has nothing of the user's.
+    return f"{entry or 'torch'}, in a backward pass or another thread of torch's"

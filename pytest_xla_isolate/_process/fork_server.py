@@ -1,7 +1,8 @@
-"""The template: starts one group of processes at a time, reaps it, and kills what it leaves.
+"""The fork server: starts one set of processes at a time, reaps them, and kills what they leave.
 
-It is forked after collection and before any test, and runs none itself, so each of its forks
-has the imports done and no test's state.
+Importing a framework takes seconds, and forking a process that has imported it takes
+milliseconds. A fork of the live pytest process would inherit whatever earlier tests did. So the
+server is forked after collection and before any test, and runs none itself.
 """
 
 import contextlib
@@ -14,13 +15,67 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from . import crash_frames, libc, shutdown, tree
-from .forking import Inheritance
-from .messages import Changes, NotStarted, Reaped, Start, Started, Swept
+from . import crash_frames, forking, libc, tree
+from .forking import InheritedState
 from .traces import Traces
 from .wire import Channel
+
+Changes: TypeAlias = dict[str, str | None]  # to the environment; None unsets
+
+
+@dataclass(frozen=True)
+class Start:
+    """The request. It comes with a socket for each member, then descriptors for all of them."""
+
+    members: list[tuple[str, Changes]]  # a directory each, and what a command gets
+    command: list[str] | None  # None: fork
+
+
+@dataclass(frozen=True)
+class Started:
+    """A member runs, as a child of the server."""
+
+    member: int
+    pid: int
+    parent: int
+
+
+@dataclass(frozen=True)
+class NotStarted:
+    """The fork or the exec failed."""
+
+    member: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reaped:
+    """A member has ended."""
+
+    member: int
+    code: int
+    peak: int  # resident bytes
+
+
+@dataclass(frozen=True)
+class Swept:
+    """The group's last process is gone. These had to be killed."""
+
+    leftovers: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A fork server that began as a new interpreter has collected its files."""
+
+    hazard: str | None  # why it must not be forked after all
+
+
+Reply: TypeAlias = Ready | Started | NotStarted | Reaped | Swept
+
 
 # What a forked process does with its connection and its directory. Returns the exit code.
 Work: TypeAlias = Callable[[socket.socket, Traces], int]
@@ -51,11 +106,11 @@ def execute(
 
 
 def serve(
-    connection: socket.socket, prepare: Callable[[], Work] | None, inheritance: Inheritance
+    connection: socket.socket, prepare: Callable[[], Work] | None, inherited: InheritedState
 ) -> None:
-    """Be a template, in a fork made for that. Without ``prepare`` it can only execute."""
-    shutdown.forget_inherited_handlers()
-    _Server(connection, prepare() if prepare else None, inheritance).serve()
+    """Be a fork server, in a fork made for that. Without ``prepare`` it can only execute."""
+    forking.forget_inherited_handlers()
+    _Server(connection, prepare() if prepare else None, inherited).serve()
 
 
 class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
@@ -74,12 +129,14 @@ class _Fork(multiprocessing.get_context("fork").Process):  # type: ignore[misc]
 
 
 class _Server:
+    """The server's loop: it waits for a request, or for a child to end."""
+
     def __init__(
-        self, connection: socket.socket, work: Work | None, inheritance: Inheritance
+        self, connection: socket.socket, work: Work | None, inherited: InheritedState
     ) -> None:
         self._channel = Channel(connection, Start)
         self._work = work
-        self._inheritance = inheritance
+        self._inherited = inherited
         self._members: dict[int, _Fork | subprocess.Popen[bytes]] = {}
         self._pids: list[int] = []
         self._selector = selectors.PollSelector()
@@ -144,9 +201,9 @@ class _Server:
             for descriptor in (self._woken, self._wake, *others):
                 os.close(descriptor)
             sys.stdin = stdin
-            self._inheritance.claim()
+            self._inherited.restore()
             code = self._work(socket.socket(fileno=connection), traces)
-            shutdown.leave(code, self._inheritance.files)
+            forking.leave(code, self._inherited)
 
         # Named as in a fresh start: libraries take any other name for one of their workers.
         process = _Fork(target=run, name="MainProcess")

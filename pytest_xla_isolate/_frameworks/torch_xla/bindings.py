@@ -16,12 +16,9 @@ import torch_xla.runtime as xr
 from torch_xla import _XLAC
 from torch_xla._internal import pjrt, rendezvous
 
-from ..._errors import Unsupported
-from .compiling import interpret_graphs_with_collectives, untraced
-from .errors import CollectiveError
-from .kernels import register_kernels
-from .link import Link
-from .natives import Natives, fetch
+from ..._errors import CollectiveError, Unsupported
+from .exchange import Link
+from .natives import Natives, fetch, interpret_graphs_with_collectives, register_kernels, untraced
 from .operations import Operations, Tensors, require_device
 
 __tracebackhide__ = True

@@ -14,11 +14,12 @@ from typing import Any
 
 import torch.multiprocessing
 
-from .errors import RankLeft
-from .world import World
+from ..._errors import RankLeft
+from . import bindings
+from .exchange import Link
 
 # A rank's pipe stays open after its death if a child of its own holds it.
-_PULSE = 0.5
+_CHECK_RANKS = 0.5
 
 
 class RankTraceback(Exception):
@@ -62,7 +63,7 @@ def _collect(ranks: dict[int, tuple[Any, Connection]]) -> dict[int, Any]:
     while running:
         # After a failure, one more look: a rank reports before it leaves, so a cause is in by now.
         last_look = bool(failures)
-        wait([reader for _, reader in running.values()], 0 if last_look else _PULSE)
+        wait([reader for _, reader in running.values()], 0 if last_look else _CHECK_RANKS)
         for rank, (process, reader) in list(running.items()):
             if process.is_alive() and not reader.poll():
                 continue
@@ -72,7 +73,7 @@ def _collect(ranks: dict[int, tuple[Any, Connection]]) -> dict[int, Any]:
                     raise EOFError
                 value, trace = pickle.loads(reader.recv_bytes())
             except (EOFError, OSError):
-                process.join(_PULSE)
+                process.join(_CHECK_RANKS)
                 failures.append(_died(rank, process))
                 continue
             if trace is None:
@@ -108,9 +109,9 @@ def _one_device() -> Iterator[None]:
 def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) -> None:
     # Again, because a fork server may be older than the call.
     os.environ["CPU_NUM_DEVICES"] = "1"
-    world = World(directory, (rank,), size)
+    link = Link(directory, rank, size)
     try:
-        world.attach()
+        bindings.install([link], directory, hosts=1)
         report = pickle.dumps((pickle.loads(job)(), None))
     except BaseException as error:
         trace = traceback.format_exc()
@@ -124,4 +125,4 @@ def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) 
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     parent.send_bytes(report)
-    world.end_test()
+    link.end_test()

@@ -1,6 +1,6 @@
 """A rank's process: decides which calls form a collective, and which can never finish.
 
-Every rank feeds its own board the same events in the same order, so all reach the same
+Every rank feeds its own matcher the same events in the same order, so all reach the same
 conclusions without a coordinator. A rank has at most one call open, which makes a hang exactly
 one of two things: a wait for a rank that has left, or a cycle of waits.
 """
@@ -9,10 +9,12 @@ import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .errors import CollectiveError, RankLeft
+from ..._errors import CollectiveError, RankLeft
 
 
 class Call(NamedTuple):
+    """One rank's part in a collective."""
+
     rank: int
     members: tuple[int, ...]  # sorted
     what: str  # all that the members must agree on
@@ -22,15 +24,19 @@ class Call(NamedTuple):
 
 
 class Departure(NamedTuple):
+    """A rank will make no more calls in this test."""
+
     rank: int
     how: str
 
 
-Outcome = list[Call] | CollectiveError
-Settled = dict[int, Outcome]
+Match = list[Call] | CollectiveError
+Settled = dict[int, Match]
 
 
-class Board:
+class CollectiveMatcher:
+    """Pairs up the calls of all ranks, as they arrive."""
+
     def __init__(self) -> None:
         self._waiting: dict[int, Call] = {}
         self._gone: dict[int, str] = {}

@@ -1,0 +1,305 @@
+"""Any process: every private name of pytest and pluggy that we use, each with why."""
+
+import contextlib
+import copy
+import io
+import logging
+import os
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import pytest
+from _pytest import tmpdir
+from _pytest._code import code
+from _pytest.fixtures import resolve_fixture_function
+from _pytest.junitxml import xml_key
+from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
+from _pytest.unittest import TestCaseFunction
+
+# Configuration
+
+
+def make_mark(name: str, *args: object, **kwargs: object) -> pytest.Mark:
+    """``pytest.mark.<name>`` warns of an unknown marker if it is read before we register it."""
+    return pytest.Mark(name, args, kwargs, _ispytest=True)
+
+
+def ini_value(config: pytest.Config, name: str) -> object:
+    """``getini`` refuses a TOML number or list where a string is declared. We take both.
+
+    None if it is not set.
+    """
+    try:
+        value = config.getini(name)
+    except (TypeError, pytest.UsageError):
+        private: Any = config
+        table = getattr(config, "_inicfg", None) or private.inicfg
+        value = getattr(table[name], "value", table[name])
+    return None if value == "" else value
+
+
+def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> None:
+    """pluggy can unregister a whole plugin, but not one of its hooks."""
+    caller = getattr(config.hook, hook)
+    for plugin in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
+        if which(plugin):
+            caller._remove_plugin(plugin)
+
+
+# Items
+
+
+class _RenamedCase(TestCaseFunction):
+    """A unittest case whose test has another name than its method."""
+
+    def _getinstance(self) -> Any:  # pytest takes a case's name for that of its method
+        return cast(Any, self.parent).obj(self.originalname)
+
+
+def copy_function(item: pytest.Function, name: str) -> pytest.Function:
+    """The same test under another name. An item's fixtures have no public form."""
+    cls: Any = _RenamedCase if type(item) is TestCaseFunction else type(item)
+    clone = cls.from_parent(
+        item.parent,
+        name=name,
+        originalname=item.originalname,
+        callspec=getattr(item, "callspec", None),
+        fixtureinfo=item._fixtureinfo,
+    )
+    if hasattr(clone, "_id"):  # since pytest 9.2 it comes from the parameters, not from the name
+        clone._id = clone._id.parse(f"{clone.parent.nodeid}::{name}")
+    clone.own_markers[:] = item.own_markers
+    clone.keywords.update({mark.name: mark for mark in item.own_markers})
+    return cast(pytest.Function, clone)
+
+
+def copy_for_a_thread(item: pytest.Item) -> pytest.Item:
+    """A copy that can run beside the item, with its own copy of the test class's instance."""
+    clone: Any = copy.copy(item)
+    if (instance := getattr(item, "instance", None)) is not None:
+        clone._instance = copy.copy(instance)
+        if getattr(clone.obj, "__self__", None) is instance:
+            clone._obj = types.MethodType(clone.obj.__func__, clone._instance)
+        if is_unittest(item):
+            clone._instance._cleanups = []
+    return cast(pytest.Item, clone)
+
+
+def is_unittest(item: pytest.Item) -> bool:
+    return isinstance(item, TestCaseFunction)
+
+
+def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
+    """A unittest case's tearDown and cleanups run inside pytest's call phase."""
+    case: Any = getattr(item, "instance", None)
+    if is_unittest(item):
+        tear_down = case._callTearDown
+
+        def announced() -> None:
+            action()
+            tear_down()
+
+        case._callTearDown = announced
+
+
+def is_from_a_cases_tear_down(error: BaseException) -> bool:
+    """Or from one of its cleanups."""
+    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return bool(names & {"_callTearDown", "_callCleanup"})
+
+
+def unittest_errors(item: pytest.Item) -> list[BaseException]:
+    """A case's errors are not raised, but kept on its item."""
+    return [error.value for error in getattr(item, "_excinfo", None) or ()]
+
+
+def argument_names(item: pytest.Function) -> tuple[str, ...]:
+    return item._fixtureinfo.argnames
+
+
+def settled_skip(item: pytest.Item) -> str | None:
+    """The reason of a skip mark that applies, if finding it out runs none of the user's code."""
+    for mark in item.iter_markers("skipif"):
+        conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
+        if any(type(condition) is not bool for condition in conditions):
+            return None
+    with contextlib.suppress(Exception, pytest.fail.Exception):  # the test's process reports it
+        if skip := evaluate_skip_marks(item):
+            return str(skip.reason)
+    return None
+
+
+def applicable_xfail(item: pytest.Item) -> Xfail | None:
+    """The xfail mark whose condition holds."""
+    return evaluate_xfail_marks(item)
+
+
+# Fixtures
+
+
+def fixture_function(fixturedef: Any, request: Any, instance: object) -> Callable[..., Any]:
+    """The fixture's function. If it is a method of the test, bound to ``instance``."""
+    function: Any = resolve_fixture_function(fixturedef, request)
+    if instance is not None and type(getattr(function, "__self__", None)) is type(instance):
+        return types.MethodType(function.__func__, instance)
+    return cast(Callable[..., Any], function)
+
+
+def set_fixture_value(fixturedef: Any, request: Any, value: object) -> None:
+    """Whoever answers ``pytest_fixture_setup`` must also fill the cache."""
+    fixturedef.cached_result = value, fixturedef.cache_key(request), None
+
+
+def wrap_getfixturevalue(wrap: Callable[[Callable[[Any, str], Any]], Any]) -> None:
+    """No hook is called when a fixture's cached value is looked up."""
+    pytest.FixtureRequest.getfixturevalue = wrap(pytest.FixtureRequest.getfixturevalue)  # type: ignore[method-assign]
+
+
+def is_pytests_own(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("_pytest.")
+
+
+def has_fixtures_up(session: pytest.Session) -> bool:
+    return bool(session._setupstate.stack)
+
+
+def tear_down(session: pytest.Session, nextitem: pytest.Item | None) -> None:
+    """Finalize what ``nextitem`` does not need, outside any test's teardown hook."""
+    session._setupstate.teardown_exact(nextitem)
+
+
+# Reports
+
+
+def failure_repr(item: pytest.Item, text: str) -> code.ExceptionChainRepr:
+    """Unlike a str, this gives the short summary and junit XML its first line alone."""
+    path, line, _ = item.location
+    crash = code.ReprFileLocation(path, (line or 0) + 1, text.partition("\n")[0])
+    traceback = code.ReprTraceback([code.ReprEntryNative([text + "\n"])], None, "native")
+    return code.ExceptionChainRepr([(traceback, crash, None)])
+
+
+def load_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
+    """The public hook rebuilds ``longrepr`` in place, and quotes a subtest's parameters twice."""
+    own = data | {"longrepr": copy.deepcopy(data["longrepr"]), "sections": [*data["sections"]]}
+    report: Any = config.hook.pytest_report_from_serializable(config=config, data=own)
+    vars(report).pop("$report_type", None)
+    if isinstance(context := data.get("_subtest.context"), dict):
+        with contextlib.suppress(AttributeError):
+            report.context.kwargs.update(context["kwargs"])
+    return cast(pytest.TestReport, report)
+
+
+def is_subtest(report: pytest.TestReport) -> bool:
+    """pytest 9 has one class for these, and the pytest-subtests plugin had another."""
+    return type(report).__name__.lower() == "subtestreport"
+
+
+# Capture
+
+
+def release_logging() -> None:
+    """Take pytest's handlers off the root logger, as the end of its session would."""
+    for handler in logging.root.handlers[:]:
+        if type(handler).__module__ == "_pytest.logging":
+            logging.root.removeHandler(handler)
+
+
+def _captures(config: pytest.Config) -> list[Any]:
+    """pytest's captures of stdin, stdout and stderr; None for each that it leaves alone."""
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    capture = manager._global_capturing if manager else None
+    return [capture.in_, capture.out, capture.err] if capture else [None] * 3
+
+
+def terminal_descriptors(config: pytest.Config) -> list[int]:
+    """Where stdin, stdout and stderr lead when they are not captured."""
+    return [getattr(capture, "targetfd_save", fd) for fd, capture in enumerate(_captures(config))]
+
+
+def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:
+    """Have pytest capture into these files, where the output survives a crash.
+
+    The capture objects stay, because logging handlers made at import write to them.
+    """
+    for capture, path in zip(_captures(config)[1:], (stdout, stderr), strict=True):
+        if capture is None:
+            continue
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            os.dup2(fd, capture.tmpfile.fileno(), inheritable=False)
+        except io.UnsupportedOperation:  # --capture=sys keeps it in memory
+            _copy_writes(capture.tmpfile, fd)
+            continue
+        if capture._state == "started":
+            os.dup2(fd, capture.targetfd)
+        os.close(fd)
+
+
+def _copy_writes(stream: Any, fd: int) -> None:
+    write, truncate = stream.write, stream.truncate
+
+    def write_both(text: str) -> object:
+        written = write(text)
+        with contextlib.suppress(OSError):
+            os.write(fd, text.encode(errors="replace"))
+        return written
+
+    def truncate_both(*size: int) -> object:
+        os.ftruncate(fd, 0)
+        return truncate(*size)
+
+    stream.write, stream.truncate = write_both, truncate_both
+
+
+# junit XML
+
+
+def junit_writer(config: pytest.Config) -> Any:
+    """The writer that ``record_testsuite_property`` and ``record_xml_attribute`` call."""
+    return config.stash.get(xml_key, None)
+
+
+@contextlib.contextmanager
+def junit_replaced(config: pytest.Config, writer: Any) -> Iterator[None]:
+    config.stash[xml_key] = writer
+    try:
+        yield
+    finally:
+        del config.stash[xml_key]  # or the junit plugin tries to unregister it
+
+
+def junit_case(config: pytest.Config, item: pytest.Item) -> Any:
+    # Keyed by a structured id where pytest has one.
+    key: Any = item.id if hasattr(pytest.TestReport, "id") else item.nodeid
+    return junit_writer(config).node_reporter(key)
+
+
+# tmp_path
+
+
+def get_basetemp(config: pytest.Config) -> Path | None:
+    """The tmp_path factory is otherwise reachable only from a running test."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    return factory.getbasetemp() if factory else None
+
+
+def set_basetemp(config: pytest.Config, path: str) -> None:
+    """Have the factory create ``path`` on first use, as it does for ``--basetemp``."""
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._given_basetemp, factory._basetemp = Path(path), None
+
+
+def set_tmp_path(config: pytest.Config, path: str) -> None:
+    """Have ``tmp_path`` be this directory, which other processes use too."""
+
+    def make(*_: object) -> Path:
+        os.makedirs(path, 0o700, exist_ok=True)
+        return Path(path)
+
+    vars(tmpdir)["_mk_tmp"] = make
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._retention_policy = "all"  # or the first rank to pass deletes it

@@ -1,0 +1,135 @@
+"""Any process: what the plugin asks of a framework, and how it waits for one to be imported.
+
+We never import a framework to ask about it: one that is not imported has done nothing.
+"""
+
+import abc
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .._orders import Seat as Placement
+
+Release = tuple[int, int]
+
+
+class KnownError(NamedTuple):
+    """An error whose text says more than it seems to."""
+
+    fragment: str  # a regular expression, for one line
+    meaning: str
+    remedy: str
+
+
+class RankRuntime:
+    """A framework's part in one test process: the ranks that it hosts, and their devices.
+
+    This one leaves the ranks to the test.
+    """
+
+    def __init__(self, placement: "Placement") -> None:
+        self.ranks = placement.ranks  # a real runtime may number them otherwise
+        self.size = placement.size
+
+    def enter_thread(self, rank: int) -> None:
+        """Give the calling thread that rank's device."""
+
+    def leave(self, rank: int) -> None:
+        """This rank's thread is done, while another of the process may go on."""
+
+    def end_round(self) -> None:
+        """Called before and after teardown, so that its collectives never meet a body's."""
+
+
+class Framework(abc.ABC):
+    """A library that drives a device."""
+
+    module: str
+    tested: tuple[Release, Release] | None = None  # the oldest that works, and the newest tried
+    known_errors: tuple[KnownError, ...] = ()
+
+    @abc.abstractmethod
+    def runtime_started(self) -> bool: ...
+
+    @abc.abstractmethod
+    def backend(self) -> str | None:
+        """Such as "TPU". Asked only once the runtime has started."""
+
+    @abc.abstractmethod
+    def attach(self) -> None:
+        """Called once in each test's process, after the import."""
+
+    @abc.abstractmethod
+    def work(self) -> int:
+        """A number that grows when the device computes. Asked only once the runtime has started."""
+
+    @abc.abstractmethod
+    def cpu_variables(self, devices: int | None) -> dict[str, str]:
+        """What keeps its runtime on the CPU, and gives it that many devices."""
+
+    @abc.abstractmethod
+    def prepare_fork_server(self, for_ranks: bool) -> None:
+        """Called in a fork server, which has dropped the exit handlers that the import set."""
+
+    @abc.abstractmethod
+    def device(self) -> Any:
+        """The calling rank's. This imports the framework."""
+
+    def start_ranks(self, placement: "Placement") -> RankRuntime:
+        """Called in each test's process before its first test, imported or not."""
+        return RankRuntime(placement)
+
+
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    if sys.modules.get(name):
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    """Waits for one module to be imported."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+        self._looking = False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != self._name or self._looking:
+            return None
+        self._looking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._looking = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self._done)
+        return spec
+
+    def _done(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._action()
+
+
+class _Loader(importlib.abc.Loader):
+    """The module's real loader, with a call at its end."""
+
+    def __init__(self, real: Any, done: Callable[[], None]) -> None:
+        self._real = real
+        self._done = done
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._real
+        self._real.exec_module(module)
+        self._done()

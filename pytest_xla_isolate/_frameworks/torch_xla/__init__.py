@@ -1,0 +1,114 @@
+"""Any process: PyTorch/XLA. Importing this package imports neither torch nor torch_xla."""
+
+import atexit
+import importlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..base import Framework, KnownError, RankRuntime
+
+if TYPE_CHECKING:
+    from ..._orders import Seat as Placement
+
+# A computation that is still running has only been compiled, or found in the cache.
+_METRICS = (
+    "CompileTime",
+    "ExecuteTime",
+    "EagerOpExecuteTime",
+    "ExecuteReplicatedTime",
+    "TransferFromDeviceTime",
+)
+_COUNTERS = ("CachedCompile",)
+_KNOWN_ERRORS = (
+    KnownError(
+        "Runtime is already initialized",
+        "the device was touched before xmp.spawn",
+        "Move that into the worker, or mark the test with @xla_spawn instead.",
+    ),
+    KnownError(
+        "XRT memory handle not found",
+        "the TPU was reset under a live client: 1-core and 8-core work shared a process",
+        "Split them: @xla_isolated for the 1-core test, @xla_spawn(8) for the other.",
+    ),
+    KnownError(
+        "Unsupported nprocs",
+        "xmp.spawn takes only nprocs=1 or None",
+        "@xla_spawn(N) takes other sizes.",
+    ),
+    KnownError(
+        "Invalid device string",
+        "something other than an index was passed as a device",
+        "Use the xla_device fixture, or torch_xla.device() without arguments.",
+    ),
+    KnownError(
+        "tensor_methods::all_reduce",
+        "CPU tensors reached a collective: the model was never moved to the device",
+        "Call model.to(device) before the optimizer is made.",
+    ),
+)
+
+
+class TorchXla(Framework):
+    """Asks the native module, since most of torch_xla's Python functions start the runtime."""
+
+    module = "torch_xla"
+    tested = (2, 6), (2, 9)
+    known_errors = _KNOWN_ERRORS
+
+    def __init__(self) -> None:
+        self._cleared = 0
+
+    @property
+    def _native(self) -> Any:
+        return getattr(sys.modules[self.module], "_XLAC", None)
+
+    def runtime_started(self) -> bool:
+        ask = getattr(self._native, "_xla_runtime_is_initialized", None)
+        # `is True`, because a suite may have put a mock in torch_xla's place.
+        return ask is not None and ask() is True
+
+    def backend(self) -> str | None:
+        devices = self._native._xla_get_runtime_devices()
+        return str(devices[0]).partition(":")[0] if devices else None
+
+    def attach(self) -> None:
+        """Many tests reset the metrics, which must not make them look idle."""
+
+        def keeping_count(clear: Callable[[], None]) -> Callable[[], None]:
+            def clear_and_count() -> None:
+                before = self.work()
+                clear()
+                self._cleared += before - self.work()
+
+            return clear_and_count
+
+        for name in ("_clear_xla_metrics", "_clear_xla_counters"):
+            if hasattr(self._native, name):
+                setattr(self._native, name, keeping_count(getattr(self._native, name)))
+
+    def work(self) -> int:
+        native = self._native
+        samples = sum((native._xla_metric_data(name) or [0])[0] for name in _METRICS)
+        counts = sum(native._xla_counter_value(name) or 0 for name in _COUNTERS)
+        return int(self._cleared + samples + counts)
+
+    def cpu_variables(self, devices: int | None) -> dict[str, str]:
+        return {"PJRT_DEVICE": "CPU"} | ({"CPU_NUM_DEVICES": str(devices)} if devices else {})
+
+    def prepare_fork_server(self, for_ranks: bool) -> None:
+        from . import ranks  # noqa: F401
+
+        if for_ranks:  # so that each fork need not import them. This starts and changes nothing
+            from . import bindings, spawn  # noqa: F401
+        # It waits for the device, and exits 1 on an error from a computation nobody looked at.
+        if handler := getattr(sys.modules[self.module], "_prepare_to_exit", None):
+            atexit.register(handler)
+
+    def device(self) -> Any:
+        return importlib.import_module(self.module).device()
+
+    def start_ranks(self, placement: "Placement") -> RankRuntime:
+        from . import ranks
+
+        return ranks.start(placement)

@@ -1,0 +1,214 @@
+"""A CPU rank's process: stand-ins for torch_xla's native collectives.
+
+`xm` calls functions of `_XLAC`. `xm.all_reduce` and torch.compile use the dispatcher's functional
+collectives instead.
+"""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch_xla import _XLAC
+from torch_xla._dynamo import dynamo_bridge
+
+from ..._errors import CollectiveError
+from .operations import Groups, Operations, Tensor, Tensors, require_device
+
+__tracebackhide__ = True
+
+
+def untraced(function: Callable[..., Any]) -> Any:
+    """torch.compile breaks its graph at a native function, and must do so at its stand-in."""
+    return torch.compiler.disable(function)
+
+
+def interpret_graphs_with_collectives() -> None:
+    """The openxla backend replays one recorded computation, and ours end at each collective.
+
+    So a graph that has a collective is run on lazy tensors each time. Others compile as usual.
+    """
+    original = dynamo_bridge.extract_compiled_graph_helper
+
+    def extract(module: Any, args: Any) -> Any:
+        graphs = [each.graph for each in module.modules() if hasattr(each, "graph")]
+        if not any("c10d" in str(node.target) for graph in graphs for node in graph.nodes):
+            return original(module, args)
+
+        def run(*args: Any) -> Any:
+            results = module(*args)
+            # A compiled graph leaves nothing pending, so a loop around it need not sync.
+            leaves = torch.utils._pytree.tree_leaves(results)
+            tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.device.type == "xla"]
+            _XLAC._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=False)
+            return results
+
+        return run
+
+    dynamo_bridge.extract_compiled_graph_helper = extract
+
+
+def fetch(tensors: Tensors) -> list[Tensor]:
+    # One computation for all. `sync_xla_data` would donate buffers that other graphs still need.
+    _XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=False)
+    return [tensor.detach() for tensor in _XLAC._xla_get_cpu_tensors(list(tensors))]
+
+
+def _leaves(results: Tensors, inputs: Tensors) -> list[Tensor]:
+    """The natives' results require a gradient if the input does, but pass none back to it."""
+    return [
+        result.to(source.device).requires_grad_(source.requires_grad)
+        for result, source in zip(results, inputs, strict=True)
+    ]
+
+
+def _overwrite(outputs: Tensors, results: Tensors) -> None:
+    for output, result in zip(outputs, results, strict=True):
+        value = result.to(output.dtype).to(output.device)
+        if output.shape == value.shape:
+            # Through `data`, because autograd does not see the natives' writes either.
+            output.data.copy_(value)
+        else:
+            # An output takes the result's shape, whatever its own was.
+            _XLAC._replace_xla_tensor(output, value)
+
+
+class Natives:
+    """Stand-ins for the functions of `_XLAC` with these names.
+
+    Tokens order the collectives of a graph, and go back as they came. Layouts and channels, in
+    the last arguments, mean nothing on the host.
+    """
+
+    def __init__(self, operations: Operations) -> None:
+        self._run = operations
+
+    def _xla_all_reduce(
+        self, kind: str, tensor: Tensor, scale: float, groups: Groups, *_: Any
+    ) -> Tensor:
+        return _leaves(self._run.all_reduce(kind, [tensor], scale, groups), [tensor])[0]
+
+    def _xla_all_reduce_inplace(
+        self, kind: str, tensors: Tensors, scale: float, groups: Groups, *_: Any
+    ) -> None:
+        if tensors := list(tensors):
+            _overwrite(tensors, self._run.all_reduce(kind, tensors, scale, groups))
+
+    def _xla_all_gather(self, tensor: Tensor, *terms: Any) -> Tensor:
+        return self._run.all_gather([tensor], *terms[:3])[0].to(tensor.device)
+
+    def _xla_all_gather_out(self, output: Tensor, tensor: Tensor, *terms: Any) -> Any:
+        return self._xla_all_gather_coalesced_out([output], [tensor], *terms)
+
+    def _xla_all_gather_coalesced(self, tensors: Tensors, token: Any, *terms: Any) -> list[Any]:
+        return [*_leaves(self._run.all_gather(tensors, *terms[:3]), tensors), token]
+
+    def _xla_all_gather_coalesced_out(
+        self, outputs: Tensors, tensors: Tensors, token: Any, *terms: Any
+    ) -> Any:
+        require_device("all_gather", outputs)
+        _overwrite(outputs, self._run.all_gather(tensors, *terms[:3]))
+        return token
+
+    def _xla_reduce_scatter(self, kind: str, tensor: Tensor, *terms: Any) -> tuple[Any, ...]:
+        return tuple(self._xla_reduce_scatter_coalesced(kind, [tensor], *terms))
+
+    def _xla_reduce_scatter_out(
+        self, kind: str, output: Tensor, tensor: Tensor, *terms: Any
+    ) -> Any:
+        return self._xla_reduce_scatter_coalesced_out(kind, [output], [tensor], *terms)
+
+    def _xla_reduce_scatter_coalesced(
+        self, kind: str, tensors: Tensors, token: Any, *terms: Any
+    ) -> list[Any]:
+        return [*_leaves(self._run.reduce_scatter(kind, tensors, *terms[:4]), tensors), token]
+
+    def _xla_reduce_scatter_coalesced_out(
+        self, kind: str, outputs: Tensors, tensors: Tensors, token: Any, *terms: Any
+    ) -> Any:
+        require_device("reduce_scatter", outputs)
+        _overwrite(outputs, self._run.reduce_scatter(kind, tensors, *terms[:4]))
+        return token
+
+    def _xla_all_to_all(self, tensor: Tensor, token: Any, *terms: Any) -> tuple[Any, ...]:
+        return *_leaves([self._run.all_to_all(tensor, *terms[:4])], [tensor]), token
+
+    def _xla_collective_permute(self, tensor: Tensor, token: Any, pairs: Groups) -> tuple[Any, ...]:
+        return *_leaves([self._run.collective_permute(tensor, pairs)], [tensor]), token
+
+    def _xla_send(self, *_: Any) -> NoReturn:
+        raise CollectiveError(
+            "xm.send and xm.recv are not supported on CPU ranks: a channel does not say which "
+            "rank is at its other end. Use xm.collective_permute, or dist.send and dist.recv."
+        )
+
+    _xla_recv = _xla_send
+
+
+# A library's kernels are withdrawn when it is collected.
+_libraries: list[Any] = []
+
+
+def register_kernels(run: Operations, size: int) -> None:
+    def whole_world(name: str, group: str) -> None:
+        if group and dist.distributed_c10d._resolve_process_group(group).size() != size:
+            raise CollectiveError(
+                f"torch_xla's functional {name} ignores its process group, so a sub-group would "
+                "get a wrong result on a TPU. Use the `groups` argument of the `xm` collectives."
+            )
+
+    def deliver(result: Tensor, source: Tensor) -> Tensor:
+        # These kernels run below functionalization, which wraps their result itself.
+        value = result.to(source.device)
+        return torch._from_functional_tensor(value) if torch._is_functional_tensor(value) else value
+
+    def all_reduce(tensor: Tensor, kind: str, group: str) -> Tensor:
+        whole_world("all_reduce", group)
+        return deliver(run.all_reduce(kind, [tensor], 1, [])[0], tensor)
+
+    def all_gather_into_tensor(tensor: Tensor, count: int, group: str) -> Tensor:
+        whole_world("all_gather", group)
+        return deliver(run.all_gather([tensor], 0, count, [])[0], tensor)
+
+    def reduce_scatter_tensor(tensor: Tensor, kind: str, count: int, group: str) -> Tensor:
+        whole_world("reduce_scatter", group)
+        return deliver(run.reduce_scatter(kind, [tensor], 1, 0, count, [])[0], tensor)
+
+    def all_to_all_single(tensor: Tensor, into: list[int], out_of: list[int], group: str) -> Tensor:
+        whole_world("all_to_all", group)
+        if any(length != len(tensor) // size for length in (*into, *out_of)):
+            raise CollectiveError("torch_xla's all_to_all takes equal split sizes only.")
+        return deliver(run.all_to_all(tensor, 0, 0, size, []), tensor)
+
+    def all_reduce_on_host(tensor: Tensor, kind: str, group: str) -> Tensor:
+        # Only xm.all_reduce names no group. Any other call is for a backend such as gloo.
+        if not group:
+            require_device("all_reduce", [tensor])
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        return torch.ops._c10d_functional.all_reduce_(copy, kind, group)
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    _libraries.append(library)
+    kernels = (all_reduce, all_gather_into_tensor, reduce_scatter_tensor, all_to_all_single)
+    with _silence():
+        for kernel in kernels:
+            library.impl(kernel.__name__, untraced(kernel), "XLA")
+        library.impl("all_reduce", untraced(all_reduce_on_host), "CPU")
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """The dispatcher warns of a replaced kernel, from C++, straight to the file descriptor."""
+    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(null)

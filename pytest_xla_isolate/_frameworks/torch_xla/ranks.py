@@ -1,0 +1,90 @@
+"""A test's process: takes its place among torch_xla's ranks, on a TPU or on the CPU backend."""
+
+import functools
+import importlib.util
+import os
+
+from ..._orders import Seat as Placement
+from ..base import RankRuntime, when_imported
+from .exchange import Link
+
+_MODULE = "torch_xla"
+
+
+def start(placement: Placement) -> RankRuntime:
+    if not placement.spawned:
+        if placement.backend == "CPU" and (count := placement.devices):
+            when_imported(_MODULE, functools.partial(_provide_spawn, count, placement.directory))
+        return RankRuntime(placement)
+    if placement.backend == "CPU":
+        return CpuRanks(placement)
+    return TpuRanks(placement) if importlib.util.find_spec(_MODULE) else RankRuntime(placement)
+
+
+class TpuRanks(RankRuntime):
+    """Starts the TPU runtime as a worker of ``xmp.spawn`` does.
+
+    ``xmp.spawn`` itself takes no number of processes, hides a failed rank behind the others'
+    wait, and turns a segfault into BrokenProcessPool.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        # At once, and in every process: each one's runtime waits for all the others, and only
+        # the runtime knows which rank a chip is.
+        import torch_xla.core.xla_model as xm
+        from torch_xla import _XLAC
+        from torch_xla._internal import pjrt
+
+        super().__init__(placement)
+        if placement.size == 1:
+            pjrt.initialize_singleprocess()
+        else:
+            pjrt.initialize_multiprocess(placement.process, placement.processes)
+            devices = xm.get_xla_supported_devices()
+            _use_device(0)
+            self.ranks = tuple(int(_XLAC._xla_get_device_ordinal(each)) for each in devices)
+        os.environ["RANK"] = str(self.ranks[0])
+
+    def enter_thread(self, rank: int) -> None:
+        _use_device(self.ranks.index(rank))
+
+
+class CpuRanks(RankRuntime):
+    """Joins the other ranks through a directory. It waits for none, and starts no runtime."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._links = [Link(placement.directory, rank, self.size) for rank in self.ranks]
+        when_imported(_MODULE, functools.partial(self._redirect_collectives, placement))
+
+    def _redirect_collectives(self, placement: Placement) -> None:
+        from . import bindings
+
+        bindings.install(self._links, placement.directory, placement.hosts)
+
+    def enter_thread(self, rank: int) -> None:
+        if importlib.util.find_spec(_MODULE):  # before the body can import it
+            _use_device(self.ranks.index(rank))
+
+    def leave(self, rank: int) -> None:
+        self._links[self.ranks.index(rank)].leave()
+
+    def end_round(self) -> None:
+        for link in self._links:
+            link.end_test()
+
+
+def _use_device(index: int) -> None:
+    """Make one of this process's devices the calling thread's default."""
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    torch_xla._XLAC._xla_set_default_device(xm.get_xla_supported_devices()[index])
+    torch_xla.runtime._init_world_size_ordinal()  # constants, so that dynamo can trace them
+
+
+def _provide_spawn(count: int, directory: str) -> None:
+    """Give this process's `xmp.spawn` and `torch_xla.launch` `count` ranks."""
+    from . import bindings, spawn
+
+    bindings.replace_launcher(functools.partial(spawn.run, count, directory))
