@@ -24,10 +24,10 @@ def test_it(index): pass
 """
 STOPWATCH = """
 import json, time
-from pytest_xla_isolate._pod import line, pod
+from pytest_xla_isolate._controller import pod
 
 rounds, sent = [], []
-exchange, send = pod.Pod.exchange, line.Line.send
+exchange, send = pod.Pod.exchange, pod.PeerConnection.send
 
 def timed(*arguments):
     began = time.perf_counter()
@@ -36,7 +36,7 @@ def timed(*arguments):
     return answer
 
 pod.Pod.exchange = timed
-line.Line.send = lambda self, message: (sent.append(None), send(self, message))
+pod.PeerConnection.send = lambda self, message: (sent.append(None), send(self, message))
 
 def pytest_sessionfinish(session):
     result = session.config.rootpath / f"host{session.config.option.xla_pod_index}.json"
@@ -44,7 +44,7 @@ def pytest_sessionfinish(session):
 """
 
 
-def rehearse(hosts: int) -> None:
+def measure(hosts: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     pod = ",".join(["127.0.0.1"] * hosts)
@@ -72,4 +72,4 @@ def rehearse(hosts: int) -> None:
 
 if __name__ == "__main__":
     for hosts in map(int, sys.argv[1:] or (4, 16)):
-        rehearse(hosts)
+        measure(hosts)

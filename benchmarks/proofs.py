@@ -31,14 +31,14 @@ def median_ms(action) -> float:
 
 class Measure:
     def pytest_runtest_call(self, item):
-        from pytest_xla_isolate._proof.usage import Meter
-        from pytest_xla_isolate._proof.witness import Witness
+        from pytest_xla_isolate._worker.entry import EntryCheck
+        from pytest_xla_isolate._worker.usage import UsageMeter
 
         def watched():
-            witness = Witness(item)
-            with witness.watching():
+            check = EntryCheck(item)
+            with check.watching():
                 item.runtest()
-            assert witness.entered
+            assert check.entered
 
         with contextlib.suppress(ImportError):
             import torch
@@ -47,7 +47,7 @@ class Measure:
             torch.ones(1, device=torch_xla.device()).item()
         with tempfile.TemporaryDirectory() as directory:
             print(f"\nproof of entry: {median_ms(watched) - median_ms(item.runtest):.3f} ms")
-            print(f"proof of device use: {median_ms(Meter(directory).read):.3f} ms")
+            print(f"proof of device use: {median_ms(UsageMeter(directory).read):.3f} ms")
 
 
 if __name__ == "__main__":

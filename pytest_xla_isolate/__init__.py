@@ -3,9 +3,9 @@
 PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest starts.
 """
 
+from ._config.markers import xla_isolated, xla_spawn
 from ._devices.discovery import host
 from ._errors import ProcessCrashed, ProcessHung
-from ._settings.markers import xla_isolated, xla_spawn
 
 __all__ = ["ProcessCrashed", "ProcessHung", "host", "xla_isolated", "xla_spawn"]
 

@@ -5,6 +5,7 @@ import copy
 import io
 import logging
 import os
+import re
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -184,7 +185,7 @@ def failure_repr(item: pytest.Item, text: str) -> code.ExceptionChainRepr:
 
 def load_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
     """The public hook rebuilds ``longrepr`` in place, and quotes a subtest's parameters twice."""
-    own = data | {"longrepr": copy.deepcopy(data["longrepr"]), "sections": [*data["sections"]]}
+    own = data | {"longrepr": copy.deepcopy(data["longrepr"])}
     report: Any = config.hook.pytest_report_from_serializable(config=config, data=own)
     vars(report).pop("$report_type", None)
     if isinstance(context := data.get("_subtest.context"), dict):
@@ -196,6 +197,42 @@ def load_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestRepor
 def is_subtest(report: pytest.TestReport) -> bool:
     """pytest 9 has one class for these, and the pytest-subtests plugin had another."""
     return type(report).__name__.lower() == "subtestreport"
+
+
+def subtest_label(report: pytest.TestReport, data: dict[str, Any]) -> str | None:
+    """None if the report is the test's own. ``data``: its serializable form."""
+    if not is_subtest(report):
+        return None
+    context = data.get("_subtest.context") or {"msg": None, "kwargs": {}}
+    labels = [context["msg"], *(f"{name}={value}" for name, value in context["kwargs"].items())]
+    return ", ".join(map(str, filter(None, labels)))
+
+
+def is_strict_xpass(report: pytest.TestReport) -> bool:
+    """pytest marks such a report in no other way."""
+    return isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
+
+
+def crash_of(data: dict[str, Any]) -> tuple[str, int, str]:
+    """From a serializable report: where it was raised, and the skip's reason or error's line."""
+    longrepr = data["longrepr"]
+    if longrepr is None:
+        return "", 0, ""
+    if isinstance(longrepr, tuple) and len(longrepr) == 3:
+        return longrepr[0], longrepr[1], str(longrepr[2]).removeprefix("Skipped: ")
+    if crash := isinstance(longrepr, dict) and longrepr.get("reprcrash"):
+        path, line, text = crash["path"], crash["lineno"], str(crash["message"]).strip()
+    else:  # only text, as for a missing fixture, with the error marked
+        marked = re.search(r"(?m)^E +(.*)", str(longrepr))
+        path, line, text = str(longrepr), 0, marked[1] if marked else str(longrepr).strip()
+    # Without its module, the exception leaves room for its message in the short summary.
+    return path, line, re.sub(r"^(\w+\.)+(?=\w+: )", "", text.partition("\n")[0])[:400]
+
+
+def traceback_text(report: pytest.TestReport) -> str:
+    """``longreprtext`` strips the indent of its first line."""
+    text = report.longreprtext
+    return f"    {text}" if re.match(r"@|def |async def ", text) else text
 
 
 # Capture

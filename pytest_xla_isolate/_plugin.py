@@ -5,18 +5,18 @@ from collections.abc import Generator, Sequence
 
 import pytest
 
-from . import _frameworks, _role
+from . import _frameworks
+from ._bridge import summary
+from ._bridge.selection import Refusals, meets_other_hosts, select, would_have_held_one
+from ._config import state
+from ._config.ids import one_per_size
+from ._config.markers import is_marked, note_that_the_plugin_is_loaded
+from ._config.options import declare_options, read_options
+from ._config.state import FORK_SAFETY, OPTIONS
 from ._devices import discovery, hosts
-from ._fixtures import xla_device, xla_rank, xla_world_size  # noqa: F401
-from ._hazards import HAZARDS, Hazards
-from ._report.facts import Facts
-from ._report.whole_run import WholeRun
-from ._settings.lost_tests import would_have_held_one
-from ._settings.markers import note_that_the_plugin_is_loaded
-from ._settings.options import OPTIONS, declare_options, read_options
-from ._settings.per_test import is_marked
-from ._settings.selection import Refusals, meets_other_hosts, select
-from ._settings.sizes import one_per_size
+from ._fork_safety import ForkSafety
+from ._model.facts import Facts
+from ._worker.fixtures import xla_device, xla_rank, xla_world_size  # noqa: F401
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,7 +32,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def _apply_options(config: pytest.Config, command_line: object) -> None:
     options = config.stash[OPTIONS] = read_options(config, command_line)
-    if _role.is_a_test_process(config):
+    if state.is_a_test_process(config):
         return  # told by the pytest process
     previous = discovery.settled()  # a test may run pytest in its own process
     discovery.settle(hosts.simulate(options.simulate) if options.simulate else None)
@@ -68,27 +68,27 @@ def pytest_configure(config: pytest.Config) -> None:
     ):
         config.addinivalue_line("markers", line)
     _apply_options(config, config.option)
-    config.stash[HAZARDS] = Hazards()
+    config.stash[FORK_SAFETY] = ForkSafety()
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    session.config.pluginmanager.register(WholeRun(session), "xla-isolate-run")
+    session.config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    hazards = collector.config.stash[HAZARDS] if isinstance(collector, pytest.File) else None
-    if hazards:
-        hazards.check()
+    safety = collector.config.stash[FORK_SAFETY] if isinstance(collector, pytest.File) else None
+    if safety:
+        safety.check()
     report = yield
-    if hazards:
-        hazards.check(collector.nodeid, collector.path)
+    if safety:
+        safety.check(collector.nodeid, str(collector.path))
     options = collector.config.stash[OPTIONS]
     if report.skipped and would_have_held_one(collector, options):
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
-        Facts(lost_module=str(reason).removeprefix("Skipped: ")).attach(report)
+        summary.attach(Facts(lost_module=str(reason).removeprefix("Skipped: ")), report)
     report.result[:] = one_per_size(report.result)  # here, so that their ids can be selected
     return report
 
@@ -100,11 +100,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, o
     return result
 
 
-# The innermost wrapper: the template must inherit what the others set up, such as live logs.
+# The innermost wrapper: the fork server must inherit what the others set up, such as live logs.
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    if _role.is_a_test_process(config) or config.option.collectonly:
+    if state.is_a_test_process(config) or config.option.collectonly:
         return (yield)
     isolated, refused = select(session)
     if refused:
@@ -112,20 +112,19 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     if not isolated and not meets_other_hosts(config, isolated):
         _prove_in_process(config)
         return (yield)
-    hazards = config.stash[HAZARDS]
-    hazards.check()
+    config.stash[FORK_SAFETY].check()
     if config.stash[OPTIONS].isolate == "off":
-        from ._parent.unisolated import run_unisolated as take_over
+        from ._bridge.in_process import run_unisolated as take_over
     else:
-        from ._parent.supervisor import supervise as take_over
-    with take_over(session, isolated, hazards):
+        from ._bridge.protocol import isolating as take_over
+    with take_over(session, isolated):
         _prove_in_process(config)  # after the fork: a test's process has its own proof
         return (yield)
 
 
 def _prove_in_process(config: pytest.Config) -> None:
     if config.stash[OPTIONS].strict:
-        from ._proof.in_process import InProcessProof
+        from ._bridge.in_process import InProcessProof
 
         config.pluginmanager.register(InProcessProof(), "xla-isolate-proof")
 
@@ -133,7 +132,7 @@ def _prove_in_process(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     options = item.config.stash[OPTIONS]
-    if _role.is_a_test_process(item.config) or options.isolate == "off":
+    if state.is_a_test_process(item.config) or options.isolate == "off":
         return
     if is_marked(item, options):
         pytest.fail(

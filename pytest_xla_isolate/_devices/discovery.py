@@ -12,6 +12,8 @@ from pathlib import Path
 
 from .hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
 
+BACKEND_VARIABLE = "PJRT_DEVICE"
+
 _settled: Host | None = None
 
 _GOOGLE = "0x1ae0"
@@ -22,7 +24,7 @@ _ACCELERATOR_CLASSES = ("0x12", "0xff")
 
 
 def discover(environment: Mapping[str, str], root: Path = Path("/")) -> Host:
-    backend = environment.get("PJRT_DEVICE", "").strip().upper()
+    backend = environment.get(BACKEND_VARIABLE, "").strip().upper()
     if backend and not backend.startswith("TPU"):
         return CPU
     functions = [path for path in sorted(root.glob("sys/bus/pci/devices/*")) if _is_tpu(path)]

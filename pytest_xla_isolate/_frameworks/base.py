@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from .._orders import Seat as Placement
+    from .._model.job import Placement
 
 Release = tuple[int, int]
 

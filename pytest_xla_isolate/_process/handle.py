@@ -6,8 +6,10 @@ import selectors
 import signal
 import socket
 import tempfile
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -17,8 +19,19 @@ from .traces import Traces
 from .wire import Channel, Garbled
 
 _SEND_LIMIT = 10.0  # a stopped fork server must not block us
-# No test may inherit a line to another fork server.
+# A guardian must not inherit either end of another server's connections: their closing is how
+# a death is noticed. So servers start one at a time, and each guardian closes the others' ends.
+_starting = threading.Lock()
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Program(NamedTuple):
+    """A new interpreter to start."""
+
+    command: list[str]
+    boot: bytes  # that it finds in its directory
+    changes: Changes
+    terminal: Sequence[int]  # descriptors that it is given
 
 
 class CannotFork(Exception):
@@ -45,20 +58,16 @@ class ForkServer:
 
     @classmethod
     def executed(
-        cls,
-        scratch: str,
-        command: list[str],
-        changes: Changes,
-        descriptors: list[int],
-        patience: float,
+        cls, scratch: str, program: Program, changes: Changes, patience: float
     ) -> "ForkServer":
         """A new interpreter, once it is ready."""
         traces = Traces(tempfile.mkdtemp(dir=scratch))
+        traces.boot.write_bytes(program.boot)
 
         def start(connection: socket.socket, _: socket.socket) -> int:
-            return fork_server.execute(
-                command, traces, changes, [connection.fileno(), *descriptors]
-            ).pid
+            descriptors = [connection.fileno(), *program.terminal]
+            environment = program.changes | changes
+            return fork_server.execute(program.command, traces, environment, descriptors).pid
 
         self = cls(scratch, start)
         with contextlib.ExitStack() as on_error:
@@ -87,18 +96,19 @@ class ForkServer:
                 return start(theirs, lifeline)
 
         def be_guardian() -> None:
+            _starting.release()  # a test may run pytest in its own process
             for end in (ours, self._lifeline, *_our_ends):
                 end.close()
             guardian.guard(parent, lifeline, scratch, start_server)
 
-        with contextlib.ExitStack() as on_error:
+        with _starting, contextlib.ExitStack() as on_error:
             ours, theirs = map(on_error.enter_context, socket.socketpair())
             self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
             self._guardian = forking.fork(be_guardian)
             on_error.pop_all()
-        theirs.close()
-        lifeline.close()
-        _our_ends.update((ours, self._lifeline))
+            theirs.close()
+            lifeline.close()
+            _our_ends.update((ours, self._lifeline))
         self.channel = Channel(ours, Reply)
         ours.settimeout(_SEND_LIMIT)
         self._lifeline.setblocking(False)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .group import Group
+from .children import Children
 from .kernel import read_table
 from .tree import COMPILE_POOL, command
 
@@ -58,12 +58,12 @@ def weigh_this_process(forked: bool) -> tuple[int, int]:
 class MemoryLimit:
     """Holds a group to its ``memory_limit``. What a test adds still counts in the next one."""
 
-    def __init__(self, limit: int, group: Group) -> None:
+    def __init__(self, limit: int, children: Children) -> None:
         self.limit = limit
         self.added: list[int] = []  # by member, at the last walk
-        self._group = group
+        self._children = children
         self._exempt: dict[int, int] = {}  # by member
-        self._admitted = [0] * len(group.members)  # by their own weighing
+        self._admitted = [0] * len(children.members)  # by their own weighing
         self._inherited: int | None = None
         self._known: dict[psutil.Process, int] = {}  # resident sizes, at the last walk
         self._next_walk = time.monotonic() + _FIRST_WALK
@@ -73,7 +73,7 @@ class MemoryLimit:
         """Take in a member's own weighing. Its first is where it starts from."""
         if member not in self._exempt:
             # A new interpreter's imports are no more the test's than a fork server's.
-            self._exempt[member] = held if self._group.forked_from is None else 0
+            self._exempt[member] = held if self._children.forked_from is None else 0
             with contextlib.suppress(psutil.Error):
                 self._known[psutil.Process(pid)] = resident
         self._admitted[member] = max(held - self._exempt[member], 0)
@@ -83,11 +83,11 @@ class MemoryLimit:
         return True
 
     def is_exceeded(self) -> bool:
-        if len(self._exempt) < len(self._group.members):  # some are still starting
+        if len(self._exempt) < len(self._children.members):  # some are still starting
             return False
         if time.monotonic() >= self._next_scan:  # all of a new process counts as growth
             self._known = {
-                each: self._known.get(each, 0) for each in _charged(self._group.processes())
+                each: self._known.get(each, 0) for each in _charged(self._children.processes())
             }
             self._next_scan = time.monotonic() + _SCAN
         growth = sum(max(_resident(each) - before, 0) for each, before in self._known.items())
@@ -102,10 +102,10 @@ class MemoryLimit:
         if self._inherited is None:
             self._inherited = 0
             with contextlib.suppress(psutil.Error):
-                if self._group.forked_from is not None:
-                    self._inherited = sum(_walk(psutil.Process(self._group.forked_from))[:2])
+                if self._children.forked_from is not None:
+                    self._inherited = sum(_walk(psutil.Process(self._children.forked_from))[:2])
         self.added, self._known = [], {}
-        for tree in self._group.trees():
+        for tree in self._children.trees():
             pages = {process: _walk(process) for process in _charged(tree)}
             added = sum(each.private for each in pages.values())
             shared = {process.pid: each.shared for process, each in pages.items()}

@@ -34,6 +34,11 @@ class Traces:
         self.stdout = os.path.join(directory, "stdout")
         self.stderr = os.path.join(directory, "stderr")
 
+    @property
+    def boot(self) -> Path:
+        """What a new interpreter is to do."""
+        return Path(self.directory, "boot")
+
     def file(self, pid: int, kind: str) -> Path:
         """``stacks`` is the process's own; ``state`` and ``native`` are from a snapshot."""
         return Path(self.directory, f"{pid}.{kind}")

@@ -7,6 +7,7 @@ the same process.
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -26,6 +27,7 @@ _HELPERS = (
     COMPILE_POOL,
 )
 _HELPER_GRACE = 1.0
+_PYTHON = re.compile(r"(python|pytest|torchrun|accelerate|deepspeed)[\d.]*|.*\.(py|sh)")
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -107,3 +109,11 @@ def sweep(sessions: Collection[int] = ()) -> list[tuple[int, str]]:
             send([process], signal.SIGKILL)
         time.sleep(0.002)
     return list(killed.items())
+
+
+def may_run_python(*commands: object) -> bool:
+    """``commands``: what names one program: its path, a list of arguments, or a shell's line."""
+    parts = (p for each in commands for p in (each if isinstance(each, list | tuple) else [each]))
+    line = " ".join(os.fsdecode(p) for p in parts if isinstance(p, str | bytes | os.PathLike))
+    words = re.split(r"[\s;&|'\"]+", line)
+    return not is_a_helper(line) and any(_PYTHON.fullmatch(os.path.basename(w)) for w in words)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..base import Framework, KnownError, RankRuntime
 
 if TYPE_CHECKING:
-    from ..._orders import Seat as Placement
+    from ..._model.job import Placement
 
 # A computation that is still running has only been compiled, or found in the cache.
 _METRICS = (

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 
-from ..._orders import Seat as Placement
+from ..._model.job import Placement
 from ..base import RankRuntime, when_imported
 from .exchange import Link
 

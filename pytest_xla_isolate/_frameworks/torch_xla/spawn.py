@@ -15,6 +15,7 @@ from typing import Any
 import torch.multiprocessing
 
 from ..._errors import RankLeft
+from ..._model.outcome import Finding, Kind, Outcome, combine, decide
 from . import bindings
 from .exchange import Link
 
@@ -58,11 +59,11 @@ def run(count: int, directory: str, work: Callable[[], Any], start_method: str) 
 def _collect(ranks: dict[int, tuple[Any, Connection]]) -> dict[int, Any]:
     __tracebackhide__ = True
     results: dict[int, Any] = {}
-    failures: list[BaseException] = []
+    outcomes: list[Outcome[BaseException]] = []
     running = dict(ranks)
     while running:
         # After a failure, one more look: a rank reports before it leaves, so a cause is in by now.
-        last_look = bool(failures)
+        last_look = len(outcomes) > len(results)
         wait([reader for _, reader in running.values()], 0 if last_look else _CHECK_RANKS)
         for rank, (process, reader) in list(running.items()):
             if process.is_alive() and not reader.poll():
@@ -74,18 +75,24 @@ def _collect(ranks: dict[int, tuple[Any, Connection]]) -> dict[int, Any]:
                 value, trace = pickle.loads(reader.recv_bytes())
             except (EOFError, OSError):
                 process.join(_CHECK_RANKS)
-                failures.append(_died(rank, process))
+                outcomes.append(_failed(rank, _died(rank, process), len(outcomes)))
                 continue
             if trace is None:
                 results[rank] = value
+                outcomes.append(decide([]))
             else:
                 value.__cause__ = RankTraceback(f"in rank {rank}:\n{trace}")
-                failures.append(value)
+                outcomes.append(_failed(rank, value, len(outcomes)))
         if last_look:
             break
-    if failures:
-        raise min(failures, key=lambda failure: isinstance(failure, RankLeft))
+    if failures := combine(outcomes).failures:
+        raise failures[0].cause
     return results
+
+
+def _failed(rank: int, error: BaseException, order: int) -> Outcome[BaseException]:
+    kind = Kind.SECONDARY if isinstance(error, RankLeft) else Kind.FAILURE
+    return decide([Finding(kind, error, rank, order)])
 
 
 def _died(rank: int, process: Any) -> BrokenProcessPool:

@@ -1,0 +1,1 @@
+"""The pytest process: turns items into jobs, and attempts into reports."""

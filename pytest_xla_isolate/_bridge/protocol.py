@@ -1,0 +1,205 @@
+"""The pytest process: takes over each isolated test's protocol, and hands it to the controller.
+
+Reports are published only once the test's last process is gone, since a test that passed and
+then aborted at exit must not get two verdicts.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import sys
+from collections.abc import Iterator
+
+import pytest
+
+from .. import _frameworks
+from .._compat import get_basetemp, junit_writer, settled_skip, terminal_descriptors
+from .._config import state
+from .._config.ids import names_in_file
+from .._controller.context import Context, Directories
+from .._controller.remote import CannotMeet
+from .._controller.scheduler import Scheduler
+from .._devices import discovery, hosts
+from .._diagnostics.report import Style
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.job import Boot, Job
+from .._model.settings import Options, Settings
+from .._process import wire
+from .._worker.runner import prepare_fork_server
+from . import replay, reports, summary
+from .reruns import run_with_reruns
+from .selection import meets_other_hosts
+
+
+@contextlib.contextmanager
+def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) -> Iterator[None]:
+    """Around pytest's test loop."""
+    config = session.config
+    options = config.stash[state.OPTIONS]
+    jobs = {
+        item: _job(item, index, isolated[item], options)
+        for index, item in enumerate(session.items)
+        if item in isolated
+    }
+    context = _context(session, list(isolated.values()))
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(contextlib.closing(Scheduler(context, [*jobs.values()])))
+        if meets_other_hosts(config, isolated):
+            stack.enter_context(_in_a_pod(session, scheduler, [*jobs.values()]))
+        # After the fork, so that the fork server does not have it; and last, so that it runs first.
+        protocol = IsolatedProtocol(session, jobs, scheduler, context.style)
+        config.pluginmanager.register(protocol, "xla-isolate-protocol")
+        stack.callback(protocol.end_batch)
+        yield
+
+
+@contextlib.contextmanager
+def _in_a_pod(session: pytest.Session, scheduler: Scheduler, jobs: list[Job]) -> Iterator[None]:
+    try:
+        pod = scheduler.join_the_pod(jobs)
+    except CannotMeet as error:
+        raise pytest.UsageError(str(error)) from None
+    try:
+        summary.say(session.config, f"{pod.slice.name(pod.slice.index)} is waiting for the others")
+        problem = pod.compare(collection_errors=bool(session.testsfailed))
+        yield
+        if problem and not any(job.settings.spawn for job in jobs):
+            summary.fail_the_run(session, problem)  # no test of this host's has said it
+    finally:
+        pod.close(str(session.shouldfail or session.shouldstop or ""))
+
+
+class IsolatedProtocol:
+    """A plugin that runs each isolated item as a job, and publishes its reports."""
+
+    def __init__(
+        self,
+        session: pytest.Session,
+        jobs: dict[pytest.Item, Job],
+        scheduler: Scheduler,
+        style: Style,
+    ) -> None:
+        self._items = list(session.items)
+        self._jobs = jobs
+        self._scheduler = scheduler
+        self._style = style
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        self.end_batch(unless_for=self._jobs.get(item))
+        if item not in self._jobs:
+            return None
+        faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
+        log: events.Log = []
+
+        def run() -> tuple[Attempt, list[pytest.TestReport]]:
+            attempt = self._attempt(item, nextitem)
+            log.extend(attempt.log)
+            return attempt, self._reports(item, nextitem, attempt)
+
+        if not run_with_reruns(item, nextitem, run):
+            hook = item.ihook
+            hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+            for report in run()[1]:
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        replay.exit_if_asked(log)
+        return True
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._scheduler.allocator.look_for_a_runtime(nodeid)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        # Its timer would raise in the middle of our wait. The settings have its limit.
+        return True if item in self._jobs else None
+
+    def end_batch(self, unless_for: Job | None = None) -> None:
+        """The run stopped, or changed its order, after processes had stayed for the next test."""
+        if attempt := self._scheduler.end_batch(unless_for):
+            item = self._items[attempt.job.address[0]]
+            replay.warn_of_leftovers(item, attempt.leftovers)
+            if attempt.outcome.failures:
+                report = reports.late_error(item, attempt, self._style)
+                item.ihook.pytest_runtest_logreport(report=report)
+
+    def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+        job = self._jobs[item]
+        job = job._replace(
+            skip=None if job.settings.env else settled_skip(item),  # env= could change the answer
+            execution_count=getattr(item, "execution_count", None),
+        )
+        return self._scheduler.run(job, self._jobs.get(nextitem) if nextitem else None)
+
+    def _reports(
+        self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt
+    ) -> list[pytest.TestReport]:
+        replay.replay(item, attempt)
+        made = reports.build(item, attempt, self._style)
+        replay.tear_down_here(item, nextitem, made[-1])
+        notes = [*attempt.notes, *_frameworks.untested_releases()]
+        summary.attach(attempt.facts._replace(notes=notes), made[-1])
+        return made
+
+
+def _job(item: pytest.Item, index: int, settings: Settings, options: Options) -> Job:
+    address = index, str(item.path), names_in_file(item)
+    return Job(item.nodeid, address, settings, _batch(item, settings, options))
+
+
+def _batch(item: pytest.Item, settings: Settings, options: Options) -> object:
+    spans_hosts = settings.spawn and options.pod
+    if settings.scope == "function" or settings.exitcode is not None or spans_hosts:
+        return None
+    node = item.getparent(pytest.Class if settings.scope == "class" else pytest.File)
+    # Each test keeps its own deadline and proofs, so those need not be equal.
+    return node and (id(node), settings._replace(timeout=0, call_timeout=0, idle_ok=False))
+
+
+def _context(session: pytest.Session, settings: list[Settings]) -> Context:
+    config = session.config
+    for_ranks = discovery.host().simulated or any(each.spawn or each.devices for each in settings)
+    junit = junit_writer(config)
+
+    def notify_on_a_terminal(text: str) -> None:
+        if os.isatty(2 if state.is_an_xdist_worker(config) else 1):
+            summary.say(config, text)
+
+    return Context(
+        options=config.stash[state.OPTIONS],
+        directories=Directories(functools.partial(get_basetemp, config)),
+        fork_safety=config.stash[state.FORK_SAFETY],
+        prepare_fork_server=functools.partial(prepare_fork_server, session, for_ranks),
+        boot=_boot(config, for_ranks),
+        notify=functools.partial(summary.say, config),
+        notify_on_a_terminal=notify_on_a_terminal,
+        terminal=tuple(terminal_descriptors(config)),
+        style=Style(
+            root=config.invocation_params.dir,
+            full_trace=bool(config.getoption("fulltrace", False)),
+            pdb=bool(config.getoption("usepdb", False)),
+        ),
+        junit_family=junit and junit.family,
+        setup_only=bool(config.getoption("setuponly", False)),
+        stops_at_failures=bool(config.getoption("maxfail", 0)),
+    )
+
+
+def _boot(config: pytest.Config, for_ranks: bool) -> Boot:
+    invocation, options = config.invocation_params, vars(config.option)
+    return Boot(
+        args=[os.fspath(argument) for argument in invocation.args],
+        plugins=[plugin for plugin in invocation.plugins or () if isinstance(plugin, str)],
+        argv=[str(argument) for argument in sys.argv],
+        sys_path=[str(entry) for entry in sys.path],
+        directory=str(invocation.dir),
+        host=hosts.to_plain(discovery.host()),
+        # Plugins such as pytest-randomly draw one when they start.
+        seeds={k: v for k, v in options.items() if k.endswith("seed") and type(v) is int},
+        workerinput=wire.plain(getattr(config, "workerinput", None)),
+        for_ranks=for_ranks,
+    )

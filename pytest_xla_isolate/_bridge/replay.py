@@ -1,0 +1,117 @@
+"""The pytest process: does here what a test did to the run from its own process."""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Sequence
+
+import pytest
+
+from .._compat import failure_repr, has_fixtures_up, junit_case, junit_writer, tear_down
+from .._model import events
+from .._model.attempt import Attempt
+from .._process import wire
+
+
+def replay(item: pytest.Item, attempt: Attempt) -> None:
+    """Its warnings, junit entries and requests to stop."""
+    warn_of_leftovers(item, attempt.leftovers)
+    junit = junit_writer(item.config)
+    warned: dict[events.Warned, int] = {}
+    for index, event in attempt.log:
+        match event:
+            # What every rank warns of is said once.
+            case events.Warned(classes, message, filename, lineno) if (
+                warned.setdefault(event, index) == index
+            ):
+                _warn(item, stand_in(classes, message), filename, lineno)
+            case events.Recorded("attribute", name, value):
+                junit_case(item.config, item).add_attribute(name, value)
+            # A session fixture records it again in each process.
+            case events.Recorded("suite", name, value):
+                if (name, value) not in junit.global_properties:
+                    junit.add_global_property(name, value)
+            case events.EndsRun("shouldfail" | "shouldstop" as how, reason):
+                setattr(item.session, how, reason)
+
+
+def exit_if_asked(log: events.Log) -> None:
+    for _, event in log:
+        if isinstance(event, events.EndsRun) and event.how == "exit":
+            pytest.exit(event.reason, event.returncode or None)  # never 0: the test has failed
+
+
+def warn_of_leftovers(item: pytest.Item, leftovers: Sequence[tuple[int, str]]) -> None:
+    if leftovers:
+        listed = "".join(f"\n  pid {pid}: {command[:200]}" for pid, command in leftovers[:10])
+        message = wire.text(f"the test left processes behind, which were killed:{listed}")
+        _warn(item, pytest.PytestWarning(message), str(item.path), (item.location[1] or 0) + 1)
+
+
+def _warn(item: pytest.Item, warning: BaseException, filename: str, lineno: int) -> None:
+    # Not warnings.warn: the filters have been applied, and "error" would raise outside the test.
+    assert isinstance(warning, Warning)
+    message = warnings.WarningMessage(warning, type(warning), filename, lineno)
+    item.ihook.pytest_warning_recorded.call_historic(
+        kwargs={
+            "warning_message": message,
+            "nodeid": item.nodeid,
+            "when": "runtest",
+            "location": None,
+        }
+    )
+
+
+def tear_down_here(
+    item: pytest.Item, nextitem: pytest.Item | None, teardown: pytest.TestReport
+) -> None:
+    """Finalize the fixtures that in-process tests left up, and that ``nextitem`` cannot use."""
+    if not has_fixtures_up(item.session):
+        return
+    capture = item.config.pluginmanager.get_plugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        call = pytest.CallInfo.from_call(
+            lambda: tear_down(item.session, nextitem),
+            "teardown",
+            reraise=(pytest.exit.Exception, KeyboardInterrupt),
+        )
+    own = pytest.TestReport.from_item_and_call(item, call)
+    teardown.sections += own.sections
+    if own.failed and teardown.failed:
+        both = f"{teardown.longreprtext}\n\nAnd in the pytest process:\n\n{own.longreprtext}"
+        teardown.longrepr = failure_repr(item, both)
+    elif own.failed:
+        teardown.outcome, teardown.longrepr = "failed", own.longrepr
+
+
+def stand_in(classes: events.Classes, message: str) -> BaseException:
+    """For an exception of another process: its name and text, and its nearest base known here."""
+    return _build(_look_alike(classes), message)
+
+
+def _build(cls: type[BaseException], message: str) -> BaseException:
+    error = cls.__new__(cls)  # __init__ may want arguments that we do not have
+    error.args = (message,)
+    return error
+
+
+@functools.cache
+def _look_alike(classes: events.Classes) -> type[BaseException]:
+    (module, name), *_ = classes
+    for base_module, base_name in classes:
+        # Through the module's dict: a lazy attribute could import a framework.
+        base = getattr(sys.modules.get(base_module), "__dict__", {}).get(base_name)
+        if not isinstance(base, type) or not issubclass(base, BaseException):
+            continue
+        try:
+            cls = type(name, (base,), {"__module__": module, "__str__": _text})
+            _build(cls, "")
+        except Exception:
+            continue  # it cannot be built without its own arguments
+        return cls
+    return Exception
+
+
+def _text(self: BaseException) -> str:
+    return str(self.args[0])

@@ -1,0 +1,106 @@
+"""The pytest process: pytest's setup, call and teardown reports, from an attempt.
+
+A test that ended in an ordinary way keeps the reports that its process made. Any other gets
+one failed report, between others that pass: one test, one verdict.
+"""
+
+import time
+
+import pytest
+
+from .._compat import failure_repr, load_report
+from .._diagnostics import diagnosis, output
+from .._diagnostics.report import Style, failure_text
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.causes import Failed, Skipped
+from .._model.outcome import Verdict
+from .._model.policy import usage
+
+
+def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
+    if diagnosis.is_ordinary(attempt):
+        reports = _as_reported(item, attempt)
+    else:
+        reports = _as_one_verdict(item, attempt, style)
+    reports[-1].user_properties = reports[-1].user_properties + _our_properties(attempt)
+    return reports
+
+
+def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.TestReport:
+    """For a test whose reports were published before its processes ended badly."""
+    report = _blank(item, attempt, "teardown")
+    report.outcome, report.longrepr = "failed", failure_repr(item, failure_text(attempt, style))
+    return report
+
+
+def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]:
+    reports = []
+    for sent in attempt.reports(0):
+        own = sent.subtest is None
+        sections = output.by_phase(attempt, sent.when) if own else list(sent.sections)
+        # A new interpreter may know the test by another id, as it is given other paths.
+        data = {**sent.data, "nodeid": item.nodeid, "sections": sections}
+        reports.append(load_report(item.config, data))
+    if len(attempt.processes) > 1:
+        reports[-1].user_properties = _recorded_properties(item, attempt)
+    return reports
+
+
+def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
+    setup, call = _blank(item, attempt, "setup"), _blank(item, attempt, "call")
+    teardown = _blank(item, attempt, "teardown")
+    call.duration = max(call.stop - attempt.began - setup.duration - teardown.duration, 0)
+    # junit XML takes the output from this report, and the terminal does not repeat it.
+    teardown.sections = [(title, output.excerpt(text)) for title, text in output.by_stream(attempt)]
+    causes = [each.cause for each in attempt.outcome.causes]
+    match attempt.outcome.verdict, causes:
+        case Verdict.SKIPPED, [Skipped(reason), *_]:
+            setup.outcome = "skipped"
+            setup.longrepr = str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}"
+        case Verdict.XFAILED, _:
+            call.outcome, call.wasxfail = "skipped", attempt.outcome.causes[0].xfail or ""
+        case Verdict.FAILED, _:
+            # A fixture's error stays an error.
+            in_setup = all(isinstance(c, Failed) and c.report.when == "setup" for c in causes)
+            failed = setup if in_setup else call
+            failed.outcome = "failed"
+            failed.longrepr = failure_repr(item, failure_text(attempt, style))
+    return [setup, call, teardown] if setup.passed else [setup, teardown]
+
+
+def _blank(item: pytest.Item, attempt: Attempt, when: events.When) -> pytest.TestReport:
+    durations = (each.data["duration"] for each in attempt.reports(0) if each.when == when)
+    return pytest.TestReport(
+        item.nodeid,
+        item.location,
+        dict.fromkeys(item.keywords, 1),
+        "passed",
+        None,
+        when,
+        duration=next(durations, 0),
+        start=attempt.began,
+        stop=time.time(),
+        user_properties=_recorded_properties(item, attempt),
+    )
+
+
+def _recorded_properties(item: pytest.Item, attempt: Attempt) -> list[tuple[str, object]]:
+    """Those that any process recorded, each once."""
+    found = list(item.user_properties)
+    for _, event in attempt.log:
+        if isinstance(event, events.Recorded) and event.kind == "property":
+            found.append((event.name, event.value))
+        elif isinstance(event, events.Report):
+            found += event.data["user_properties"]
+    return list({repr(pair): pair for pair in found}.values())
+
+
+def _our_properties(attempt: Attempt) -> list[tuple[str, object]]:
+    codes = sorted((i, event.code) for i, event in attempt.log if isinstance(event, events.Exited))
+    return [
+        ("xla_host", attempt.facts.host),
+        ("xla_backend", ",".join(usage(attempt.log).backends) or "none"),
+        ("xla_ranks", attempt.rank_count if attempt.log else 0),
+        ("xla_exit_codes", ",".join(str(code) for _, code in codes)),
+    ]

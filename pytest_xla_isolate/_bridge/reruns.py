@@ -1,0 +1,61 @@
+"""The pytest process: pytest-rerunfailures, with a new process for each attempt.
+
+That plugin keeps all of its policy. We put our attempt in the place of the ``runtestprotocol``
+that its loop calls, and show its report hook a stand-in for each exception, for ``only_rerun``
+and the like.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Literal
+
+import pytest
+
+from .._compat import is_subtest
+from .._errors import ProcessCrashed, ProcessHung
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.causes import Agreed, Failed, Hung
+from .replay import stand_in
+
+Run = Callable[[], tuple[Attempt, list[pytest.TestReport]]]
+
+
+def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -> bool:
+    """Return False, having done nothing, if the test is not one to rerun."""
+    plugin = sys.modules.get("pytest_rerunfailures")
+    if plugin is None or not item.config.pluginmanager.is_registered(plugin):
+        return False
+
+    def attempt(*_: object, **__: object) -> list[pytest.TestReport]:
+        result, reports = run()
+        manager = item.config.pluginmanager
+        others = manager.get_plugins() - {plugin, manager.get_plugin("runner")}
+        hook = manager.subset_hook_caller("pytest_runtest_makereport", others)
+        for report in reports:
+            when: Literal["setup", "call", "teardown"] = report.when
+            replay = functools.partial(_replay, result, report)
+            hook(item=item, call=pytest.CallInfo.from_call(replay, when))
+        if result.may_be_an_earlier_tests_doing:  # alone, this test would pass, and hide that
+            vars(item)["execution_count"] = plugin.get_reruns_count(item) + 1
+        # As in pytest, subtests are logged at once, and do not pass through the loop.
+        for report in filter(is_subtest, reports):
+            item.ihook.pytest_runtest_logreport(report=report)
+        return [report for report in reports if not is_subtest(report)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plugin, "runtestprotocol", attempt)
+        return bool(plugin.pytest_runtest_protocol(item, nextitem))
+
+
+def _replay(attempt: Attempt, report: pytest.TestReport) -> None:
+    if not report.failed:
+        return
+    for cause in (each.cause for each in attempt.outcome.failures):
+        if not isinstance(cause, Failed | Agreed):
+            raise (ProcessHung if isinstance(cause, Hung) else ProcessCrashed)(report.longreprtext)
+    for _, event in attempt.log:
+        if isinstance(event, events.Raised) and event.when == report.when:
+            raise stand_in(event.classes, event.message)
+    pytest.fail(report.longreprtext)

@@ -1,0 +1,113 @@
+"""The pytest process: which tests are isolated, and which would quietly not be, though meant to."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from .. import _frameworks
+from .._config.markers import ISOLATED, SPAWN, is_marked, settings_for
+from .._config.state import OPTIONS
+from .._config.values import SettingsError
+from .._errors import Unsupported
+from .._model.settings import Options, Settings
+
+
+class Selection(NamedTuple):
+    """The collected tests that are ours to run, and those that cannot run at all."""
+
+    isolated: dict[pytest.Item, Settings]
+    refused: dict[pytest.Item, str]  # with the reason
+
+
+def select(session: pytest.Session) -> Selection:
+    options = session.config.stash[OPTIONS]
+    isolated, refused = selection = Selection({}, {})
+    names = {item: {mark.name for mark in item.iter_markers()} for item in session.items}
+    misspelt = _misspellings(set().union(*names.values()), session.config)
+    for item, own in names.items():
+        try:
+            if wrong := sorted(own & misspelt.keys()):
+                raise SettingsError(
+                    f"there is no marker {wrong[0]}: it is spelt {misspelt[wrong[0]]}"
+                )
+            if options.isolate == "all" or (own and is_marked(item, options)):
+                if sys.platform == "win32":
+                    raise SettingsError("tests cannot be isolated on Windows")
+                if options.isolate != "off":
+                    _frameworks.check_releases()
+                isolated[item] = settings_for(item, options)
+        except (SettingsError, Unsupported) as error:
+            refused[item] = f"{item.nodeid}: {error}"
+    return selection
+
+
+def meets_other_hosts(config: pytest.Config, isolated: dict[pytest.Item, Settings]) -> bool:
+    """A pod that only the environment names is met only for the sake of an xla_spawn test."""
+    options = config.stash[OPTIONS]
+    wanted = options.pod_was_given or any(each.spawn for each in isolated.values())
+    return bool(options.pod) and wanted and options.isolate != "off"
+
+
+class Refusals:
+    """A plugin that fails the tests that cannot run. It is registered only if there are any."""
+
+    def __init__(self, refused: dict[pytest.Item, str]) -> None:
+        self._refused = refused
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item in self._refused:
+            pytest.fail(self._refused[item], pytrace=False)
+
+
+def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:
+    """For a module or package that was skipped at import, so only its text can tell."""
+    if options.isolate == "all":
+        return True
+    own = "|".join(map(re.escape, options.isolate_markers))
+    pattern = re.compile(
+        rf"^[^#\n]*\b({ISOLATED}|{SPAWN}" + (rf"|mark\.({own})" if own else "") + r")\b", re.M
+    )
+    files = list(collector.path.rglob("*.py")) if collector.path.is_dir() else [collector.path]
+    for path in files:
+        text = _code_of(path)
+        if pattern.search(text):
+            return True
+        # A marker may come under another name from a module of the suite: `tpu = xla_spawn(8)`.
+        for module in re.findall(r"(?m)^(?:from|import) \.*([\w.]+)", text):
+            for directory in path.parents:
+                source = _code_of(directory / f"{module.replace('.', '/')}.py")
+                names = re.findall(rf"(?m)^(\w+) = .*\b(?:{ISOLATED}|{SPAWN})\b", source)
+                if any(re.search(rf"\b{name}\b", text) for name in names):
+                    return True
+    return False
+
+
+def _code_of(path: Path) -> str:
+    try:
+        text = path.read_text(errors="replace")
+    except OSError:
+        return ""
+    return re.sub(r"(?m)^from pytest_xla_isolate import (\([^)]*\)|.*)", _aliases, text)
+
+
+def _aliases(statement: re.Match[str]) -> str:
+    """An import alone marks nothing, unless it renames a marker, which we then cannot follow."""
+    return statement[0] if " as " in statement[0] else ""
+
+
+def _misspellings(names: Iterable[str], config: pytest.Config) -> dict[str, str]:
+    """The unregistered markers that nearly spell one of ours, each with the right spelling."""
+    registered = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
+    return {
+        name: close[0]
+        for name in set(names) - registered
+        # Without the "x", it is more likely the suite's own: "isolated", "spawned".
+        if "x" in name.lower()
+        and (close := difflib.get_close_matches(name.lower(), (ISOLATED, SPAWN), 1, 0.8))
+    }

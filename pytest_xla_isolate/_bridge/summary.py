@@ -1,0 +1,164 @@
+"""The pytest process, or xdist's controller: the run as a whole, and our part of its summary.
+
+It learns everything from reports, which are all that a controller sees.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from .._config import state
+from .._devices import discovery
+from .._model.facts import Facts
+
+_RUN = "xla-isolate::run"
+_FACTS = "xla_isolate"  # an attribute of a report
+_LISTED = 10  # without -v
+
+
+def attach(facts: Facts, report: pytest.TestReport | pytest.CollectReport) -> None:
+    setattr(report, _FACTS, facts._asdict())  # a dict, so that xdist can send it
+
+
+def say(config: pytest.Config, text: str) -> None:
+    """Tell the user at once, and not in a test's report."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal is None or state.is_an_xdist_worker(config):
+        print(f"\nxla-isolate: {text}", file=sys.stderr, flush=True)  # a worker has only stderr
+    else:
+        terminal.write_line(f"xla-isolate: {text}", yellow=True)
+        terminal.flush()
+
+
+class Tally:
+    """The facts of all tests so far."""
+
+    def __init__(self) -> None:
+        self.hangs = 0
+        self.hosts: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
+        self.remarkable: dict[str, Facts] = {}
+        self._ran: set[str] = set()
+
+    def add(self, nodeid: str, facts: Facts) -> None:
+        self.hangs += facts.hung
+        self.notes.update(dict.fromkeys(facts.notes))
+        if facts.host:
+            self.hosts[facts.host] = None
+        # Only a test's last attempt counts.
+        self._ran.discard(nodeid)
+        self.remarkable.pop(nodeid, None)
+        if facts.ran:
+            self._ran.add(nodeid)
+        if facts.idle or facts.doubt or facts.skip is not None or facts.lost_module is not None:
+            self.remarkable[nodeid] = facts
+
+    @property
+    def ran(self) -> int:
+        return len(self._ran)
+
+    def describe_ran(self) -> str:
+        return f"{self.ran} isolated test{'s' * (self.ran != 1)} ran"
+
+
+class WholeRun:
+    """A plugin that holds the run to its options, and writes the summary."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._options = session.config.stash[state.OPTIONS]
+        self._tally = Tally()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if (fields := getattr(report, _FACTS, None)) is None:
+            return
+        facts = Facts(**fields)
+        self._tally.add(report.nodeid, facts)
+        if facts.hung and 0 < (most := self._options.max_hangs) <= self._tally.hangs:
+            self._session.shouldfail = reason = f"stopping after {most} timeouts (--xla-max-hangs)"
+            if controller := self._session.config.pluginmanager.get_plugin("dsession"):
+                controller.shouldstop = reason
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        result = yield
+        config = session.config
+        sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
+        if sees_all and not config.option.collectonly and (problems := self._problems()):
+            fail_the_run(session, "\n".join(problems))
+        return result
+
+    def _problems(self) -> list[str]:
+        options, tally = self._options, self._tally
+        why = " (--xla-isolate=off isolates none)" if options.isolate == "off" else ""
+        problems = [
+            f"{name} was skipped with its isolated tests, which --xla-strict forbids: {reason}"
+            for name, facts in tally.remarkable.items()
+            if (reason := facts.lost_module) is not None and not options.allows_skip(reason)
+        ]
+        if tally.ran < options.min_tests:
+            problems.append(f"--xla-min-tests={options.min_tests}, but {tally.describe_ran()}{why}")
+        if not self._session.testsfailed:  # or the failed tests say it already
+            if options.require and (refusal := options.refuse_host(discovery.host())):
+                problems.append(refusal)
+            elif not tally.ran and (options.strict or options.require):
+                option = "--xla-strict" if options.strict else "--xla-require"
+                problems.append(f"no isolated test ran{why}, which {option} forbids")
+        return problems
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        lines = list(_lines(self._tally, config.option.verbose > 0))
+        if lines and self._session.testsfailed:
+            terminalreporter.write_line("")  # or they read as the last failure's output
+        for line, stands_out in lines:
+            terminalreporter.write_line(line, yellow=stands_out)
+
+
+def fail_the_run(session: pytest.Session, text: str) -> None:
+    """As a failed test, so that the exit code, the terminal and junit XML all show it."""
+    hook, location = session.config.hook, ("xla-isolate", None, "the run")
+    session.testscollected += 1
+    hook.pytest_runtest_logstart(nodeid=_RUN, location=location)
+    for report in (
+        pytest.TestReport(_RUN, location, {}, "passed", None, "setup"),
+        pytest.TestReport(_RUN, location, {}, "failed", text, "call"),
+        pytest.TestReport(_RUN, location, {}, "passed", None, "teardown"),
+    ):
+        hook.pytest_runtest_logreport(report=report)
+    hook.pytest_runtest_logfinish(nodeid=_RUN, location=location)
+
+
+def _lines(tally: Tally, verbose: bool) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is to stand out."""
+    if tally.hosts:
+        yield f"xla-isolate: {tally.describe_ran()} on {' and '.join(tally.hosts)}", False
+    for heading, entries in _lists(tally):
+        yield f"xla-isolate: {heading}", True
+        shown = entries if verbose else entries[:_LISTED]
+        yield from ((f"  {entry}", False) for entry in shown)
+        if more := len(entries) - len(shown):
+            yield f"  ... and {more} more; -v lists them", False
+    yield from ((f"xla-isolate: {note}", True) for note in tally.notes)
+
+
+def _lists(tally: Tally) -> Iterator[tuple[str, list[str]]]:
+    each = sorted(tally.remarkable.items())
+    if skips := Counter(facts.skip for _, facts in each if facts.skip is not None):
+        yield f"{skips.total()} skipped", [f"{n}: {reason}" for reason, n in skips.most_common()]
+    lists = {
+        "skipped at collection": [
+            f"{name}: {facts.lost_module}" for name, facts in each if facts.lost_module is not None
+        ],
+        "never used the device (idle_ok=True allows that)": [
+            name for name, facts in each if facts.idle
+        ],
+        "not proved to have run": [f"{name}: {facts.doubt}" for name, facts in each if facts.doubt],
+    }
+    for heading, entries in lists.items():
+        if entries:
+            yield f"{len(entries)} {heading}", entries

@@ -1,0 +1,143 @@
+"""Any process: the command line and the ini file, as one validated value per run."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pytest
+
+from .._compat import ini_value
+from .._devices.discovery import discover
+from .._devices.hosts import SIMULATED
+from .._model.settings import LOCK_DIR_VARIABLE, Options
+from . import values
+
+NO_XDIST_IN_A_POD = "the hosts of a pod must run their tests in one order, so xdist cannot be used"
+
+
+class _Option(NamedTuple):
+    """How one option is declared and read."""
+
+    parse: Callable[[object], Any]
+    metavar: str | None  # None: in the ini file only. "": takes no value
+    help: str
+    variable: str = ""  # read after the command line, and before the ini file
+
+
+_OPTIONS = {
+    "isolate": _Option(
+        values.one_of("marked", "all", "off"),
+        "marked|all|off",
+        "Which tests get a process of their own (default: marked)",
+    ),
+    "isolate_markers": _Option(
+        values.marker_names, None, "Existing markers that count as xla_isolated"
+    ),
+    "start": _Option(
+        values.one_of("auto", "fork", "fresh"),
+        "auto|fork|fresh",
+        "Start a test as a fork, or in a new interpreter (default: auto, fork when that is safe)",
+    ),
+    "timeout": _Option(
+        values.seconds, "SECONDS", "Deadline of an isolated test; 0 for none (default: 600)"
+    ),
+    "lock_dir": _Option(
+        values.path,
+        "DIR",
+        "Where runs on this host take turns (default: /tmp/pytest-xla-isolate)",
+        LOCK_DIR_VARIABLE,
+    ),
+    "lock_timeout": _Option(
+        values.seconds, "SECONDS", "Longest wait for the device (default: 3600)"
+    ),
+    "simulate": _Option(
+        values.host_name(*SIMULATED), "HOST", "Simulate a TPU host, such as v3-8, on the CPU"
+    ),
+    "require": _Option(
+        values.one_of("TPU", "CPU"),
+        "TPU",
+        "Fail unless the host and each isolated test's backend are this",
+    ),
+    "strict": _Option(
+        values.switch,
+        "",
+        "Fail for isolated tests that skip or never use the device, and any test that never ran",
+    ),
+    "allow_skip": _Option(
+        values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
+    ),
+    "pod": _Option(
+        values.addresses, "H0,H1,...", "The hosts of a slice (default: TPU_WORKER_HOSTNAMES)"
+    ),
+    "pod_index": _Option(
+        values.number(0), "I", "This host's place among them (default: TPU_WORKER_ID)"
+    ),
+    "pod_port": _Option(
+        values.number(1, 65535), "P", "The port on host 0 where they meet (default: 29470)"
+    ),
+    "pod_timeout": _Option(
+        values.seconds,
+        "SECONDS",
+        "How long a host may be silent; ten times that to arrive (default: 60)",
+    ),
+    "max_hangs": _Option(values.number(0), "N", "Stop the run after this many timeouts"),
+    "logs": _Option(values.path, "DIR", "Keep each process's output and stack dumps here"),
+    "min_tests": _Option(values.number(0), "N", "Fail if fewer isolated tests than this ran"),
+}
+
+
+def _flag(name: str) -> str:
+    return "--xla-" + name.replace("_", "-")
+
+
+def declare_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("xla-isolate", "process isolation for XLA tests")
+    for name, option in _OPTIONS.items():
+        parser.addini(f"xla_{name}", option.help, default="")
+        if option.metavar:
+            group.addoption(_flag(name), metavar=option.metavar, help=option.help)
+        elif option.metavar == "":
+            group.addoption(_flag(name), action="store_const", const=True, help=option.help)
+
+
+def read_options(config: pytest.Config, command_line: object) -> Options:
+    parsed = {}
+    for name, option in _OPTIONS.items():
+        # The source's name, the directory that a path in it is relative to, and its value.
+        here, there = config.invocation_params.dir, (config.inipath or config.rootpath / "_").parent
+        sources = (
+            (_flag(name), here, getattr(command_line, f"xla_{name}", None)),
+            (option.variable, here, os.environ.get(option.variable) or None),
+            (f"xla_{name}", there, ini_value(config, f"xla_{name}")),
+        )
+        for source, base, value in sources:
+            if value is not None:
+                try:
+                    parsed[name] = option.parse(value)
+                except ValueError as error:
+                    raise pytest.UsageError(f"{source}={value!r}: {error}") from None
+                if option.parse is values.path:
+                    parsed[name] = os.path.normpath(base / parsed[name])
+                break
+    return _with_a_pod(Options(**parsed), command_line)
+
+
+def _with_a_pod(options: Options, command_line: object) -> Options:
+    pod, index = options.pod, options.pod_index
+    if not pod:
+        pod = values.words(os.environ.get("TPU_WORKER_HOSTNAMES", ""))  # also set on single hosts
+        if len(pod) > 1 and not options.simulate and discover(os.environ).kind != "TPU":
+            pod = ()
+    elif len(pod) > 1 and getattr(command_line, "numprocesses", None):
+        raise pytest.UsageError(f"--xla-pod: {NO_XDIST_IN_A_POD}")
+    if index is None and len(pod) > 1 and os.environ.get("TPU_WORKER_ID", "").strip().isdecimal():
+        index = int(os.environ["TPU_WORKER_ID"])
+    if (index is None and len(pod) > 1) or (index or 0) >= max(len(pod), 1):
+        raise pytest.UsageError(
+            f"--xla-pod-index={index}: expected a place among --xla-pod's {len(pod)} hosts, from 0"
+        )
+    if options.pod_timeout < 1:
+        raise pytest.UsageError("--xla-pod-timeout: expected 1 second or more")
+    if len(pod) < 2:
+        return options._replace(pod=(), pod_index=None)
+    return options._replace(pod=pod, pod_index=index, pod_was_given=bool(options.pod))

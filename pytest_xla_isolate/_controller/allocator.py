@@ -1,0 +1,107 @@
+"""The pytest process: gets a job its devices, or the reason why it cannot have them."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import _frameworks
+from .._devices import discovery, leases, topology
+from .._devices.hosts import Host
+from .._devices.lock_files import DEFAULT_DIRECTORY
+from .._fork_safety import ForkSafety
+from .._model.job import Job
+from .._model.settings import Options, Settings
+
+_JUST_RELEASED = 30.0
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A lease, and how the job's processes are to use it."""
+
+    host: Host
+    plan: topology.Plan
+    lease: leases.Lease
+    variables: list[topology.Variables]  # of each process
+    may_be_busy: bool  # the chips' last owner has only just left
+    directory: str | None = None  # that ranks on several simulated hosts share
+
+
+class Allocator:
+    """Knows the host, and whether the pytest process has taken its device."""
+
+    def __init__(
+        self, options: Options, fork_safety: ForkSafety, notify: Callable[[str], None]
+    ) -> None:
+        self._options = options
+        self._fork_safety = fork_safety
+        self._notify = notify
+        self._environment = dict(os.environ)
+        self.host = discovery.host()
+        discovery.settle(self.host)
+        self._node_opener: str | None = None
+        self.look_for_a_runtime("collection")
+
+    def look_for_a_runtime(self, culprit: str) -> None:
+        """Call this after anything that ran here and could have taken the TPU."""
+        if self.host.is_exclusive:
+            self._fork_safety.check(culprit)
+            nodes = {node for chip in self.host.usable for node in chip.nodes}
+            if not self._node_opener and discovery.has_open(Path("/proc/self"), nodes):
+                self._node_opener = f"{culprit} opened the TPU"
+
+    def host_for(self, settings: Settings) -> Host:
+        if self.host.simulated or discovery.BACKEND_VARIABLE not in dict(settings.env):
+            return self.host
+        merged = self._environment | dict(settings.env)
+        return discovery.discover({k: v for k, v in merged.items() if v is not None})
+
+    def allocate(self, job: Job, host: Host) -> Allocation:
+        """Raises TooSmall, NoTopology, LeaseError or OSError."""
+        settings, pod, index = job.settings, self._options.pod, self._options.pod_index
+        if settings.spawn and pod and index is not None:
+            plan = topology.plan_pod(host, settings.nprocs, len(pod), index)
+        elif settings.spawn:
+            plan = topology.plan_spawn(host, settings.nprocs)
+        else:
+            plan = topology.plan_isolated(host, settings.devices, settings.resets_tpu)
+        if host.is_exclusive and (taken := self._fork_safety.runtime or self._node_opener):
+            raise leases.LeaseError(
+                f"the pytest process holds the device itself: {taken}\n\n"
+                "A runtime keeps its chips until its process exits. Move work that runs at import"
+                " into a fixture, ask pytest_xla_isolate.host() in skipif conditions, and mark"
+                " each test that uses the device with @xla_isolated."
+            )
+        lease = self.lease(job.nodeid, host, plan)
+        try:
+            ports = _free_ports(len(plan.ranks) + 1 if plan.spawn or lease.chips else 0)
+        except OSError:
+            lease.release()
+            raise
+        variables = topology.for_processes(host, plan, lease.chips, ports, self._environment)
+        if pod and plan.hosts == 1 and host.is_exclusive:
+            variables = [topology.as_a_single_host(host) | own for own in variables]
+        if host.kind == "CPU":
+            for own, ranks in zip(variables, plan.ranks, strict=True):
+                if count := len(ranks) if plan.spawn else plan.devices:
+                    own.update(_frameworks.cpu_variables(count))
+        may_be_busy = host.is_exclusive and lease.rested < _JUST_RELEASED
+        return Allocation(host, plan, lease, variables, may_be_busy)
+
+    def lease(self, test: str, host: Host, plan: topology.Plan) -> leases.Lease:
+        root = self._options.lock_dir or DEFAULT_DIRECTORY
+        timeout = self._options.lock_timeout
+        return leases.acquire(
+            root, host, plan, test, timeout, lambda s: self._notify(f"{test}: {s}")
+        )
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("127.0.0.1", 0))
+        return [probe.getsockname()[1] for probe in probes]

@@ -1,0 +1,61 @@
+"""The pytest process: all that the controller knows of the run that it works for."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._diagnostics.report import Style
+from .._fork_safety import ForkSafety
+from .._model.job import Boot
+from .._model.settings import Options
+from .._process.fork_server import Work
+
+
+class Directories:
+    """Where the run's processes keep their files. Each is made when it is first needed."""
+
+    def __init__(self, basetemp: Callable[[], Path | None]) -> None:
+        self._basetemp = basetemp
+        self._scratch = ""
+        self._serials = itertools.count()
+        self._creating = threading.Lock()
+
+    def scratch(self) -> str:
+        """Ours alone. It is removed at the end of the run, even if that is a kill."""
+        with self._creating:
+            self._scratch = self._scratch or tempfile.mkdtemp(prefix="xla-isolate-")
+        os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have emptied $TMPDIR
+        return self._scratch
+
+    def temporary(self, name: str = "") -> str | None:
+        """A path in pytest's base temporary directory, which outlasts the run. New by default."""
+        with self._creating:
+            base = self._basetemp()
+        return f"{base}/xla-{name or next(self._serials)}" if base else None
+
+    def close(self) -> None:
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The run, as the bridge describes it."""
+
+    options: Options
+    directories: Directories
+    fork_safety: ForkSafety
+    prepare_fork_server: Callable[[], Work]  # called in a fork of the pytest process
+    boot: Boot  # how a new interpreter gets as far as such a fork
+    notify: Callable[[str], None]  # tells the user at once
+    notify_on_a_terminal: Callable[[str], None]
+    terminal: tuple[int, ...] = (0, 1, 2)  # where uncaptured input and output go
+    style: Style = Style()  # noqa: RUF009
+    junit_family: str | None = None
+    setup_only: bool = False
+    stops_at_failures: bool = False  # as with -x

@@ -1,0 +1,141 @@
+"""The pytest process: finds each of a slot's jobs a fork server that is safe for it.
+
+The usual one is a fork of this process. Jobs with ``env=``, and all jobs once that one is unsafe
+or lost, get a server that began as a new interpreter and collected only their files. If that
+turns out unsafe too, each file gets its own, so a file that starts the runtime at import slows
+down only itself.
+"""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._model.job import Job
+from .._model.settings import Environment, Settings
+from .._process import forking, wire
+from .._process.fork_server import Changes
+from .._process.handle import CannotFork, ForkServer, Program
+from .context import Context
+
+_MOST_LIVE = 4  # that began as interpreters; each holds a framework of its own
+_LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for one to start; between them, the deadline
+# This package may have been found through a path that only the pytest process has.
+_MAIN = "import sys; sys.path += {!r}; from {}._worker.interpreter import main; main()"
+
+_Key = tuple[Environment, tuple[str, ...]]  # and the files that it collects
+
+
+class ForkServers:
+    """One slot's servers, each with a guardian. They are started as they are needed.
+
+    Only the forks of the pytest process are made at once: later, it will have run tests.
+    """
+
+    def __init__(self, context: Context, jobs: Sequence[Job]) -> None:
+        self.notes: dict[str, None] = {}  # for the summary
+        self._context = context
+        self._scratch = context.directories.scratch
+        self._environment = dict(os.environ)  # as collection left it
+        # Two, in turn: while one's fork runs a test, the spare forks for the next.
+        self._usual: list[ForkServer] = []
+        self._executor: ForkServer | None = None
+        self._others: dict[_Key, ForkServer] = {}  # the least recently used first
+        self._unsafe: dict[_Key, str] = {}
+        start = context.options.start
+        self._forks = start != "fresh" and sys.platform == "linux"
+        self._culprits = context.fork_safety.by_file if start == "auto" else {}
+        files: dict[Environment, dict[str, None]] = {}
+        for job in jobs:
+            if not job.settings.fresh and job.file not in self._culprits:
+                files.setdefault(job.settings.env, {})[job.file] = None
+        self._files = {env: tuple(paths) for env, paths in files.items()}
+        for hazard in self._culprits.values():
+            self._note(f"the pytest process cannot be forked, which costs an import: {hazard}")
+        if self._forks and not self._culprits and () in self._files:
+            self._fork_this_process(sum(is_usual(job.settings) and not job.batch for job in jobs))
+
+    def _fork_this_process(self, forks: int) -> None:
+        prepare = self._context.prepare_fork_server
+        inherited = forking.prepare(many_forks=forks >= forking.MANY)
+        with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
+            for _ in range(2 if forks > 1 else 1):
+                self._usual.append(ForkServer.forked(self._scratch(), prepare, inherited))
+
+    def _note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def for_job(self, job: Job) -> tuple[ForkServer, Program | None]:
+        """With what it is to execute, if a fork will not do. Raises OSError."""
+        if self._forks and not job.settings.fresh and (server := self._to_fork(job)):
+            return server, None
+        if self._executor is None or not self._executor.is_alive():
+            if self._executor is not None:
+                self._executor.close()
+            # By now this process has run tests, so a copy of it is good for nothing more.
+            inherited = forking.prepare(many_forks=False)
+            self._executor = ForkServer.forked(self._scratch(), None, inherited)
+        return self._executor, self._interpreter((job.file,), as_fork_server=False)
+
+    def spare(self, beside: ForkServer) -> ForkServer | None:
+        """The other fork of the pytest process, if that is one."""
+        others = (each for each in self._usual if each is not beside and each.is_alive())
+        return next(others, None) if beside in self._usual else None
+
+    def _to_fork(self, job: Job) -> ForkServer | None:
+        env = job.settings.env
+        if not env and (server := next(filter(ForkServer.is_alive, self._usual), None)):
+            return server
+        reason = self._culprits.get(None) or self._culprits.get(job.file)
+        for files in () if reason else (self._files[env], (job.file,)):
+            key = env, files
+            if key not in self._unsafe:
+                try:
+                    return self._other(key, job.settings.timeout)
+                except CannotFork as error:
+                    self._unsafe[key] = str(error)
+            reason = self._unsafe[key]
+        self._note(f"some tests start in new interpreters, which is much slower: {reason}")
+        return None
+
+    def _other(self, key: _Key, timeout: float) -> ForkServer:
+        server = self._others.pop(key, None)
+        if server is None or not server.is_alive():
+            if server is not None:
+                server.close()
+            if len(self._others) >= _MOST_LIVE:
+                self._others.pop(next(iter(self._others))).close()
+            env, files = key
+            program = self._interpreter(files, as_fork_server=True)
+            patience = min(max(timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE)
+            server = ForkServer.executed(self._scratch(), program, dict(env), patience)
+        self._others[key] = server
+        return server
+
+    def _interpreter(self, files: tuple[str, ...], as_fork_server: bool) -> Program:
+        boot = dataclasses.replace(self._context.boot, files=files, as_fork_server=as_fork_server)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        package = Path(__file__).parents[1]
+        main = _MAIN.format([str(package.parent)], package.name)
+        # One hash seed for all, so that they agree on the order of parameters taken from a set.
+        seed = self._environment.get("PYTHONHASHSEED", "")
+        changes: Changes = {
+            **dict.fromkeys(os.environ),
+            **self._environment,
+            "PYTHONHASHSEED": seed if seed.isdigit() else "1",
+        }
+        command = [sys.executable, *flags, "-c", main]
+        return Program(command, wire.encode(boot), changes, self._context.terminal)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for server in filter(None, [*self._usual, self._executor, *self._others.values()]):
+                stack.callback(server.close)
+
+
+def is_usual(settings: Settings) -> bool:
+    """Whether a fork of the pytest process can run such a job."""
+    return not (settings.env or settings.fresh)

@@ -1,0 +1,300 @@
+"""The pytest process: the participants that run a job, or a batch of jobs, under one lease.
+
+    STARTING --run--> RUNNING --all have finished, and another job may follow--> IDLE
+                       |   ^-----------------------------run--------------------- |
+                       +--> STOPPING <--------------------stop--------------------+
+                               +--close--> CLOSED
+
+A running job is given up as soon as it cannot pass, since the other ranks would wait for the
+failed one until the deadline. Stopping then escalates: a process is asked to tear down; if it
+does not react, or its teardown takes too long, it gets SIGTERM; and then SIGKILL. Every wait on
+the way has a limit.
+"""
+
+import enum
+import functools
+import math
+import signal
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Protocol
+
+from .._model import events
+from .._model.job import Job, Quit, Run
+from .._process.traces import STOP_SIGNAL
+from .._process.tree import KILL_LIMIT
+from .local import LocalProcesses
+
+_TICK = 0.1  # how often participants that cannot wake us are asked
+_SLOW = 60.0
+_TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
+TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
+_TO_HANG_ALIKE = 1.0
+_TO_REACT = 0.8
+_TO_TEAR_DOWN = 3.0
+_TO_TERMINATE = 0.3
+_TO_ANSWER = 3.0  # for the fork server, once there is nothing left to wait for
+
+
+class Participant(Protocol):
+    """Something that takes part in a job, and yields events."""
+
+    def send(self, command: Run | Quit) -> None: ...
+
+    def receive(self, timeout: float) -> events.Log: ...
+
+
+class State(enum.Enum):
+    """Where a group is in its life."""
+
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    IDLE = enum.auto()
+    STOPPING = enum.auto()
+    CLOSED = enum.auto()
+
+
+_NEXT = {
+    State.STARTING: {State.RUNNING},
+    State.RUNNING: {State.IDLE, State.STOPPING},
+    State.IDLE: {State.RUNNING, State.STOPPING},
+}
+
+
+class WorkerGroup:
+    """Follows its participants through each job, and ends them.
+
+    ``log`` has the events of the present job, or of the last. That, the timers and what is known
+    of each process's progress all begin anew with ``run``.
+    """
+
+    def __init__(
+        self,
+        local: LocalProcesses,
+        others: Sequence[Participant],
+        notify: Callable[[str], None],
+    ) -> None:
+        """``notify`` is told when a job has run for long."""
+        self.state = State.STARTING
+        self.local = local
+        self.jobs_run = 0
+        self._others = others
+        self._notify = notify
+        self._has_peers = local.size > 1 or bool(others)
+
+    def run(self, job: Job, command: Run) -> None:
+        """Begin a job. ``wait`` sees it through."""
+        self._enter(State.RUNNING)
+        self.jobs_run += 1
+        self.log: events.Log = []
+        self._job = job
+        self._stays = command.then is not None
+        self._phases: list[events.Stage] = ["start"] * self.local.size
+        self._finished: set[int] = set()
+        self._skipped: set[int] = set()
+        self._given_up = False
+        self._start_timers()
+        self._send(command)
+
+    def wait(self) -> None:
+        """Return once the group is IDLE, or is STOPPING with no process left."""
+        self._follow(lambda: self._stays and self._all_have_finished())
+        if self._stays and not self._given_up and len(self.local.running()) == self.local.size:
+            self._enter(State.IDLE)
+        else:
+            self._stop()
+
+    def stop(self) -> None:
+        """End an IDLE group. How it ends is added to its last job's log."""
+        self._start_timers()
+        self._stop()
+
+    def close(self) -> None:
+        """From any state. No process is left afterwards, and none of their files."""
+        self.state = State.CLOSED
+        self.local.children.close()
+
+    def _enter(self, state: State) -> None:
+        assert state in _NEXT[self.state], (self.state, state)
+        self.state = state
+
+    def _send(self, command: Run | Quit) -> None:
+        for participant in (self.local, *self._others):
+            participant.send(command)
+
+    # Following a job.
+
+    def _follow(self, done: Callable[[], bool] = lambda: False) -> None:
+        """Or until the job is given up, or its processes have exited."""
+        try:
+            while self.local.running() and not self._given_up and not done():
+                due = self._timers.due()
+                self._receive(0 if due else self._timers.time_left())  # it may cancel a timer
+                if self.local.running():
+                    self._timers.fire(due)
+        except KeyboardInterrupt:
+            self._give_up()
+            self._terminate()  # for teardown's sake; a second Ctrl-C cuts this short
+            raise
+
+    def _receive(self, timeout: float) -> None:
+        self._note(self.local.receive(min(timeout, _TICK)))
+        for participant in self._others:
+            self._note(participant.receive(0))
+
+    def _note(self, log: events.Log) -> None:
+        for index, event in log:
+            self.log.append((index, event))
+            self._react(index, event)
+
+    def _react(self, index: int, event: events.Event) -> None:
+        match event:
+            case events.Phase(name):
+                self._phases[index] = name
+                self._finished.discard(index)
+                if name == "call":
+                    self._set_deadline("call", self._job.settings.call_timeout)
+                elif "call" not in self._phases:
+                    self._timers.cancel("call")
+            case events.Debugging():
+                self._timers.cancel("deadline", "call", "slow")
+            case events.Report(status="skipped", subtest=None):
+                self._skipped.add(index)
+                self._timers.set("skip", TO_SKIP_ALIKE, self._give_up)
+                if len(self._skipped) == self.local.size:
+                    self._timers.cancel("skip")
+            case events.Finished():
+                self._finished.add(index)
+            case events.CalledOff(grace):
+                # Hosts reach a deadline together, and each should get to take its stacks.
+                if self._timers.time_left("deadline") > _TO_HANG_ALIKE:
+                    self._timers.set(f"called off, after {grace}", grace, self._give_up)
+            case events.Trouble() | events.Overdue() | events.OverLimit():
+                self._give_up()
+            case events.Exited(code) if code or index not in self._finished:
+                self._give_up()
+            case events.Report(status="failed" | "xfailed", subtest=None) if self._has_peers:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        if not self._given_up:
+            self._given_up = True
+            self._send(Quit(failed=True))
+
+    def _start_timers(self) -> None:
+        self._timers = _Timers()
+        self._set_deadline("deadline", self._job.settings.timeout)
+        self._timers.set("slow", _SLOW, self._say_slow)
+
+    def _set_deadline(self, name: str, seconds: float) -> None:
+        if seconds:
+            self._timers.set(name, seconds, functools.partial(self._time_out, seconds))
+
+    def _time_out(self, seconds: float) -> None:
+        running = self.local.running()
+        self.local.record_stacks()
+        self._note([(index, events.Overdue(seconds)) for index in running])
+
+    def _say_slow(self) -> None:
+        limit = self._job.settings.timeout
+        deadline = f"its deadline is {limit:g} s" if limit else "it has no deadline"
+        self._notify(f"{self._job.nodeid}: still running after {_SLOW:g} s; {deadline}")
+
+    def _all_have_finished(self) -> bool:
+        return len(self._finished) == self.local.size
+
+    def _has_seen(self, *kinds: type[events.Event]) -> bool:
+        return any(isinstance(event, kinds) for _, event in self.log)
+
+    def _has_reported(self, status: events.Status) -> bool:
+        return any(report.status == status for report in events.each(events.Report, self.log))
+
+    # Stopping.
+
+    def _stop(self) -> None:
+        self._enter(State.STOPPING)
+        if self._stays:
+            self._send(Quit())
+            self._follow()
+        if self._has_peers and not self._has_seen(events.Overdue, events.OverLimit):
+            self._wait(_TO_FAIL_ALIKE, lambda: not self.local.running())
+            if self._has_reported("xfailed"):
+                self._await_clean_exits()
+        self._terminate()
+        if self._has_reported("failed"):
+            self._note(self.local.kernel_kills(0))  # of a worker, perhaps
+
+    def _await_clean_exits(self) -> None:
+        """An expected failure ends the ranks' test, but does not excuse a hang at their exit."""
+        self._ask_to_tear_down()
+        self._wait(_TO_REACT, lambda: not self._not_reacting())
+        if not self._not_reacting():
+            self._wait(_TO_TEAR_DOWN - _TO_REACT, self._all_have_finished)
+        if self._all_have_finished():
+            self._given_up = False
+            self._follow()
+
+    def _terminate(self) -> None:
+        """Return once all processes are gone."""
+        local = self.local
+        if self._has_seen(events.OverLimit):
+            local.kill()  # they may still be growing
+        self._ask_to_tear_down()
+        self._escalate(self._not_reacting, _TO_REACT)
+        self._escalate(local.running, _TO_TEAR_DOWN - _TO_REACT)
+        limit = monotonic() + KILL_LIMIT
+        while not local.gone and monotonic() < limit:
+            dying = local.are_dying()
+            self._wait(_TO_ANSWER)
+            if not dying:
+                break
+        if not local.gone:
+            self._note(local.abandon("it outlasted SIGKILL, or the fork server froze"))
+
+    def _ask_to_tear_down(self) -> None:
+        running = self.local.running()
+        self._note([(index, events.Stopped()) for index in running])
+        self.local.signal(running, STOP_SIGNAL)
+
+    def _not_reacting(self) -> list[int]:
+        return [index for index in self.local.running() if self._phases[index] != "teardown"]
+
+    def _escalate(self, late: Callable[[], list[int]], patience: float) -> None:
+        for seconds, number in ((patience, signal.SIGTERM), (_TO_TERMINATE, signal.SIGKILL)):
+            self._wait(seconds, lambda: not late())
+            self.local.signal(late(), number)
+
+    def _wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> None:
+        """Or until all processes are gone. No timer fires meanwhile."""
+        limit = monotonic() + seconds
+        while not self.local.gone and not done() and (left := limit - monotonic()) > 0:
+            self._receive(left)
+
+
+class _Timers:
+    """What is to happen when, by name."""
+
+    def __init__(self) -> None:
+        self._set: dict[str, tuple[float, Callable[[], None]]] = {}
+
+    def set(self, name: str, seconds: float, action: Callable[[], None]) -> None:
+        """One that is already set keeps its time."""
+        self._set.setdefault(name, (monotonic() + seconds, action))
+
+    def cancel(self, *names: str) -> None:
+        for name in names:
+            self._set.pop(name, None)
+
+    def time_left(self, name: str | None = None) -> float:
+        """Until that one, or until the first."""
+        times = (time for each, (time, _) in self._set.items() if name in (None, each))
+        return max(min(times, default=math.inf) - monotonic(), 0)
+
+    def due(self) -> str | None:
+        first = min(self._set, key=lambda name: self._set[name][0], default=None)
+        return first if first and not self.time_left(first) else None
+
+    def fire(self, name: str | None) -> None:
+        """Unless it has been cancelled."""
+        if name in self._set:
+            self._set.pop(name)[1]()

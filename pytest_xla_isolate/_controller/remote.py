@@ -1,0 +1,273 @@
+"""The pytest process: the other hosts of a pod, as one more participant of a job.
+
+Each host runs its own pytest, and its own processes. They meet twice for a job: once all have
+their leases, and once all have an outcome. Host 0 then combines those, and words the report.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .._devices import discovery
+from .._diagnostics import diagnosis
+from .._diagnostics.report import Style, failure_text
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.causes import Agreed, Skipped
+from .._model.job import Job, Quit, Run
+from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
+from .allocator import Allocation
+from .context import Context
+from .group import TO_SKIP_ALIKE, Participant
+from .pod import Message, Pod, PodBroken, Slice
+
+_MAX_TEXT = 100_000
+_WORLD = "pod-world-"
+_IN_FULL = 2  # of the hosts that failed differently
+_NAMED = 16
+
+Name = Callable[[int], str]  # of a host
+
+
+class CannotMeet(Exception):
+    """This host cannot take part in the pod at all."""
+
+
+class NotStartedElsewhere(Exception):
+    """Another host cannot start this job."""
+
+
+class Peers:
+    """The other hosts of a job. As it stands, there are none."""
+
+    def meet(self, job: Job, allocation: Allocation) -> tuple[Allocation, Sequence[Participant]]:
+        """Wait until every host has its lease. Raises NotStartedElsewhere, or OSError."""
+        return allocation, ()
+
+    def agree(self, attempt: Attempt) -> Attempt:
+        """The attempt that all hosts report."""
+        return attempt
+
+
+class RemoteHosts(Peers):
+    """A pod. As a participant it passes on that a job is given up, in both directions."""
+
+    def __init__(self, context: Context, jobs: Sequence[Job]) -> None:
+        """Opens the connections, and waits for none."""
+        options = context.options
+        assert options.pod_index is not None
+        self.slice = Slice(options.pod, options.pod_index, options.pod_port, options.pod_timeout)
+        self._context = context
+        self._tests = [job.nodeid for job in jobs]
+        # A host may have to wait that long for its own device.
+        self._patience = options.lock_timeout + self.slice.arrival_limit
+        self._world: str | None = None
+        self._grace = math.inf  # the shortest that the present job has been told of
+        try:
+            self._pod = Pod(self.slice)
+        except ImportError as error:
+            raise CannotMeet(f"the hosts of a pod meet on torch's TCPStore: {error}") from None
+        except (OSError, RuntimeError) as error:
+            where = f"{options.pod[0]}, port {options.pod_port}"
+            raise CannotMeet(f"host 0 cannot listen on {where} (--xla-pod-port): {error}") from None
+
+    def compare(self, collection_errors: bool) -> str | None:
+        """Wait for the other hosts. Return the problem, if they differ or do not come."""
+        host = f"one of {len(self.slice.hosts)} hosts, a {discovery.host()}"
+        host += ", with collection errors" * collection_errors
+        try:
+            self._pod.exchange(
+                {"tests": self._tests, "slice": host},
+                lambda said, _: compare_selections(said, self.slice.name),
+                self._patience,
+            )
+        except PodBroken as error:
+            return str(error)
+        return None
+
+    def close(self, why: str) -> None:
+        self._pod.close(f"has left the run: {why}" if why else "has left the run")
+
+    def meet(self, job: Job, allocation: Allocation) -> tuple[Allocation, Sequence[Participant]]:
+        if allocation.plan.hosts == 1:
+            return allocation, ()
+        self._grace = math.inf
+        if self.slice.index == 0:
+            self._world = tempfile.mkdtemp(prefix=_WORLD, dir=self._context.directories.scratch())
+        try:
+            answer = self._round(job, ready=[allocation.variables[0]["MASTER_PORT"], self._world])
+        except PodBroken:
+            raise NotStartedElsewhere from None
+        match answer:
+            case {"go": [str(port), str(world)]} if os.path.basename(world).startswith(_WORLD):
+                if allocation.host.kind == "CPU" and not os.path.isdir(world):
+                    raise OSError("without TPUs, the hosts of a pod must be runs on one machine")
+                master = {"MASTER_ADDR": self.slice.hosts[0], "MASTER_PORT": port}
+                together = dataclasses.replace(
+                    allocation,
+                    variables=[own | master for own in allocation.variables],
+                    directory=world,
+                    may_be_busy=False,  # one host cannot try again alone
+                )
+                return together, [self]
+        raise NotStartedElsewhere
+
+    def send(self, command: Run | Quit) -> None:
+        if isinstance(command, Quit) and command.failed:
+            self._pod.raise_alarm(0)
+
+    def receive(self, timeout: float) -> events.Log:
+        grace = self._pod.alarm()
+        if grace is None or grace >= self._grace:
+            return []
+        self._grace = grace
+        return [(events.ELSEWHERE, events.CalledOff(grace))]
+
+    def agree(self, attempt: Attempt) -> Attempt:
+        job, own = attempt.job, attempt.outcome.verdict
+        if own is not Verdict.PASSED:
+            self._pod.raise_alarm(TO_SKIP_ALIKE if own is Verdict.SKIPPED else 0)
+        result = describe(attempt, self._context.style)
+        answer: Message = {}
+        try:
+            while "verdict" not in answer:  # once more if others were ready, and are called off
+                answer = self._round(job, job.settings.timeout or math.inf, **result)
+        except PodBroken as error:
+            answer = {"verdict": "failed", "text": str(error)}
+        if self._world:
+            shutil.rmtree(self._world, ignore_errors=True)
+        if answer["verdict"] == own.value and own is not Verdict.FAILED:
+            return attempt
+        agreed = Agreed(str(answer.get("text")))
+        if answer["verdict"] == Verdict.XFAILED.value:
+            finding = Finding(Kind.XFAIL, agreed, xfail=agreed.text)
+        else:
+            finding = Finding(Kind.FAILURE, agreed)
+        facts = attempt.facts._replace(skip=None, idle=False, hung=bool(answer.get("hung")))
+        return dataclasses.replace(attempt, outcome=decide([finding]), facts=facts)
+
+    def _round(self, job: Job, patience: float = 0, **said: object) -> Message:
+        return self._pod.exchange(
+            {"test": job.nodeid, **said},
+            lambda everyone, alarms: next_step(everyone, alarms, self.slice.name),
+            self._patience + patience,
+        )
+
+
+# What is said in the rounds. Pure functions.
+
+
+class _HostReport(NamedTuple):
+    """One host's account of its failures."""
+
+    text: str
+    hung: bool
+    likeness: str  # equal for hosts that failed in the same way
+
+
+def describe(attempt: Attempt, style: Style) -> Message:
+    """A host's outcome, as it is sent."""
+    outcome = attempt.outcome
+    report = _HostReport("", False, "")
+    if outcome.failures:
+        likeness = repr(diagnosis.likeness(diagnosis.groups(attempt)[0][0], attempt))
+        digest = hashlib.sha256(likeness.encode(errors="replace")).hexdigest()
+        report = _HostReport(failure_text(attempt, style), attempt.facts.hung, digest)
+    elif outcome.causes and isinstance(cause := outcome.causes[0].cause, Skipped):
+        report = _HostReport(f"skipped, while other hosts did not: {cause.reason}", False, "skip")
+    return {
+        "size": outcome.size,
+        "findings": [(each.kind.value, each.participant, each.xfail) for each in outcome.findings],
+        "report": report._replace(text=report.text[:_MAX_TEXT]),
+    }
+
+
+def compare_selections(said: list[Message], name: Name) -> Message:
+    ours = said[0]["tests"]
+    for host, other in enumerate(said):
+        if other["slice"] != said[0]["slice"]:
+            return {
+                "broken": f"{name(host)} is {other['slice']}, but {name(0)} is {said[0]['slice']}"
+            }
+        theirs = other["tests"]
+        if theirs == ours:
+            continue
+        lines = [
+            f"  only on {name(where)}: {test}"
+            for where, has, lacks in ((0, ours, set(theirs)), (host, theirs, set(ours)))
+            for test in [test for test in has if test not in lacks][:10]
+        ]
+        if not lines:
+            first, second = next(
+                pair for pair in itertools.zip_longest(ours, theirs) if pair[0] != pair[1]
+            )
+            lines = [f"  the order differs: {name(0)} has {first} where {name(host)} has {second}"]
+        return {"broken": "\n".join(["the hosts selected different xla_spawn tests:", *lines])}
+    return {"agreed": True}
+
+
+def next_step(said: list[Message], alarms: list[int], name: Name) -> Message:
+    """Each host is either ready to start the test, or has its result."""
+    for host, other in enumerate(said):
+        if other["test"] != said[0]["test"]:
+            return {
+                "broken": f"{name(host)} is at {other['test']}, but {name(0)} at {said[0]['test']}"
+            }
+    if all("ready" in each for each in said):
+        return {"go": said[0]["ready"]}
+    if any("ready" in each for each in said):
+        return {"called_off": True}
+    return _conclude(said, alarms, name)
+
+
+def _conclude(results: list[Message], alarms: list[int], name: Name) -> Message:
+    """The hosts' findings are in the order in which they raised their alarms."""
+    outcomes: dict[int, Outcome[_HostReport]] = {}
+    for order, host in enumerate(dict.fromkeys([*alarms, *range(len(results))])):
+        report = _HostReport(*results[host]["report"])
+        findings = [
+            Finding(Kind(kind), report, participant, order, host, xfail)
+            for kind, participant, xfail in results[host]["findings"]
+        ]
+        outcomes[host] = decide(findings, results[host]["size"])
+    outcome = combine(outcomes.values())
+    if outcome.verdict is not Verdict.FAILED:
+        reason = next((each.xfail for each in outcome.causes), None)
+        return {"verdict": outcome.verdict.value, "text": reason}
+    blocks = _failures_by_host(outcome, name)
+    others = sorted(outcomes.keys() - {each.host for each in outcome.causes})
+    for fate, passed in (("Passed", True), ("Stopped", False)):
+        if who := [h for h in others if (outcomes[h].verdict is Verdict.PASSED) == passed]:
+            blocks.append(f"{fate}: host {', '.join(map(str, who))}.")
+    hung = any(each.cause.hung for each in outcome.causes)
+    return {"verdict": outcome.verdict.value, "text": "\n\n".join(blocks), "hung": hung}
+
+
+def _failures_by_host(outcome: Outcome[_HostReport], name: Name) -> list[str]:
+    first_of: dict[int, Finding[_HostReport]] = {}
+    for finding in outcome.causes:
+        first_of.setdefault(finding.host, finding)
+    alike = Counter(each.cause.likeness for each in first_of.values())
+
+    def order(finding: Finding[_HostReport]) -> tuple[bool, int]:
+        # Hosts that hang together are waiting for the odd one out.
+        report = finding.cause
+        return finding.kind is Kind.SECONDARY, alike[report.likeness] if report.hung else 0
+
+    blocks: list[str] = []
+    shown: set[str] = set()
+    for finding in sorted(first_of.values(), key=order)[:_NAMED]:
+        text, _, likeness = finding.cause
+        is_new = likeness not in shown and finding.kind is not Kind.SECONDARY
+        if not (is_new and len(shown) < _IN_FULL):
+            text = text.partition("\n")[0]
+        blocks.append(f"{name(finding.host)}: {text}")
+        shown.add(likeness)
+    return blocks

@@ -1,0 +1,195 @@
+"""The pytest process: takes one job at a time from the wait for its devices to its outcome."""
+
+import contextlib
+import itertools
+import time
+from dataclasses import replace
+
+from .._devices import leases, topology
+from .._devices.hosts import Host
+from .._diagnostics import diagnosis, evidence
+from .._model import events
+from .._model.attempt import Attempt, Evidence
+from .._model.causes import Broken, Cause, Refused, Skipped, Unfinished
+from .._model.job import Job, Run
+from .._model.judge import Expected, judge
+from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
+from .._model.policy import apply_policy
+from .allocator import Allocation, Allocator
+from .context import Context
+from .group import State, WorkerGroup
+from .local import Launcher
+from .remote import NotStartedElsewhere, Peers
+
+_BUSY_RETRIES = 3
+
+
+class Slot:
+    """Runs jobs with its own fork servers, and shares no state with another slot.
+
+    It has an allocation and a group only while it runs a job, or between the jobs of a batch.
+    ``_last`` is then the attempt that will answer for the group's exit if no job follows.
+    """
+
+    def __init__(self, context: Context, allocator: Allocator, launcher: Launcher) -> None:
+        self._context = context
+        self._allocator = allocator
+        self._launcher = launcher
+        self._allocation: Allocation | None = None
+        self._group: WorkerGroup | None = None
+        self._ranks: list[tuple[int, ...]] = []  # of each of the group's processes
+        self._last: Attempt | None = None
+
+    def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
+        """If ``following`` is of the same batch, the processes may stay for it."""
+        host = self._allocator.host_for(job.settings)
+        self._last = None
+        try:
+            if self._group is None:
+                attempt = self._start(job, following, host, peers)
+            else:
+                attempt = self._run_in(self._group, job, following)
+            self._last = attempt
+        except NotStartedElsewhere:
+            attempt = self._not_started(job, host, Kind.UNFINISHED, Unfinished("start"))
+        except topology.TooSmall as error:
+            attempt = self._not_started(job, host, Kind.SKIP, Skipped(str(error)))
+        except (topology.NoTopology, leases.LeaseError) as error:
+            attempt = self._not_started(job, host, Kind.FAILURE, Broken("start", str(error)))
+        except OSError as error:
+            cause = Broken("start", f"the test's process could not be started: {error}")
+            attempt = self._not_started(job, host, Kind.FAILURE, cause)
+        finally:
+            if not (self._last and self._group and self._group.state is State.IDLE):
+                self._release()
+        return peers.agree(replace(attempt, notes=[*attempt.notes, *self._launcher.servers.notes]))
+
+    def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
+        """End processes that stayed for another job. Return their last one again.
+
+        It has only the failures that are new, since the others have been reported.
+        """
+        group, last = self._group, self._last
+        if group is None or last is None or last.job.shares_with(unless_for):
+            return None
+        try:
+            group.stop()
+            again = self._conclude(group, last.job, last.began)
+            failures = self._judge(group, last.job).failures  # too late for a mark to expect them
+        finally:
+            self._release()
+        news = [each for each in failures if each.order >= len(last.log)]
+        return replace(again, outcome=decide(news, again.outcome.size))
+
+    def close(self) -> None:
+        with contextlib.closing(self._launcher):
+            self._release()
+
+    def _release(self) -> None:
+        group, self._group = self._group, None
+        allocation, self._allocation = self._allocation, None
+        if group is not None:
+            group.close()
+        if allocation is not None:  # only now that the last process is gone
+            allocation.lease.release()
+
+    def _start(self, job: Job, following: Job | None, host: Host, peers: Peers) -> Attempt:
+        if job.skip is not None:  # it should wait for no device
+            return self._not_started(job, host, Kind.SKIP, Skipped(job.skip))
+        if refusal := self._context.options.refuse_host(host):
+            return self._not_started(job, host, Kind.FAILURE, Refused(refusal))
+        self._allocation = self._allocator.allocate(job, host)
+        allocation, others = peers.meet(job, self._allocation)
+        self._ranks = list(allocation.plan.ranks)
+        notes: list[str] = []
+        for retry in itertools.count(1):
+            local = self._launcher.launch(job, allocation)
+            group = self._group = WorkerGroup(local, others, self._context.notify_on_a_terminal)
+            attempt = self._run_in(group, job, following)
+            if not (
+                allocation.may_be_busy and retry <= _BUSY_RETRIES and diagnosis.was_busy(attempt)
+            ):
+                break
+            # A runtime that failed to start stays failed, so each try needs new processes.
+            if group.state is State.IDLE:
+                group.stop()
+            group.close()
+            note = f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"
+            notes = [f"{job.nodeid}: {note}"]
+            self._context.notify(notes[0])
+            time.sleep(leases.SETTLING * retry)
+        return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
+
+    def _run_in(self, group: WorkerGroup, job: Job, following: Job | None) -> Attempt:
+        assert self._allocation is not None
+        if group.jobs_run:
+            self._allocation.lease.rename(job.nodeid)
+        began, settings = time.time(), job.settings
+        command = Run(
+            test=job.address,
+            then=following.address if following and job.shares_with(following) else None,
+            tmp_path=self._context.directories.temporary() if settings.spawn else None,
+            expects_exit=settings.exitcode is not None,
+            has_a_memory_limit=settings.memory_limit is not None,
+            execution_count=job.execution_count,
+        )
+        group.run(job, command)
+        if command.then is None and following and following.settings == settings:
+            self._launcher.fork_ahead(like=group.local)
+        group.wait()
+        if group.state is State.IDLE and not self._may_stay(group, job):
+            group.stop()
+        return self._conclude(group, job, began)
+
+    def _may_stay(self, group: WorkerGroup, job: Job) -> bool:
+        if events.each(events.EndsRun, group.log):
+            return False
+        # A rerun needs a new process, and after -x their exit must be this test's to answer for.
+        final = job.execution_count is not None or self._context.stops_at_failures
+        if final or sum(map(len, self._ranks)) > 1:
+            return self._judge(group, job).verdict is not Verdict.FAILED
+        return True
+
+    def _judge(self, group: WorkerGroup, job: Job) -> Outcome[Cause]:
+        exits = group.state is not State.IDLE
+        expected = Expected(job.settings.exitcode, self._context.setup_only, exits)
+        return combine(judge(group.log, index, expected) for index in range(group.local.size))
+
+    def _conclude(self, group: WorkerGroup, job: Job, began: float) -> Attempt:
+        assert self._allocation is not None
+        log, earlier, children = list(group.log), group.jobs_run - 1, group.local.children
+        options, host = self._context.options, self._allocation.host
+        judged = self._judge(group, job)
+        outcome, facts = apply_policy(judged, log, job.settings, options, host, earlier)
+        for index, event in log:
+            if isinstance(event, events.Renumbered):
+                self._ranks[index] = event.ranks
+        found: list[Evidence] = [
+            evidence.gather(member.traces, member.pid, with_dumps=bool(judged.failures))
+            for member in children.members
+        ]
+        ranks = tuple(self._ranks) if job.settings.spawn else ()
+        leftovers = [] if events.each(events.Stopped, log) else children.leftovers
+        attempt = Attempt(job, outcome, facts, log, began, found, ranks, earlier, leftovers)
+        attempt = self._keep_logs(attempt, group)
+        if group.state is State.IDLE:
+            for traces in group.local.traces:
+                traces.forget_ended_workers()
+        return attempt
+
+    def _keep_logs(self, attempt: Attempt, group: WorkerGroup) -> Attempt:
+        root = self._context.options.logs
+        try:
+            if root is None and not diagnosis.is_ordinary(attempt):
+                root = self._context.directories.temporary("logs")  # for what the report leaves out
+            if root is None:
+                return attempt
+            return replace(attempt, kept=str(evidence.keep(root, attempt, group.local.traces)))
+        except OSError as error:
+            note = f"{attempt.job.nodeid}: its logs could not be kept: {error}"
+            return replace(attempt, notes=[note])
+
+    def _not_started(self, job: Job, host: Host, kind: Kind, cause: Cause) -> Attempt:
+        judged = decide([Finding(kind, cause)])
+        outcome, facts = apply_policy(judged, [], job.settings, self._context.options, host)
+        return Attempt(job, outcome, facts, [], time.time())

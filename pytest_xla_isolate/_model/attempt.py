@@ -1,0 +1,67 @@
+"""All that is known of one attempt at a job, once it is over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import events
+from .causes import Cause
+from .facts import Facts
+from .job import Job
+from .outcome import Outcome
+from .policy import failed_outside_the_test
+
+
+@dataclass(frozen=True)
+class Dump:
+    """Where one process was when it crashed or hung."""
+
+    pid: int = 0
+    stacks: str = ""  # faulthandler's, and the native frames of a crash
+    fault: int | None = None  # the signal, if it crashed
+    # From a snapshot of a hung test.
+    native: str | None = None  # pystack's output
+    library: str = ""  # the one that it is blocked in
+    command: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a test's process and its descendants left behind."""
+
+    own: Dump = Dump()
+    workers: tuple[Dump, ...] = ()  # those that crashed, or were there at the deadline
+    # Written since the process's last report.
+    stdout: str = ""
+    stderr: str = ""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An outcome, with what its report is made from."""
+
+    job: Job
+    outcome: Outcome[Cause]
+    facts: Facts
+    log: events.Log
+    began: float  # by the wall clock
+    evidence: Sequence[Evidence] = (Evidence(),)  # by process
+    ranks: Sequence[tuple[int, ...]] = ()  # by process; none unless the test has ranks
+    earlier: int = 0  # tests that ran in the same processes before it
+    leftovers: Sequence[tuple[int, str]] = ()  # the pid and command of each that was killed
+    notes: Sequence[str] = ()  # for the summary
+    kept: str | None = None  # the directory with its whole output
+
+    @property
+    def processes(self) -> range:
+        return range(len(self.evidence))
+
+    @property
+    def rank_count(self) -> int:
+        return sum(map(len, self.ranks)) or 1
+
+    @property
+    def may_be_an_earlier_tests_doing(self) -> bool:
+        return self.earlier > 0 and failed_outside_the_test(self.outcome)
+
+    def reports(self, process: int) -> list[events.Report]:
+        return events.each(events.Report, (entry for entry in self.log if entry[0] == process))

@@ -1,0 +1,224 @@
+"""Everything that can happen to a test's process.
+
+One attempt at a test is a log of these, each paired with the index of its process. The outcome
+is a function of that log alone. Their fields are builtins, so that they can be sent.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar
+
+When: TypeAlias = Literal["setup", "call", "teardown"]
+Stage: TypeAlias = When | Literal["start", "exit"]
+# "xpassed" is a strict unexpected pass, which fails. "stopped" is our own doing.
+Status: TypeAlias = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "stopped"]
+Classes: TypeAlias = tuple[tuple[str, str], ...]  # an exception's: module and name, along the MRO
+Section: TypeAlias = tuple[str, str]  # of captured output: a title and a text
+
+# Sent by the test's process.
+
+
+@dataclass(frozen=True)
+class Renumbered:
+    """The runtime gave this process other ranks than we had planned."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MemoryUsed:
+    """The process's memory in bytes, before setup and after the call, if there is a limit."""
+
+    pid: int
+    resident: int
+    held: int  # not shared with the fork server
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Setup, call or teardown began."""
+
+    name: When
+
+
+@dataclass(frozen=True)
+class Entered:
+    """The test's own function began to run, on each of this process's ranks."""
+
+    doubt: str | None = None  # or it may have, out of our sight, for this reason
+
+
+@dataclass(frozen=True)
+class Used:
+    """What the test did with the device."""
+
+    imported: bool  # a framework
+    backends: tuple[str, ...]  # of the runtimes that started
+    computed: bool | None  # None: unknown
+
+    @staticmethod
+    def total(parts: "list[Used]") -> "Used":
+        answers = {part.computed for part in parts}
+        return Used(
+            any(part.imported for part in parts),
+            tuple(sorted({backend for part in parts for backend in part.backends})),
+            True in answers or (False if answers == {False} else None),
+        )
+
+
+@dataclass(frozen=True)
+class Raised:
+    """Sent at once, while formatting the report takes time: it orders the ranks' failures."""
+
+    when: When
+    classes: Classes
+    message: str
+    rank: int | None = None  # where a process has several
+    secondary: bool = False  # what a rank gets when another has failed first
+
+
+@dataclass(frozen=True)
+class Report:
+    """One of pytest's reports: what we decide by, and then the whole of it."""
+
+    when: When
+    status: Status
+    subtest: str | None = None  # its label, which may be empty
+    message: str = ""  # a failure's first line, or the reason of a skip or an xfail
+    location: tuple[str, int] = ("", 0)  # where that was raised
+    text: str = ""  # a failure's traceback, as pytest shows it
+    sections: tuple[Section, ...] = ()  # with those of the phases before
+    data: dict[str, Any] = field(default_factory=dict)  # serialized, for the bridge alone
+
+
+@dataclass(frozen=True)
+class Expects:
+    """An xfail mark applies, and may name our exceptions in ``raises``."""
+
+    reason: str
+    strict: bool
+    crash: bool
+    hang: bool
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Something for junit XML: of the test, of its element, or of the suite."""
+
+    kind: Literal["property", "attribute", "suite"]
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Warned:
+    """A warning that passed the test's filters."""
+
+    classes: Classes
+    message: str
+    filename: str
+    lineno: int
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """Somebody is at a pdb prompt: there is no deadline from here on."""
+
+
+@dataclass(frozen=True)
+class EndsRun:
+    """The test set the session's ``shouldstop`` or ``shouldfail``, or called ``exit``."""
+
+    how: Literal["shouldstop", "shouldfail", "exit"]
+    reason: str
+    returncode: int | None = None
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The body of a test with ``exitcode=`` called ``sys.exit``."""
+
+    code: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The test's protocol returned."""
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """The test could not be run or followed, for this reason. Either side may find that."""
+
+    reason: str
+
+
+# Observed by the pytest process.
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The process has been reaped."""
+
+    code: int  # negative: a signal
+    peak: int = 0  # resident bytes
+
+
+@dataclass(frozen=True)
+class OverLimit:
+    """The test's processes together passed their memory limit."""
+
+    limit: int
+    added: int  # by this one and its descendants
+
+
+@dataclass(frozen=True)
+class KernelKilled:
+    """The kernel's count of kills for memory has gone up since the test began."""
+
+
+@dataclass(frozen=True)
+class Overdue:
+    """The process was still running at the deadline."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """We began to stop this process, so how it ends is our doing."""
+
+
+@dataclass(frozen=True)
+class CalledOff:
+    """The test cannot pass, because of what happened elsewhere. It may go on for a while."""
+
+    grace: float
+
+
+Sent: TypeAlias = (
+    Renumbered
+    | MemoryUsed
+    | Phase
+    | Entered
+    | Used
+    | Raised
+    | Report
+    | Expects
+    | Recorded
+    | Warned
+    | Debugging
+    | EndsRun
+    | Leaving
+    | Finished
+    | Trouble
+)
+Event: TypeAlias = Sent | Exited | OverLimit | KernelKilled | Overdue | Stopped | CalledOff
+Log: TypeAlias = list[tuple[int, Event]]
+ELSEWHERE = -1  # in a log, for an event of no process of this host
+
+_E = TypeVar("_E")
+
+
+def each(kind: type[_E], log: Iterable[tuple[int, Event]]) -> list[_E]:
+    return [event for _, event in log if isinstance(event, kind)]

@@ -1,0 +1,17 @@
+"""What the summary needs to know of one test. It travels on a report, also from xdist's workers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Facts(NamedTuple):
+    """What a test proved, beside its verdict."""
+
+    host: str = ""  # empty if it was not isolated
+    ran: bool = False
+    skip: str | None = None
+    hung: bool = False
+    idle: bool = False  # it passed without using the device
+    doubt: str | None = None  # why its entry could not be proved
+    lost_module: str | None = None  # why a module with isolated tests was skipped
+    notes: Sequence[str] = ()

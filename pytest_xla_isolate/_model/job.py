@@ -1,0 +1,86 @@
+"""A test as the controller knows it, and the commands that have a process run it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from .settings import Settings
+
+# A test's index in the pytest process, its file, and the names that lead to it in that file.
+Address: TypeAlias = tuple[int, str, tuple[str, ...]]
+
+
+class Job(NamedTuple):
+    """One test to run. It holds nothing of pytest's, and none of the test's code."""
+
+    nodeid: str
+    address: Address
+    settings: Settings
+    batch: Hashable = None  # consecutive jobs share their processes if this is equal, and not None
+    skip: str | None = None  # the reason, if a mark is known to skip it
+    execution_count: int | None = None  # which try this is, where a plugin reruns tests
+
+    @property
+    def file(self) -> str:
+        return self.address[1]
+
+    def shares_with(self, other: "Job | None") -> bool:
+        return other is not None and self.batch is not None and self.batch == other.batch
+
+
+@dataclass(frozen=True)
+class Boot:
+    """How a new interpreter repeats the pytest process's start."""
+
+    args: list[str]
+    plugins: list[str]
+    argv: list[str]
+    sys_path: list[str]
+    directory: str
+    host: tuple[object, ...]
+    seeds: dict[str, int]
+    workerinput: dict[str, Any] | None
+    for_ranks: bool = False
+    files: tuple[str, ...] = ()  # all that it collects
+    as_fork_server: bool = False  # or as a test's process
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The first command to each process: its surroundings, and its place among the test's."""
+
+    pytest_pid: int
+    changes: dict[str, str | None]  # to the environment; a fork may be older than its lease
+    basetemp: str | None
+    junit_family: str | None
+    backend: str  # the host's kind
+    spawned: bool
+    ranks: tuple[int, ...]
+    size: int
+    process: int  # among this host's
+    processes: int
+    hosts: int
+    devices: int | None  # what an isolated test asked for
+    directory: str  # shared by all
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run a test. Without a ``then``, exit afterwards."""
+
+    test: Address
+    then: Address | None  # the test that is likely to follow in this process
+    tmp_path: str | None  # where ranks share one
+    expects_exit: bool
+    has_a_memory_limit: bool
+    execution_count: int | None
+
+
+@dataclass(frozen=True)
+class Quit:
+    """No other test is coming: tear down, and exit."""
+
+    failed: bool = False  # the present one cannot pass any more
+
+
+Command: TypeAlias = Placement | Run | Quit

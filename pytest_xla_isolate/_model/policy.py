@@ -1,0 +1,88 @@
+"""What an outcome proves, and whether the test's marks and the run's options accept it."""
+
+from dataclasses import replace
+
+from .._devices.hosts import Host
+from . import events
+from .causes import Broken, Cause, Died, Failed, Hung, Refused, Skipped
+from .facts import Facts
+from .outcome import Finding, Kind, Outcome, Verdict, decide
+from .settings import Options, Settings
+
+_IDLE = (
+    "the test never used the device: it passed without running a computation\n\n"
+    "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
+)
+
+
+def apply_policy(
+    judged: Outcome[Cause],
+    log: events.Log,
+    settings: Settings,
+    options: Options,
+    host: Host,
+    earlier: int = 0,
+) -> tuple[Outcome[Cause], Facts]:
+    """The outcome to report. ``earlier``: how many tests the processes ran before this one."""
+    facts = _facts(judged, log, settings, options, host)
+    if judged.verdict is not Verdict.FAILED:
+        refusal = _refusal(facts, usage(log), options)
+        if refusal is None:
+            return judged, facts
+        return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
+    if not (earlier and failed_outside_the_test(judged)):  # an xfail mark covers no other test
+        expected = [
+            each if each.xfail is None else replace(each, kind=Kind.XFAIL)
+            for each in judged.findings
+        ]
+        if (outcome := decide(expected, judged.size)).verdict is Verdict.XFAILED:
+            return outcome, facts
+    return judged, facts._replace(hung=any(isinstance(each.cause, Hung) for each in judged.causes))
+
+
+def failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
+    """Where the fixtures and exit handlers of a shared process's earlier tests run too."""
+    return any(
+        (isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit"))
+        or (isinstance(cause, Failed) and cause.report.when == "teardown")
+        for cause in (each.cause for each in outcome.failures)
+    )
+
+
+def usage(log: events.Log) -> events.Used:
+    return events.Used.total(events.each(events.Used, log))
+
+
+def _facts(
+    judged: Outcome[Cause], log: events.Log, settings: Settings, options: Options, host: Host
+) -> Facts:
+    reports, entries = events.each(events.Report, log), events.each(events.Entered, log)
+    skips, skipped = [], False
+    if judged.verdict is not Verdict.FAILED:
+        skips = [each.cause.reason for each in judged.findings if isinstance(each.cause, Skipped)]
+        skipped = bool(skips)
+        skips += [each.message for each in reports if each.status == "skipped"]  # subtests too
+    used = usage(log)
+    called = any(each.when == "call" and each.subtest is None for each in reports)
+    # Off a TPU, a test that imports no framework was plainly never about the device.
+    meant_to_compute = (used.imported or host.kind == "TPU") and settings.marked
+    excused = settings.idle_ok or settings.exitcode is not None
+    must_compute = judged.verdict is Verdict.PASSED and called and meant_to_compute and not excused
+    return Facts(
+        host=str(host),
+        ran=bool(entries) and not skipped,
+        # One that is forbidden must not hide behind one that is allowed.
+        skip=min(skips, key=options.allows_skip, default=None),
+        idle=must_compute and used.computed is False,
+        doubt=next((each.doubt for each in entries if each.doubt), None),
+    )
+
+
+def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
+    if options.require and set(used.backends) - {options.require}:
+        return f"--xla-require={options.require}, but the test ran on {', '.join(used.backends)}"
+    if facts.skip is not None and not options.allows_skip(facts.skip):
+        return f"skipped, which --xla-strict forbids: {facts.skip}\n\nxla_allow_skip can allow it."
+    if facts.idle and options.strict:
+        return _IDLE
+    return None

@@ -1,0 +1,67 @@
+"""What the user asked for, validated: of the whole run, and of one test."""
+
+import re
+from typing import Literal, NamedTuple
+
+from .._devices.hosts import Host
+
+DEFAULT_TIMEOUT = 600.0
+LOCK_DIR_VARIABLE = "XLA_ISOLATE_LOCK_DIR"
+
+Environment = tuple[tuple[str, str | None], ...]  # sorted; None unsets
+
+
+class Options(NamedTuple):
+    """The command line and the ini file."""
+
+    isolate: Literal["marked", "all", "off"] = "marked"
+    isolate_markers: tuple[str, ...] = ()
+    start: Literal["auto", "fork", "fresh"] = "auto"
+    timeout: float | None = None
+    lock_dir: str | None = None
+    lock_timeout: float = 3600.0
+    simulate: str | None = None
+    require: str | None = None
+    strict: bool = False
+    allow_skip: tuple[str, ...] = ()
+    min_tests: int = 0
+    max_hangs: int = 0
+    logs: str | None = None
+    pod: tuple[str, ...] = ()  # none, or two hosts and more
+    pod_index: int | None = None
+    pod_port: int = 29470
+    pod_timeout: float = 60.0
+    pod_was_given: bool = False
+
+    @property
+    def any_for_this_run(self) -> bool:
+        """A lock directory or a pod may be set for the whole machine, so those do not count."""
+        return self._replace(lock_dir=None, pod=(), pod_index=None) != Options()
+
+    def allows_skip(self, reason: str) -> bool:
+        return not self.strict or any(re.search(each, reason) for each in self.allow_skip)
+
+    def refuse_host(self, host: Host) -> str | None:
+        """The reason, if this is not the host that ``--xla-require`` asks for."""
+        found = host.kind == "CPU" or host.chips > 0
+        if self.require is None or (host.kind == self.require and found):
+            return None
+        return f"--xla-require={self.require}, but the host is {host}"
+
+
+class Settings(NamedTuple):
+    """One test's marker keywords, with the run's defaults filled in."""
+
+    marked: bool = True  # not isolated merely by --xla-isolate=all
+    spawn: bool = False
+    nprocs: int | None = None  # None: every device of the host
+    devices: int | None = None
+    timeout: float = DEFAULT_TIMEOUT  # 0: none
+    call_timeout: float = 0  # pytest-timeout's func_only: a limit on the body alone
+    env: Environment = ()
+    fresh: bool = False
+    scope: Literal["function", "class", "module"] = "function"
+    idle_ok: bool = False
+    memory_limit: int | None = None  # bytes
+    exitcode: int | None = None
+    resets_tpu: bool = False

@@ -1,0 +1,1 @@
+"""A test's process: runs setup, call and teardown, and reports each step as an event."""

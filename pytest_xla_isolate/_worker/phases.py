@@ -1,0 +1,131 @@
+"""A test's process: our part in each of setup, call and teardown."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from .._compat import before_tear_down, is_from_a_cases_tear_down
+from .._errors import NO_PDB
+from .._model import events
+from .._model.job import Run
+from .._process.memory import weigh_this_process
+from .entry import EntryCheck
+from .fixtures import RUNTIME
+from .reporter import EventReporter, Stop
+
+COMMAND = pytest.StashKey[Run]()  # on the item
+_CALLED = pytest.StashKey[bool]()
+_NOTHING = contextlib.nullcontext()
+
+
+class Phases:
+    """A plugin that announces each phase, checks the body's entry, and lets a test be stopped."""
+
+    def __init__(self, reporter: EventReporter, forked: bool) -> None:
+        self.exit_code = 0  # that the process is to end with
+        self._reporter = reporter
+        self._forked = forked
+        self._interruptible = False
+        self._stop_requested = False
+
+    def stop(self, *_: object) -> None:
+        """A signal handler. It ends setup or call, and leaves teardown alone."""
+        __tracebackhide__ = True
+        self._stop_requested = True
+        if self._interruptible:
+            self._interruptible = False
+            raise Stop("stopped by the pytest process")
+
+    def _phase(
+        self, name: events.When, context: contextlib.AbstractContextManager[None] = _NOTHING
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._reporter.send(events.Phase(name))
+        try:
+            self._interruptible = name != "teardown"
+            if self._stop_requested:
+                self.stop()
+            with context:
+                return (yield)
+        finally:
+            self._interruptible = False
+            if self._reporter.is_a_copy():
+                # It would tear down the original's fixtures, and go on as a second pytest.
+                os._exit(_code_of(sys.exc_info()[1]))
+
+    def _weigh(self, item: pytest.Item) -> None:
+        """A quick test would be gone before the pytest process had looked."""
+        if item.stash[COMMAND].has_a_memory_limit:
+            with contextlib.suppress(Exception):  # the test may have patched open()
+                self._reporter.send(
+                    events.MemoryUsed(os.getpid(), *weigh_this_process(self._forked))
+                )
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._weigh(item)
+        return (yield from self._phase("setup"))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._reporter.expectations(item)  # a fixture may have added an xfail mark
+        send, ranks = self._reporter.send, item.config.stash[RUNTIME].ranks
+        check = EntryCheck(
+            item, len(ranks), lambda: send(events.Entered()), self._reporter.traces.directory
+        )
+        if item.stash[COMMAND].expects_exit:  # only the body may give that code
+            before_tear_down(item, lambda: send(events.Phase("teardown")))
+        if not check.applies:
+            send(events.Entered())
+        try:
+            return (yield from self._phase("call", check.watching()))
+        finally:
+            item.stash[_CALLED] = True  # only now: a subtest's report must not find it
+            self._weigh(item)
+            if check.doubt:
+                send(events.Entered(check.doubt))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        item.config.stash[RUNTIME].end_round()
+        if self._forked and item.stash[COMMAND].then is None:
+            # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
+            gc.collect()
+        return (yield from self._phase("teardown"))
+
+    # Runs after unittest's, which has put a case's exception into ``call``.
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        error = call.excinfo.value if call.excinfo else None
+        ends_the_call = call.when == "call" and _CALLED in item.stash
+        if (
+            item.stash[COMMAND].expects_exit
+            and isinstance(error, SystemExit)
+            and ends_the_call
+            and not is_from_a_cases_tear_down(error)
+        ):
+            self.exit_code = _code_of(error)
+            self._reporter.send(events.Leaving(self.exit_code))
+            call.excinfo = None
+
+    def pytest_enter_pdb(self, config: pytest.Config) -> None:
+        if config.stash[RUNTIME].size > 1:
+            pytest.fail(f"breakpoint() was called, but {NO_PDB}", pytrace=False)
+        self._reporter.send(events.Debugging())
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True  # the pytest process keeps the deadline
+
+
+def _code_of(error: BaseException | None) -> int:
+    """The exit code of an interpreter that ends with ``error``."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) & 0xFF
+    return int(error is not None)

@@ -1,0 +1,170 @@
+"""A test's process: takes the place of pytest's reporters, and sends what they would be told."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from os import getpid
+from typing import Any
+
+import pytest
+
+from .._compat import (
+    applicable_xfail,
+    crash_of,
+    is_strict_xpass,
+    junit_replaced,
+    mute,
+    subtest_label,
+    traceback_text,
+)
+from .._diagnostics.known_errors import is_secondary
+from .._errors import ProcessCrashed, ProcessHung
+from .._model import events
+from .._process import wire
+from .._process.traces import Traces
+
+_REPORTING_HOOKS = (
+    "pytest_runtest_logstart",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+)
+
+
+class Stop(pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """Raised in the test when the pytest process wants it to tear down and leave."""
+
+
+def _classes(cls: type) -> events.Classes:
+    return tuple((wire.text(base.__module__), base.__name__) for base in cls.__mro__)
+
+
+class EventReporter:
+    """A plugin, and this process's one way to the pytest process."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._channel: wire.Channel | None = None
+        self._pid = 0
+        self.failed_rank: Callable[[], int | None] = lambda: None
+        self._stopped_in: str | None = None
+        # The logging plugin only labels live logs with the phase.
+        keep = config.pluginmanager.get_plugin("logging-plugin")
+        for hook in _REPORTING_HOOKS:
+            mute(config, hook, lambda plugin: plugin is not keep)
+        config.pluginmanager.register(self, "xla-isolate-reporter")
+
+    def connect(self, channel: wire.Channel, traces: Traces) -> None:
+        self._channel, self.traces, self._pid = channel, traces, getpid()
+
+    def is_a_copy(self) -> bool:
+        """Whether this is a fork that the test made. Only the original speaks for the test."""
+        return getpid() != self._pid
+
+    def send(self, event: events.Sent) -> None:
+        if self._channel is None or self.is_a_copy():
+            return
+        try:
+            self._channel.send(event)
+        except OSError as error:
+            with contextlib.suppress(OSError), open(self.traces.stderr, "a") as stderr:
+                stderr.write(f"xla-isolate: the descriptor for reports was closed: {error}\n")
+            os._exit(os.EX_IOERR)
+
+    def as_junit(self, family: str) -> contextlib.AbstractContextManager[None]:
+        return junit_replaced(self._config, _Junit(self, family))
+
+    def begin(self, item: pytest.Item) -> None:
+        # Sent as they are recorded, because a crash loses the report that would carry them.
+        item.user_properties = _Properties(self, item.user_properties)
+        self.expectations(item)
+
+    def expectations(self, item: pytest.Item) -> None:
+        try:
+            xfail = applicable_xfail(item)
+        except (Exception, pytest.fail.Exception):
+            return  # pytest reports the broken condition itself
+        if xfail and not self._config.option.runxfail:
+            named = xfail.raises if isinstance(xfail.raises, tuple) else (xfail.raises,)
+            reason, strict = wire.text(xfail.reason), bool(xfail.strict)
+            self.send(events.Expects(reason, strict, ProcessCrashed in named, ProcessHung in named))
+
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        error = call.excinfo.value if call.excinfo else None
+        self._stopped_in = call.when if isinstance(error, Stop) else None
+        if error is not None and call.when != "collect":
+            classes, message = _classes(type(error)), wire.text(error)
+            secondary = is_secondary(classes, message)
+            self.send(events.Raised(call.when, classes, message, self.failed_rank(), secondary))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        config = self._config
+        # This is where pytest fails a test for its failed subtests.
+        config.hook.pytest_report_teststatus(report=report, config=config)
+        try:
+            data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        except Exception:
+            report.longrepr = wire.text(report.longrepr)
+            data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        data, status = wire.plain(data), self._status(report)
+        path, line, message = crash_of(data)
+        event = events.Report(
+            when=report.when,
+            status=status,
+            subtest=subtest_label(report, data),
+            message=data["wasxfail"] if status == "xfailed" else message,
+            location=(path, line),
+            text=wire.text(traceback_text(report)) if report.failed else "",
+            sections=tuple(data.pop("sections")),
+            data=data,
+        )
+        self.send(event)
+
+    def _status(self, report: pytest.TestReport) -> events.Status:
+        if report.when == self._stopped_in:
+            return "stopped"
+        if report.skipped:
+            return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+        if report.passed:
+            return "passed"
+        return "xpassed" if is_strict_xpass(report) else "failed"
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        self.send(
+            events.Warned(
+                _classes(warning_message.category),
+                wire.text(warning_message.message),
+                wire.text(warning_message.filename),
+                int(warning_message.lineno or 0),
+            )
+        )
+
+
+class _Properties(list[tuple[str, object]]):
+    """An item's ``user_properties``, which sends each as it is recorded."""
+
+    def __init__(self, reporter: EventReporter, initial: Iterable[tuple[str, object]]) -> None:
+        super().__init__(initial)
+        self._reporter = reporter
+
+    def append(self, pair: tuple[str, object]) -> None:
+        super().append(pair)
+        self._reporter.send(events.Recorded("property", wire.text(pair[0]), wire.plain(pair[1])))
+
+
+class _Junit:
+    """The part of pytest's junit writer that its fixtures use."""
+
+    def __init__(self, reporter: EventReporter, family: str) -> None:
+        self._reporter = reporter
+        self.family = family
+
+    def add_global_property(self, name: str, value: object) -> None:
+        self._reporter.send(events.Recorded("suite", wire.text(name), wire.text(value)))
+
+    def node_reporter(self, _: Any) -> "_Junit":
+        return self
+
+    def add_attribute(self, name: str, value: object) -> None:
+        self._reporter.send(events.Recorded("attribute", wire.text(name), wire.text(value)))

@@ -1,0 +1,193 @@
+"""A test's process: follows the controller's commands, and runs each test under pytest's hooks.
+
+It calls the whole ``pytest_runtest_protocol`` hook, because assertion diffs and warning filters
+live in that hook's wrappers.
+"""
+
+import contextlib
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+
+import pytest
+
+from .. import _frameworks
+from .._compat import (
+    capture_into,
+    has_fixtures_up,
+    mute,
+    release_logging,
+    set_basetemp,
+    set_tmp_path,
+    tear_down,
+)
+from .._config import state
+from .._frameworks.base import when_imported
+from .._model import events
+from .._model.job import Address, Command, Placement, Quit, Run
+from .._process import wire
+from .._process.fork_server import Work, change_environment
+from .._process.traces import STOP_SIGNAL, Traces
+from . import descendants
+from .fixtures import RUNTIME
+from .phases import COMMAND, Phases
+from .reporter import EventReporter
+from .usage import UsageMeter
+
+# These would fork or retry in this process, and keep its module's fixtures up for that retry.
+# Each attempt gets a new process instead.
+_OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
+Find = Callable[[Address], pytest.Item]
+
+
+class NotFound(Exception):
+    """This process did not collect exactly the test that it is to run."""
+
+
+class Runner:
+    """Turns a copy of the pytest run into a process that runs the tests it is sent."""
+
+    def __init__(self, session: pytest.Session, find: Find, forked: bool) -> None:
+        self._session = session
+        self._config = config = session.config
+        self._find = find
+        self._reporter = EventReporter(config)
+        self._phases = Phases(self._reporter, forked)
+        state.become_a_test_process(config)
+        for hook in ("pytest_runtest_protocol", "pytest_runtest_teardown"):
+            mute(config, hook, lambda plugin: getattr(plugin, "__name__", None) in _OTHER_RUNNERS)
+        config.pluginmanager.register(self._phases, "xla-isolate-phases")
+
+    def serve(self, channel: wire.Channel, traces: Traces) -> int:
+        """Return the code that the process is to exit with."""
+        self._reporter.connect(channel, traces)
+        signal.signal(STOP_SIGNAL, self._phases.stop)
+        commands = iter(channel)
+        placement: Placement | None = next(commands, None)
+        if placement is None:  # a fork that was made ahead, and then not needed
+            return 0
+        with contextlib.ExitStack() as stack:
+            change_environment(placement.changes)
+            meter = descendants.follow(traces, placement.pytest_pid, stack)
+            if placement.basetemp:
+                set_basetemp(self._config, placement.basetemp)
+            if placement.junit_family:
+                stack.enter_context(self._reporter.as_junit(placement.junit_family))
+            for command in commands if self._take(placement) else ():
+                if isinstance(command, Run):
+                    self._run(command, meter)
+                if isinstance(command, Quit) or command.then is None:
+                    self._tear_down_the_rest()
+                    break
+        _save_coverage()
+        return self._phases.exit_code
+
+    def _take(self, placement: Placement) -> bool:
+        stash, plugins = self._config.stash, self._config.pluginmanager
+        try:
+            for framework in _frameworks.ALL:  # one that only the test imports
+                when_imported(framework.module, _frameworks.check_releases)
+            runtime = stash[RUNTIME] = _frameworks.DEFAULT.start_ranks(placement)
+        except Exception as error:
+            self._send_trouble(f"the runtime could not be started: {error}".partition("\n")[0])
+            return False
+        if runtime.ranks != placement.ranks:
+            self._reporter.send(events.Renumbered(runtime.ranks))
+        if len(runtime.ranks) > 1:
+            from .thread_fixtures import Placeholders
+            from .threads import ThreadPerRank
+
+            threads = ThreadPerRank(runtime)
+            plugins.register(threads, "xla-isolate-threads")
+            plugins.register(Placeholders(), "xla-isolate-placeholders")
+            self._reporter.failed_rank = lambda: threads.failed_rank
+        if placement.size > 1 and (pdb := plugins.get_plugin("pdbinvoke")):
+            plugins.unregister(pdb)
+        return True
+
+    def _run(self, command: Run, meter: UsageMeter) -> None:
+        send, session = self._reporter.send, self._session
+        try:
+            item = self._find(command.test)
+            item.stash[COMMAND] = command
+            if command.execution_count is not None:
+                vars(item)["execution_count"] = command.execution_count
+            if command.tmp_path:
+                set_tmp_path(self._config, command.tmp_path)
+            self._reporter.begin(item)
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._following(command))
+        except NotFound as error:
+            send(events.Trouble(wire.text(error)))
+        except pytest.exit.Exception as error:
+            reason, code = wire.text(error.msg), error.returncode and int(error.returncode)
+            send(events.EndsRun("exit", reason, code))
+            send(events.Trouble(f"pytest.exit was called: {reason}"))
+        except BaseException as error:
+            self._send_trouble(f"{type(error).__name__} escaped pytest's handling of the test")
+        else:
+            if session.shouldfail:
+                send(events.EndsRun("shouldfail", wire.text(session.shouldfail)))
+            if session.shouldstop:
+                send(events.EndsRun("shouldstop", wire.text(session.shouldstop)))
+            send(meter.read())
+            send(events.Finished())
+            self._config.stash[RUNTIME].end_round()
+            return
+        send(events.Phase("teardown"))
+        with contextlib.suppress(BaseException):  # the test has failed already
+            tear_down(session, None)
+
+    def _send_trouble(self, summary: str) -> None:
+        """With the traceback of the exception that is being handled."""
+        self._reporter.send(events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
+
+    def _following(self, command: Run) -> pytest.Item | None:
+        with contextlib.suppress(NotFound):  # that test will say so
+            return self._find(command.then) if command.then else None
+        return None
+
+    def _tear_down_the_rest(self) -> None:
+        """The fixtures that were left up for a test which is not coming."""
+        if not has_fixtures_up(self._session):
+            return
+        self._reporter.send(events.Phase("teardown"))
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        if capture:
+            capture.resume_global_capture()
+        try:
+            tear_down(self._session, None)
+        except BaseException as error:
+            self._send_trouble(f"a wider fixture failed: {error!r}")
+        else:
+            self._reporter.send(events.Finished())
+        if capture:
+            capture.suspend_global_capture()
+
+
+def _save_coverage() -> None:
+    coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
+    if measuring := coverage and coverage.current():
+        # Most tests alone leave some source unimported, which is no cause for a warning.
+        measuring.set_option("run:disable_warnings", ["module-not-imported", "no-data-collected"])
+        measuring.stop()
+        measuring.save()
+
+
+def prepare_fork_server(session: pytest.Session, for_ranks: bool, find: Find | None = None) -> Work:
+    """Do once, in the fork server, what each of its forks would otherwise repeat."""
+    for framework in _frameworks.imported():
+        framework.prepare_fork_server(for_ranks)
+    runner = Runner(session, find or (lambda address: session.items[address[0]]), forked=True)
+
+    def work(connection: socket.socket, traces: Traces) -> int:
+        traces.record_stacks()
+        capture_into(session.config, traces.stdout, traces.stderr)
+        code = runner.serve(wire.Channel(connection, Command), traces)
+        if capture := session.config.pluginmanager.get_plugin("capturemanager"):
+            capture.resume_global_capture()  # for what exit handlers print
+        release_logging()  # or what they log, a runtime's late errors too, is lost
+        return code
+
+    return work

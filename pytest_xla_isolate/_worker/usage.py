@@ -1,0 +1,74 @@
+"""A test's process and its workers: whether the device was used, and on which backend.
+
+Each multiprocessing worker leaves its own answer in a file. A process that cannot be asked makes
+the answer unknown, never "no".
+"""
+
+import contextlib
+import json
+import multiprocessing.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import _frameworks
+from .._frameworks.base import when_imported
+from .._model import events
+from .._process.tree import may_run_python
+
+
+class UsageMeter:
+    """Asks the frameworks of one process what they have done."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._before = 0
+        self._ran_a_program = False
+        self._runtime_was_started = False
+        for framework in _frameworks.ALL:
+            when_imported(framework.module, framework.attach)
+        sys.addaudithook(self._audit)
+        os.register_at_fork(before=self._before_a_fork)
+        multiprocessing.util.register_after_fork(self, UsageMeter.report_at_exit)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
+            self._ran_a_program |= may_run_python(*arguments[:2])
+
+    def _before_a_fork(self) -> None:
+        self._runtime_was_started = bool(_frameworks.started_runtime())
+
+    def report_at_exit(self) -> None:
+        """In a worker. One that inherited a runtime cannot use it, and could hang if it asked."""
+        if not self._runtime_was_started:
+            path = Path(self._directory, f"{os.getpid()}.usage")
+            with contextlib.suppress(OSError):
+                path.touch()
+            multiprocessing.util.Finalize(None, self._report, (path,), exitpriority=0)
+
+    def _report(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            path.write_text(json.dumps(vars(self._own())))
+
+    def _own(self) -> events.Used:
+        frameworks = _frameworks.imported()
+        started = [each for each in frameworks if each.runtime_started()]
+        before, self._before = self._before, sum(each.work() for each in started)
+        ran_a_program, self._ran_a_program = self._ran_a_program, False
+        backends = {backend for each in started if (backend := each.backend())}
+        computed = self._before > before or (None if ran_a_program else False)
+        return events.Used(bool(frameworks), tuple(sorted(backends)), computed)
+
+    def read(self) -> events.Used:
+        """What this process and its workers did since the last reading."""
+        parts = [self._own()]
+        for name in os.listdir(self._directory):
+            if name.endswith(".usage"):
+                path = Path(self._directory, name)
+                try:
+                    parts.append(events.Used(**json.loads(path.read_text())))
+                    path.unlink()
+                except (OSError, ValueError):  # it was killed, or is still running
+                    parts.append(events.Used(False, (), None))
+        return events.Used.total(parts)

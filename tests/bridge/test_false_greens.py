@@ -1,0 +1,170 @@
+"""Each way to a green run that tested nothing, with the check that catches it.
+
+docs/false-greens.md has the same list.
+"""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+GOOD = "@xla_isolated\ndef test_good(): pass"
+SWALLOW = "@pytest.hookimpl(tryfirst=True)\ndef pytest_pyfunc_call(): return True"
+
+
+class Way(NamedTuple):
+    source: str
+    check: str  # options; without them the run is green
+    says: str
+    options: str = ""
+    conftest: str = ""
+    beside: str = GOOD
+    xla: bool = False
+
+
+WAYS = {
+    "A hook or a wrapper does not call a marked test": Way(GOOD, "", "never ran", conftest=SWALLOW),
+    "A hook or a wrapper does not call an unmarked test": Way(
+        "def test_it(): pass", "--xla-strict", "never ran", conftest=SWALLOW, beside=""
+    ),
+    "A skip condition holds on the TPU runner too": Way(
+        "@xla_spawn(2)\ndef test_it(): pytest.skip('no TPU')", "--xla-strict", "forbids: no TPU"
+    ),
+    "`importorskip` drops a whole module": Way(
+        "pytest.importorskip('absent')\n" + GOOD, "--xla-strict", "could not import 'absent'"
+    ),
+    "The selection leaves no isolated test": Way(
+        "def test_plain(): pass", "--xla-strict", "no isolated test ran", "-k plain"
+    ),
+    "Isolation is switched off": Way(
+        GOOD, "--xla-strict", "--xla-isolate=off", "--xla-isolate=off"
+    ),
+    "Some tests are no longer collected": Way(
+        GOOD, "--xla-min-tests=3", "but 2 isolated tests ran"
+    ),
+    "The runner has no TPU": Way(GOOD, "--xla-require=tpu", "but the host is CPU"),
+    "The marker is misspelt": Way(
+        "@pytest.mark.xla_isolate\ndef test_it(): pass", "", "it is spelt xla_isolated"
+    ),
+    "The plugin is disabled": Way(
+        "pytestmark = xla_spawn(8)\ndef test_it(): pass", "", "disabled", "-p no:pytest_xla_isolate"
+    ),
+    "The body sits under a guard that is false": Way(
+        "@xla_isolated\ndef test_it(xla_device):\n    if xr.device_type() == 'TPU': assert False",
+        "--xla-strict",
+        "never used the device",
+        beside="",
+        xla=True,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "way", [pytest.param(w, id=name, marks=[pytest.mark.xla] * w.xla) for name, w in WAYS.items()]
+)
+def test_the_check_turns_every_view_red(suite, way):
+    suite.write(way.source, xla=way.xla)
+    suite.write(way.beside, name="test_beside")
+    suite.write(way.conftest, name="conftest")
+    if "no:" in way.options:
+        del suite.env["PYTEST_ADDOPTS"]
+    options = way.options.split()
+    if way.check:
+        assert suite.run(*options).code == 0
+    run = suite.run(*options, *way.check.split())
+    assert run.code == 1
+    assert way.says in run.output
+    assert any(
+        way.says in run.text(name)
+        for name, outcome in run.outcomes.items()
+        if outcome in ("failed", "error")
+    )
+
+
+def test_the_manual_has_the_same_list():
+    manual = (Path(__file__).parents[2] / "docs/false-greens.md").read_text()
+    table = manual.partition("|---|---|\n")[2].partition("\n\n")[0]
+    assert re.findall(r"(?m)^\| (.*?) \|", table) == list(WAYS)
+
+
+def test_the_summary_is_the_same_under_xdist(suite):
+    suite.write("pytest.importorskip('absent')\n" + GOOD, name="test_lost")
+    suite.write("pytest.importorskip('absent')", name="test_unrelated")
+    suite.write("""
+        @xla_spawn(2)
+        def test_runs(): pass
+        @pytest.mark.parametrize("i", range(2))
+        @xla_isolated
+        def test_skips(i): pytest.skip("no TPU")
+        @pytest.mark.xfail
+        @xla_isolated
+        def test_xfails(): assert False
+    """)
+    suite.ini("xla_strict = yes\nxla_allow_skip =\n  'no TPU',\n  import .absent")
+    for workers in ("-n0", "-n2"):
+        run = suite.run("-p", "xdist", workers, "--xla-min-tests=2")
+        assert run.code == 0
+        assert (
+            "xla-isolate: 2 isolated tests ran on CPU\n"
+            "xla-isolate: 2 skipped\n  2: no TPU\n"
+            "xla-isolate: 1 skipped at collection\n  test_lost.py: could not import 'absent'"
+        ) in run.output
+        assert run.properties("test_runs") == {
+            "xla_host": "CPU",
+            "xla_backend": "none",
+            "xla_ranks": "2",
+            "xla_exit_codes": "0,0",
+        }
+    assert suite.run("-p", "xdist", "-n2", "--xla-min-tests=3").outcomes["run"] == "failed"
+
+
+def test_a_lost_module_whose_marker_has_another_name(suite):
+    suite.write("tpu = xla_spawn(8)", name="marks")
+    suite.write("from marks import tpu\npytest.importorskip('absent')\n@tpu\ndef test_it(): pass")
+    assert "test_it.py was skipped" in suite.run("--xla-strict").text("run")
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 9 reports subtests")
+def test_a_skipped_subtest_is_a_skip(suite):
+    suite.write("""
+        @xla_isolated
+        def test_it(subtests):
+            for reason in ("allowed", "no TPU"):
+                with subtests.test(): pytest.skip(reason)
+    """)
+    run = suite.run("--xla-strict", "-oxla_allow_skip=allowed").expect(test_it="failed")
+    assert "no TPU" in run.text("test_it")
+
+
+def test_a_registered_marker_is_no_misspelling(suite):
+    suite.ini("markers = xla_spawned: ours")
+    suite.write("@pytest.mark.xla_spawned\n@pytest.mark.isolated\ndef test_it(): pass")
+    suite.run().expect(test_it="passed")
+
+
+@pytest.mark.xla
+def test_what_counts_as_using_the_device(suite):
+    suite.write(
+        """
+        import torch_xla.debug.metrics as met
+        pytestmark = xla_isolated
+        def work(*_): assert torch.ones(2, device=torch_xla.device()).sum().item() == 2
+        def rest(*_): torch_xla.device()
+        def test_resets_metrics(): work(); met.clear_all()
+        def test_does_not_wait(): kept = torch.ones(2, device="xla") + 1; torch_xla.sync()
+        def test_spawned(): torch_xla.launch(work)
+        def test_forked(): torch_xla.launch(work, start_method="fork")
+        def test_script(): subprocess.run([sys.executable, "-c", ""])
+        @xla_isolated(idle_ok=True)
+        def test_meant_to_rest(): pass
+        def test_idle_workers(): torch_xla.launch(rest, start_method="fork")
+        def test_idle_tracing(): torch.ones(2, device="xla") + 1
+        """,
+        xla=True,
+    )
+    run = suite.run("--xla-strict")
+    failed = [name for name, outcome in run.outcomes.items() if outcome != "passed"]
+    assert failed == ["test_idle_workers", "test_idle_tracing"]
+    assert run.properties("test_spawned")["xla_backend"] == "CPU"
+    assert run.properties("test_meant_to_rest")["xla_backend"] == "none"

@@ -1,0 +1,33 @@
+"""Properties of the parsers, over generated input."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_xla_isolate._config import markers, options, values
+from tests.process.test_wire import plain
+
+PARSERS = [
+    *(option.parse for option in options._OPTIONS.values()),
+    *(parse for keywords in markers._KEYWORDS.values() for parse in keywords.values()),
+]
+typed = st.text("0123456789.,eE-+_ kmgibs'\"[(#\n\0²", max_size=8)
+
+
+@settings(max_examples=300)
+@given(typed | st.floats() | st.booleans() | plain)
+def test_a_parser_gives_a_value_or_says_what_it_expected(value):
+    for parse in PARSERS:
+        try:
+            assert parse(value) is not None
+        except ValueError as error:
+            assert str(error)  # noqa: PT017
+
+
+@given(
+    st.integers(1, 999),
+    st.sampled_from([("MB", 10**6), ("g", 10**9), ("GiB", 2**30), ("Mi", 2**20)]),
+    st.sampled_from(["{}{}", "{} {}", " {}.0{}, ", "'{}{}'"]),
+    st.sampled_from([str, str.lower, str.upper]),
+)
+def test_sizes_as_people_type_them(number, unit, form, case):
+    assert values.size(case(form.format(number, unit[0]))) == number * unit[1]
