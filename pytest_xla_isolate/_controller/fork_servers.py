@@ -17,8 +17,8 @@ from pathlib import Path
 from .._model.job import Job
 from .._model.settings import Environment, Settings
 from .._process import forking, wire
+from .._process.client import CannotFork, ForkServer, Program
 from .._process.fork_server import Changes
-from .._process.handle import CannotFork, ForkServer, Program
 from .context import Context
 
 _MOST_LIVE = 4  # that began as interpreters; each holds a framework of its own

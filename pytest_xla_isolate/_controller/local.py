@@ -10,7 +10,7 @@ from .._model import events
 from .._model.job import Job, Placement, Quit, Run
 from .._model.settings import LOCK_DIR_VARIABLE
 from .._process import snapshot, tree
-from .._process.children import Children, Lost
+from .._process.client import Children, Lost
 from .._process.fork_server import Reaped
 from .._process.kernel import OomKills
 from .._process.memory import MemoryLimit

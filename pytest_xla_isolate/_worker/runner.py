@@ -96,8 +96,7 @@ class Runner:
         if runtime.ranks != placement.ranks:
             self._reporter.send(events.Renumbered(runtime.ranks))
         if len(runtime.ranks) > 1:
-            from .thread_fixtures import Placeholders
-            from .threads import ThreadPerRank
+            from .threads import Placeholders, ThreadPerRank
 
             threads = ThreadPerRank(runtime)
             plugins.register(threads, "xla-isolate-threads")

@@ -3,14 +3,22 @@
 pytest cannot run one test twice at once, so the threads share one setup, one teardown and one
 report. That report gets the error which explains their combined outcome, so that one thread's
 skip or expected failure never hides the other's real one.
+
+Each thread needs its own ``xla_rank`` and ``xla_device``, and its own value of every fixture that
+takes them: a model that was moved to the other thread's device would be silently wrong. pytest
+caches one value per fixture, so it gets a placeholder. Each thread makes its own value before the
+body, and finalizes it afterwards.
 """
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import queue
+import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
@@ -19,17 +27,21 @@ from .._compat import (
     applicable_xfail,
     argument_names,
     copy_for_a_thread,
+    fixture_function,
+    is_pytests_own,
     is_unittest,
+    set_fixture_value,
     unittest_errors,
+    wrap_getfixturevalue,
 )
 from .._errors import RankLeft
 from .._frameworks.base import RankRuntime
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .fixtures import THREAD
-from .thread_fixtures import Values
 
 _FOR_THE_SIBLING = 0.5  # after a failure; it may be waiting for the thread that failed
 _AFTER_A_SKIP = 30.0
+_PER_RANK = ("xla_rank", "xla_device")
 
 _Ended = queue.SimpleQueue[tuple[int, list[BaseException]]]
 
@@ -79,7 +91,7 @@ class ThreadPerRank:
 
     def _run(self, rank: int, clone: Any, ended: _Ended) -> None:
         __tracebackhide__ = True
-        THREAD.rank, THREAD.values = rank, Values(getattr(clone, "instance", None))
+        THREAD.rank, THREAD.values = rank, _Values(getattr(clone, "instance", None))
         errors = []
         try:
             self._runtime.enter_thread(rank)
@@ -130,3 +142,87 @@ def _run_body(clone: Any) -> None:
         asyncio.run(clone.obj(**{name: clone.funcargs[name] for name in argument_names(clone)}))
     else:
         clone.runtest()
+
+
+@dataclass(eq=False)
+class _Placeholder:
+    """What pytest caches for a fixture: how to make it."""
+
+    name: str
+    function: Callable[[Any], Callable[..., Any]]  # given the thread's instance of the test class
+    arguments: dict[str, Any]
+
+
+class Placeholders:
+    """A plugin that answers for the fixtures that differ between threads."""
+
+    def __init__(self) -> None:
+        self._per_rank_requests: list[Any] = []
+        wrap_getfixturevalue(self._resolving)
+
+    def _resolving(self, lookup: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        one_at_a_time = threading.RLock()
+
+        def getfixturevalue(request: Any, name: str) -> Any:
+            __tracebackhide__ = True
+            with one_at_a_time:
+                value = lookup(request, name)
+            caller = sys._getframe(1)
+            is_the_users = not is_pytests_own(caller) and caller.f_globals is not globals()
+            if not (isinstance(value, _Placeholder) and is_the_users):
+                return value
+            of_a_rank = request.fixturename is None or request in self._per_rank_requests
+            if not of_a_rank or not hasattr(THREAD, "values"):
+                pytest.fail(
+                    f"{name} differs between this process's threads: take it as an argument"
+                )
+            return THREAD.values.resolve(value)
+
+        return getfixturevalue
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> _Placeholder | None:
+        arguments = {name: request.getfixturevalue(name) for name in fixturedef.argnames}
+        takes_one = any(isinstance(value, _Placeholder) for value in arguments.values())
+        if not takes_one and fixturedef.argname not in _PER_RANK:
+            return None
+        self._per_rank_requests.append(request)
+        function = functools.partial(fixture_function, fixturedef, request)
+        placeholder = _Placeholder(fixturedef.argname, function, arguments)
+        set_fixture_value(fixturedef, request, placeholder)
+        return placeholder
+
+
+class _Values:
+    """One thread's values for the placeholders."""
+
+    def __init__(self, instance: object) -> None:
+        self._instance = instance
+        self._made: dict[_Placeholder, Any] = {}
+        self._open: list[tuple[str, Generator[Any]]] = []
+
+    def resolve(self, value: Any) -> Any:
+        __tracebackhide__ = True
+        if not isinstance(value, _Placeholder):
+            return value
+        if value not in self._made:
+            function = value.function(self._instance)
+            if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+                pytest.fail(f"the async fixture {value.name} cannot be made once per thread")
+            made = function(**{name: self.resolve(each) for name, each in value.arguments.items()})
+            if inspect.isgeneratorfunction(function):
+                generator, made = made, next(made)
+                self._open.append((value.name, generator))
+            self._made[value] = made
+        return self._made[value]
+
+    def finalize(self) -> list[BaseException]:
+        """Return the errors."""
+        errors = []
+        for name, generator in reversed(self._open):
+            try:
+                for _ in generator:
+                    pytest.fail(f"the fixture {name} has more than one 'yield'")
+            except BaseException as error:
+                errors.append(error)
+        return errors

@@ -80,7 +80,7 @@ class CollectiveMatcher:
         settled: Settled = {}
         for rank, call in self._waiting.items() if self._gone else ():
             if gone := [f"rank {m} {self._gone[m]}" for m in call.members if m in self._gone]:
-                # One line, because a report may keep no more of a knock-on error.
+                # One line, because a report may keep no more of a secondary failure.
                 what = textwrap.shorten(call.what, 100, placeholder=" ...)")  # a model's gradients
                 settled[rank] = RankLeft(
                     f"{', '.join(gone)}, but rank {rank} needs it for {what} at {call.where}"
