@@ -83,7 +83,7 @@ class InheritedState:
 def fork(body: Callable[[], None]) -> int:
     """The child never returns: it would unwind into a second copy of the pytest run."""
     with warnings.catch_warnings():
-        # Python and some libraries warn of any fork beside a thread. Our callers have looked closer.
+        # Python, and some libraries, warn of any fork beside a thread. We have looked closer.
         warnings.simplefilter("ignore")
         pid = os.fork()
     if pid:
