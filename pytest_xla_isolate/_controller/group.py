@@ -168,7 +168,7 @@ class WorkerGroup:
             case events.CalledOff(grace):
                 # Hosts reach a deadline together, and each should get to take its stacks.
                 if self._timers.time_left("deadline") > _TO_HANG_ALIKE:
-                    self._timers.set(f"called off, after {grace}", grace, self._give_up)
+                    self._timers.set(f"called off, after {grace}", grace, self._call_off)
             case events.Trouble() | events.Overdue() | events.OverLimit():
                 self._give_up()
             case events.Exited(code) if code or index not in self._finished:
@@ -180,6 +180,10 @@ class WorkerGroup:
         if not self._given_up:
             self._given_up = True
             self._send(Quit(failed=True))
+
+    def _call_off(self) -> None:
+        if not self._all_have_finished():  # or they wait for nobody, and their exit must be seen
+            self._give_up()
 
     def _start_timers(self) -> None:
         self._timers = _Timers()

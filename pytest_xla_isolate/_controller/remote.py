@@ -20,7 +20,7 @@ from .._diagnostics import diagnosis
 from .._diagnostics.report import Style, failure_text
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.causes import Agreed, Skipped
+from .._model.causes import Agreed, Failed, Skipped
 from .._model.job import Job, Quit, Run
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .allocator import Allocation
@@ -32,6 +32,13 @@ _MAX_TEXT = 100_000
 _WORLD = "pod-world-"
 _IN_FULL = 2  # of the hosts that failed differently
 _NAMED = 16
+# Of a host that is no cause of the failure.
+_FATES = {
+    Verdict.PASSED: "Passed",
+    Verdict.SKIPPED: "Skipped",
+    Verdict.XFAILED: "Failed as expected",
+    Verdict.FAILED: "Stopped",
+}
 
 Name = Callable[[int], str]  # of a host
 
@@ -177,8 +184,7 @@ def describe(attempt: Attempt, style: Style) -> Message:
     outcome = attempt.outcome
     report = _HostReport("", False, "")
     if outcome.failures:
-        likeness = repr(diagnosis.likeness(diagnosis.groups(attempt)[0][0], attempt))
-        digest = hashlib.sha256(likeness.encode(errors="replace")).hexdigest()
+        digest = hashlib.sha256(_likeness(attempt).encode(errors="replace")).hexdigest()
         report = _HostReport(failure_text(attempt, style), attempt.facts.hung, digest)
     elif outcome.causes and isinstance(cause := outcome.causes[0].cause, Skipped):
         report = _HostReport(f"skipped, while other hosts did not: {cause.reason}", False, "skip")
@@ -187,6 +193,13 @@ def describe(attempt: Attempt, style: Style) -> Message:
         "findings": [(each.kind.value, each.participant, each.xfail) for each in outcome.findings],
         "report": report._replace(text=report.text[:_MAX_TEXT]),
     }
+
+
+def _likeness(attempt: Attempt) -> str:
+    failures = attempt.outcome.failures
+    places = {repr(diagnosis.likeness(each, attempt)) for each in failures}
+    errors = {each.cause.report.message for each in failures if isinstance(each.cause, Failed)}
+    return repr(sorted(places | errors))
 
 
 def compare_selections(said: list[Message], name: Name) -> Message:
@@ -242,10 +255,10 @@ def _conclude(results: list[Message], alarms: list[int], name: Name) -> Message:
         reason = next((each.xfail for each in outcome.causes), None)
         return {"verdict": outcome.verdict.value, "text": reason}
     blocks = _failures_by_host(outcome, name)
-    others = sorted(outcomes.keys() - {each.host for each in outcome.causes})
-    for fate, passed in (("Passed", True), ("Stopped", False)):
-        if who := [h for h in others if (outcomes[h].verdict is Verdict.PASSED) == passed]:
-            blocks.append(f"{fate}: host {', '.join(map(str, who))}.")
+    fates: dict[str, list[str]] = {}
+    for host in sorted(outcomes.keys() - {each.host for each in outcome.causes}):
+        fates.setdefault(_FATES[outcomes[host].verdict], []).append(str(host))
+    blocks += [f"{fate}: host {', '.join(who)}." for fate, who in sorted(fates.items())]
     hung = any(each.cause.hung for each in outcome.causes)
     return {"verdict": outcome.verdict.value, "text": "\n\n".join(blocks), "hung": hung}
 
@@ -256,10 +269,10 @@ def _failures_by_host(outcome: Outcome[_HostReport], name: Name) -> list[str]:
         first_of.setdefault(finding.host, finding)
     alike = Counter(each.cause.likeness for each in first_of.values())
 
-    def order(finding: Finding[_HostReport]) -> tuple[bool, int]:
+    def order(finding: Finding[_HostReport]) -> tuple[int, int]:
+        report, later = finding.cause, {Kind.SKIP: 1, Kind.SECONDARY: 2}.get(finding.kind, 0)
         # Hosts that hang together are waiting for the odd one out.
-        report = finding.cause
-        return finding.kind is Kind.SECONDARY, alike[report.likeness] if report.hung else 0
+        return later, alike[report.likeness] if report.hung else 0
 
     blocks: list[str] = []
     shown: set[str] = set()

@@ -46,6 +46,13 @@ def test_every_host_has_the_same_verdicts(suite):
         def test_one_skips(): hang()
         @pytest.mark.xfail
         def test_xfail(xla_rank): assert xla_rank; hang()
+        @xla_spawn(timeout=3)
+        @pytest.mark.xfail
+        def test_xfail_then_hang(xla_rank): xla_rank or atexit.register(hang); assert xla_rank
+        def test_same_line(xla_rank):
+            signal.signal(signal.SIGRTMAX, signal.SIG_IGN)
+            note("ready"); await_note("ready", 3)
+            raise KeyError("odd" + " one" if xla_rank == 2 else "usual")
         @xla_spawn(4)
         def test_too_many(): pass
         @xla_isolated
@@ -61,6 +68,8 @@ def test_every_host_has_the_same_verdicts(suite):
             test_all_skip="skipped",
             test_one_skips="failed",
             test_xfail="xfailed",
+            test_xfail_then_hang="failed",
+            test_same_line="failed",
             test_too_many="skipped",
             test_alone="passed",
         )
@@ -72,6 +81,7 @@ def test_every_host_has_the_same_verdicts(suite):
     assert sorted(suite.notes("ranks")) == ["0 3 0", "1 3 0", "2 3 0"]
     assert len(set(suite.notes("port"))) == 1
     assert runs[0].text("test_crash").startswith("host 2 (127.0.0.1): rank 2: SIGSEGV during call")
+    assert runs[0].text("test_same_line").count("def test_same_line") == 2
     assert runs[0].text("test_hang").startswith("host 1 (127.0.0.1): rank 1: timed out")
     assert (
         runs[0].text("test_one_skips").startswith("host 1 (127.0.0.1): skipped, while other hosts")
