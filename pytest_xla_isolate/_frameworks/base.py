@@ -74,7 +74,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def prepare_fork_server(self, for_ranks: bool) -> None:
-        """Called in a fork server, which has dropped the exit handlers that the import set."""
+        """Called in a fork server, imported or not. That has dropped the import's exit handlers."""
 
     @abc.abstractmethod
     def device(self) -> Any:

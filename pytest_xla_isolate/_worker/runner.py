@@ -176,7 +176,7 @@ def _save_coverage() -> None:
 
 def prepare_fork_server(session: pytest.Session, for_ranks: bool, find: Find | None = None) -> Work:
     """Do once, in the fork server, what each of its forks would otherwise repeat."""
-    for framework in _frameworks.imported():
+    for framework in _frameworks.ALL:
         framework.prepare_fork_server(for_ranks)
     runner = Runner(session, find or (lambda address: session.items[address[0]]), forked=True)
 

@@ -97,12 +97,13 @@ class TorchXla(Framework):
         return {"PJRT_DEVICE": "CPU"} | ({"CPU_NUM_DEVICES": str(devices)} if devices else {})
 
     def prepare_fork_server(self, for_ranks: bool) -> None:
+        # So that each fork need not import them. This starts and changes nothing.
         from . import ranks  # noqa: F401
 
-        if for_ranks:  # so that each fork need not import them. This starts and changes nothing
+        if for_ranks and sys.modules.get(self.module):
             from . import bindings, spawn  # noqa: F401
         # It waits for the device, and exits 1 on an error from a computation nobody looked at.
-        if handler := getattr(sys.modules[self.module], "_prepare_to_exit", None):
+        if handler := getattr(sys.modules.get(self.module), "_prepare_to_exit", None):
             atexit.register(handler)
 
     def device(self) -> Any:
