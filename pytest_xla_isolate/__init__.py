@@ -5,8 +5,16 @@ PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest star
 
 from ._config.markers import xla_isolated, xla_spawn
 from ._devices.discovery import host
-from ._errors import ProcessCrashed, ProcessHung
+from ._errors import CollectiveError, ProcessCrashed, ProcessHung, RankLeft
 
-__all__ = ["ProcessCrashed", "ProcessHung", "host", "xla_isolated", "xla_spawn"]
+__all__ = [
+    "CollectiveError",
+    "ProcessCrashed",
+    "ProcessHung",
+    "RankLeft",
+    "host",
+    "xla_isolated",
+    "xla_spawn",
+]
 
 pytest_plugins = ["pytest_xla_isolate._plugin"]

@@ -15,6 +15,7 @@ from typing import Any, cast
 import pytest
 from _pytest import tmpdir
 from _pytest._code import code
+from _pytest.debugging import pytestPDB
 from _pytest.fixtures import resolve_fixture_function
 from _pytest.junitxml import xml_key
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
@@ -96,7 +97,7 @@ def is_unittest(item: pytest.Item) -> bool:
 def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
     """A unittest case's tearDown and cleanups run inside pytest's call phase."""
     case: Any = getattr(item, "instance", None)
-    if is_unittest(item):
+    if is_unittest(item) and hasattr(case, "_callTearDown"):
         tear_down = case._callTearDown
 
         def announced() -> None:
@@ -340,3 +341,26 @@ def set_tmp_path(config: pytest.Config, path: str) -> None:
     vars(tmpdir)["_mk_tmp"] = make
     if factory := getattr(config, "_tmp_path_factory", None):
         factory._retention_policy = "all"  # or the first rank to pass deletes it
+
+
+# pdb
+
+
+class _NoPdb:
+    """Takes pdb's place, and lets the test go on."""
+
+    def set_trace(self, *_: object) -> None:
+        pass
+
+    def runcall(self, function: Callable[[], object]) -> object:  # for --trace
+        return function()
+
+
+def allow_pdb_only_if(allowed: Callable[[], bool]) -> None:
+    """``pytest_enter_pdb`` comes too late to refuse: pytest has taken the terminal by then."""
+    create: Any = pytestPDB._init_pdb
+
+    def create_if_allowed(*arguments: Any, **keywords: Any) -> Any:
+        return create(*arguments, **keywords) if allowed() else _NoPdb()
+
+    pytestPDB._init_pdb = create_if_allowed  # type: ignore[method-assign]

@@ -5,7 +5,6 @@ NEVER_RAN = (
     "A decorator or a hook returned without calling it, or made a coroutine or a generator of it"
     " and did not run that."
 )
-NO_PDB = "ranks cannot share a pdb prompt. To debug this test, give it nprocs=1."
 
 
 class Unsupported(RuntimeError):
@@ -27,6 +26,14 @@ class ProcessHung(Exception):
 class CollectiveError(RuntimeError):
     """The ranks disagree on a collective, or it was given something that it cannot take."""
 
+    __module__ = "pytest_xla_isolate"
+
+    def __init__(self, message: str, says_where: bool = False) -> None:
+        super().__init__(message)
+        self.says_where = says_where  # it has the ranks' own lines, so a traceback adds nothing
+
 
 class RankLeft(CollectiveError):
-    """A rank that this collective needs has finished or died. Often the echo of another failure."""
+    """A rank that this collective needs has finished or died. Often a secondary failure."""
+
+    __module__ = "pytest_xla_isolate"

@@ -38,6 +38,10 @@ def segfault():
 def hang():
     threading.Event().wait()
 
+def wait_for_a_peer():
+    """Its stack ends where that of a rank does which waits in torch.distributed."""
+    exec(compile("time.sleep(999)", "/lib/torch/distributed/c10d.py", "exec"))
+
 def hang_in_c():
     """Holds the GIL, and no signal handler gets to run."""
     mutex = ctypes.create_string_buffer(64)

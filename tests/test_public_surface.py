@@ -9,8 +9,10 @@ from pytest_xla_isolate._devices import hosts, lock_files
 
 def test_names():
     assert sorted(pytest_xla_isolate.__all__) == [
+        "CollectiveError",
         "ProcessCrashed",
         "ProcessHung",
+        "RankLeft",
         "host",
         "xla_isolated",
         "xla_spawn",
@@ -46,7 +48,11 @@ def test_options(suite):
     flags = "isolate lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout require simulate start strict timeout"
     assert sorted(set(re.findall(r"(?m)^  --xla-([\w-]+)", text))) == flags.split()
     twins = {flag.replace("-", "_") for flag in flags.split()}
-    assert set(re.findall(r"(?m)^  xla_(\w+)", text)) == twins | {"allow_skip", "isolate_markers"}
+    assert set(re.findall(r"(?m)^  xla_(\w+)", text)) == twins | {
+        "allow_skip",
+        "allow_unproved",
+        "isolate_markers",
+    }
 
 
 def test_the_lock_format(suite):

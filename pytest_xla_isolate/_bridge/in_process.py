@@ -42,11 +42,13 @@ class InProcessProof:
             return report
         del item.stash[_CHECK]
         if report.passed and check.applies and not check.entered:
+            refusal: str | None = NEVER_RAN
             if check.doubt:
                 summary.attach(Facts(doubt=check.doubt), report)
-            else:
+                refusal = item.config.stash[state.OPTIONS].refuse_unproved(item.nodeid, check.doubt)
+            if refusal:
                 vars(report).pop("wasxfail", None)
-                report.outcome, report.longrepr = "failed", failure_repr(item, NEVER_RAN)
+                report.outcome, report.longrepr = "failed", failure_repr(item, refusal)
         return report
 
 

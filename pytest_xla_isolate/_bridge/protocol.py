@@ -16,6 +16,7 @@ import pytest
 from .. import _frameworks
 from .._compat import get_basetemp, junit_writer, settled_skip, terminal_descriptors
 from .._config import state
+from .._config.fingerprints import Fingerprints
 from .._config.ids import names_in_file
 from .._controller.context import Context, Directories
 from .._controller.remote import CannotMeet
@@ -24,7 +25,7 @@ from .._devices import discovery, hosts
 from .._diagnostics.report import Style
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.job import Boot, Job
+from .._model.job import Boot, Fingerprint, Job
 from .._model.settings import Options, Settings
 from .._process import wire
 from .._worker.runner import prepare_fork_server
@@ -38,8 +39,9 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
     """Around pytest's test loop."""
     config = session.config
     options = config.stash[state.OPTIONS]
+    fingerprints = Fingerprints()
     jobs = {
-        item: _job(item, index, isolated[item], options)
+        item: _job(item, index, fingerprints.of(item), isolated[item], options)
         for index, item in enumerate(session.items)
         if item in isolated
     }
@@ -146,8 +148,10 @@ class IsolatedProtocol:
         return made
 
 
-def _job(item: pytest.Item, index: int, settings: Settings, options: Options) -> Job:
-    address = index, str(item.path), names_in_file(item)
+def _job(
+    item: pytest.Item, index: int, values: Fingerprint | None, settings: Settings, options: Options
+) -> Job:
+    address = index, str(item.path), names_in_file(item), values
     return Job(item.nodeid, address, settings, _batch(item, settings, options))
 
 
@@ -181,7 +185,6 @@ def _context(session: pytest.Session, settings: list[Settings]) -> Context:
         style=Style(
             root=config.invocation_params.dir,
             full_trace=bool(config.getoption("fulltrace", False)),
-            pdb=bool(config.getoption("usepdb", False)),
         ),
         junit_family=junit and junit.family,
         setup_only=bool(config.getoption("setuponly", False)),

@@ -53,7 +53,8 @@ class Tally:
         self.remarkable.pop(nodeid, None)
         if facts.ran:
             self._ran.add(nodeid)
-        if facts.idle or facts.doubt or facts.skip is not None or facts.lost_module is not None:
+        skipped = facts.skip is not None or facts.lost_module is not None
+        if skipped or facts.idle or facts.idle_body or facts.doubt:
             self.remarkable[nodeid] = facts
 
     @property
@@ -156,6 +157,9 @@ def _lists(tally: Tally) -> Iterator[tuple[str, list[str]]]:
         ],
         "never used the device (idle_ok=True allows that)": [
             name for name, facts in each if facts.idle
+        ],
+        "used the device only in fixtures (idle_ok=True allows that)": [
+            name for name, facts in each if facts.idle_body
         ],
         "not proved to have run": [f"{name}: {facts.doubt}" for name, facts in each if facts.doubt],
     }

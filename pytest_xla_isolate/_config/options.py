@@ -66,6 +66,9 @@ _OPTIONS = {
     "allow_skip": _Option(
         values.patterns, None, "Regular expressions for the skip reasons that --xla-strict allows"
     ),
+    "allow_unproved": _Option(
+        values.lines, None, "Tests that --xla-strict accepts without proof that they ran, by id"
+    ),
     "pod": _Option(
         values.addresses, "H0,H1,...", "The hosts of a slice (default: TPU_WORKER_HOSTNAMES)"
     ),

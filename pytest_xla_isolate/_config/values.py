@@ -86,20 +86,24 @@ def number(least: int, most: int = 10**9) -> Callable[[object], int]:
     return parse
 
 
-def patterns(value: object) -> tuple[str, ...]:
-    """Regular expressions: a list, or one to a line."""
+def lines(value: object) -> tuple[str, ...]:
+    """A list of texts, or one to a line. Empty ones are dropped."""
     if isinstance(value, str):
         # Quotes and a trailing comma are how a list gets typed into an ini file.
-        lines = (line.strip().removesuffix(",") for line in value.splitlines())
-        value = [re.sub(r"""^(["'])(.*)\1$""", r"\2", line) for line in lines]
+        typed = (line.strip().removesuffix(",") for line in value.splitlines())
+        value = [re.sub(r"""^(["'])(.*)\1$""", r"\2", line) for line in typed]
     if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
-        raise ValueError("expected a list of regular expressions")
-    for each in value:
+        raise ValueError("expected a list of strings")
+    return tuple(filter(None, value))
+
+
+def patterns(value: object) -> tuple[str, ...]:
+    for each in lines(value):
         try:
             re.compile(each)
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"{each!r} is not a regular expression: {error}") from None
-    return tuple(filter(None, value))  # an empty one would match every reason
+    return lines(value)
 
 
 def one_of(*choices: str) -> Callable[[object], str]:
@@ -125,8 +129,8 @@ def words(value: object) -> tuple[str, ...]:
     parts = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(part, str) for part in parts):
         raise ValueError("expected a list of names")
-    lines = (_text(line) for part in parts for line in str(part).splitlines())
-    return tuple(word for line in lines for word in re.findall(r"[^\s,'\"\[\]]+", line))
+    texts = (_text(line) for part in parts for line in str(part).splitlines())
+    return tuple(word for line in texts for word in re.findall(r"[^\s,'\"\[\]]+", line))
 
 
 def marker_names(value: object) -> tuple[str, ...]:

@@ -6,7 +6,10 @@
                                +--close--> CLOSED
 
 A running job is given up as soon as it cannot pass, since the other ranks would wait for the
-failed one until the deadline. Stopping then escalates: a process is asked to tear down; if it
+failed one until the deadline. After an expected failure they may still fail it, so they go on
+until they finish, or are seen to wait for a peer.
+
+Stopping then escalates: a process is asked to tear down; if it
 does not react, or its teardown takes too long, it gets SIGTERM; and then SIGKILL. Every wait on
 the way has a limit.
 """
@@ -30,6 +33,8 @@ _SLOW = 60.0
 _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
 TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
 _TO_HANG_ALIKE = 1.0
+_TO_LEARN_THE_CAUSE = 0.5  # of a secondary failure, which may turn out to be an expected one
+_CHECK_WAITS = 1.0
 _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
@@ -88,11 +93,15 @@ class WorkerGroup:
         self.jobs_run += 1
         self.log: events.Log = []
         self._job = job
+        self._timers = _Timers()
         self._stays = command.then is not None
         self._phases: list[events.Stage] = ["start"] * self.local.size
         self._finished: set[int] = set()
         self._skipped: set[int] = set()
-        self._given_up = False
+        self._lost_a_peer: set[int] = set()
+        self._may_crash: set[int] = set()  # as an xfail mark expects
+        self._at_the_prompt: int | None = None
+        self._given_up = self._failed_as_expected = False
         self._start_timers()
         self._send(command)
 
@@ -130,6 +139,8 @@ class WorkerGroup:
             while self.local.running() and not self._given_up and not done():
                 due = self._timers.due()
                 self._receive(0 if due else self._timers.time_left())  # it may cancel a timer
+                while self._at_the_prompt in self.local.running():
+                    self._receive(_TICK)
                 if self.local.running():
                     self._timers.fire(due)
         except KeyboardInterrupt:
@@ -156,8 +167,13 @@ class WorkerGroup:
                     self._set_deadline("call", self._job.settings.call_timeout)
                 elif "call" not in self._phases:
                     self._timers.cancel("call")
-            case events.Debugging():
-                self._timers.cancel("deadline", "call", "slow")
+            case events.Debugging(at_the_prompt):
+                self._at_the_prompt = index if at_the_prompt else None
+                self._start_timers()
+            case events.Expects(crash=True):
+                self._may_crash.add(index)
+            case events.Raised(secondary=secondary):
+                (self._lost_a_peer.add if secondary else self._lost_a_peer.discard)(index)
             case events.Report(status="skipped", subtest=None):
                 self._skipped.add(index)
                 self._timers.set("skip", TO_SKIP_ALIKE, self._give_up)
@@ -165,6 +181,10 @@ class WorkerGroup:
                     self._timers.cancel("skip")
             case events.Finished():
                 self._finished.add(index)
+                if self._at_the_prompt == index:
+                    self._react(index, events.Debugging(at_the_prompt=False))
+            case events.XFailing() | events.CalledOff(math.inf):
+                self._let_the_others_go_on()
             case events.CalledOff(grace):
                 # Hosts reach a deadline together, and each should get to take its stacks.
                 if self._timers.time_left("deadline") > _TO_HANG_ALIKE:
@@ -172,21 +192,44 @@ class WorkerGroup:
             case events.Trouble() | events.Overdue() | events.OverLimit():
                 self._give_up()
             case events.Exited(code) if code or index not in self._finished:
-                self._give_up()
-            case events.Report(status="failed" | "xfailed", subtest=None) if self._has_peers:
-                self._give_up()
+                (self._let_the_others_go_on if index in self._may_crash else self._give_up)()
+            case events.Report(status="xfailed", subtest=None) if self._has_peers:
+                self._let_the_others_go_on()
+            case events.Report(status="failed", subtest=None) if self._has_peers:
+                if index in self._lost_a_peer:
+                    self._timers.set("secondary", _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected)
+                else:
+                    self._give_up()
 
     def _give_up(self) -> None:
         if not self._given_up:
             self._given_up = True
-            self._send(Quit(failed=True))
+            self._send(Quit(grace=0))
+
+    def _give_up_if_unexpected(self) -> None:
+        if not self._failed_as_expected:
+            self._give_up()
+
+    def _let_the_others_go_on(self) -> None:
+        if not self._failed_as_expected:
+            self._failed_as_expected, self._stays = True, False
+            self._send(Quit(grace=math.inf))
+            self._timers.set("waits", _CHECK_WAITS, self._check_waits)
+
+    def _check_waits(self) -> None:
+        unfinished = [index for index in self.local.running() if index not in self._finished]
+        if unfinished and self.local.wait_for_peers(unfinished):
+            self._given_up = True  # only here: the ranks of other hosts may still go on
+        else:
+            self._timers.set("waits", _CHECK_WAITS, self._check_waits)
 
     def _call_off(self) -> None:
         if not self._all_have_finished():  # or they wait for nobody, and their exit must be seen
             self._give_up()
 
     def _start_timers(self) -> None:
-        self._timers = _Timers()
+        """The deadlines begin anew."""
+        self._timers.cancel("deadline", "call", "slow")
         self._set_deadline("deadline", self._job.settings.timeout)
         self._timers.set("slow", _SLOW, self._say_slow)
 
@@ -222,14 +265,14 @@ class WorkerGroup:
             self._follow()
         if self._has_peers and not self._has_seen(events.Overdue, events.OverLimit):
             self._wait(_TO_FAIL_ALIKE, lambda: not self.local.running())
-            if self._has_reported("xfailed"):
+            if self._failed_as_expected:
                 self._await_clean_exits()
         self._terminate()
         if self._has_reported("failed"):
             self._note(self.local.kernel_kills(0))  # of a worker, perhaps
 
     def _await_clean_exits(self) -> None:
-        """An expected failure ends the ranks' test, but does not excuse a hang at their exit."""
+        """Ranks that wait for a failed one are interrupted. That excuses no hang at their exit."""
         self._ask_to_tear_down()
         self._wait(_TO_REACT, lambda: not self._not_reacting())
         if not self._not_reacting():
@@ -299,6 +342,6 @@ class _Timers:
         return first if first and not self.time_left(first) else None
 
     def fire(self, name: str | None) -> None:
-        """Unless it has been cancelled."""
-        if name in self._set:
+        """Unless it has been cancelled, or set anew."""
+        if name in self._set and not self.time_left(name):
             self._set.pop(name)[1]()

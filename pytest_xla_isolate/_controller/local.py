@@ -18,6 +18,7 @@ from .._process.traces import Traces
 from .allocator import Allocation
 from .context import Context
 from .fork_servers import ForkServers, is_usual
+from .waiting import WaitDetector
 
 _CHECK_MEMORY = 0.1
 _CHECK_CRASHES = 0.5
@@ -26,10 +27,13 @@ _CHECK_CRASHES = 0.5
 class LocalProcesses:
     """Yields what the processes send, and what can only be seen from outside them."""
 
-    def __init__(self, children: Children, memory_limit: int | None, oom: OomKills) -> None:
+    def __init__(
+        self, children: Children, memory_limit: int | None, oom: OomKills, on_a_tpu: bool
+    ) -> None:
         self.children = children
         self.size = len(children.members)
         self._oom = oom
+        self._waits = WaitDetector(on_a_tpu)
         self._limit = MemoryLimit(memory_limit, children) if memory_limit else None
         self._over_the_limit = False
         self._crashed: set[int] = set()  # pids
@@ -70,6 +74,14 @@ class LocalProcesses:
 
     def record_stacks(self) -> None:
         snapshot.take(list(zip(self.traces, self.children.trees(), strict=True)))
+
+    def wait_for_peers(self, processes: list[int]) -> bool:
+        """Whether all of these do, as far as can be told from this look and the earlier ones."""
+        chosen = {self.children.members[index].pid: self.traces[index] for index in processes}
+        found = [
+            (chosen[each.pid], each) for each in self.children.processes() if each.pid in chosen
+        ]
+        return self._waits.all_wait(snapshot.peek(found), monotonic())
 
     def kill(self) -> None:
         tree.send(self.children.processes(), signal.SIGKILL)
@@ -170,7 +182,9 @@ class Launcher:
                 directory=allocation.directory or children.directory,
             )
             children.send(index, placement)
-        return LocalProcesses(children, job.settings.memory_limit, self._oom)
+        return LocalProcesses(
+            children, job.settings.memory_limit, self._oom, allocation.host.kind == "TPU"
+        )
 
     def fork_ahead(self, like: LocalProcesses) -> None:
         """For the next job, while this one runs. A fork touches no device before its placement."""

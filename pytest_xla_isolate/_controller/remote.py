@@ -76,7 +76,7 @@ class RemoteHosts(Peers):
         # A host may have to wait that long for its own device.
         self._patience = options.lock_timeout + self.slice.arrival_limit
         self._world: str | None = None
-        self._grace = math.inf  # the shortest that the present job has been told of
+        self._grace: float | None = None  # the shortest that the present job has been told of
         try:
             self._pod = Pod(self.slice)
         except ImportError as error:
@@ -105,7 +105,7 @@ class RemoteHosts(Peers):
     def meet(self, job: Job, allocation: Allocation) -> tuple[Allocation, Sequence[Participant]]:
         if allocation.plan.hosts == 1:
             return allocation, ()
-        self._grace = math.inf
+        self._grace = None
         if self.slice.index == 0:
             self._world = tempfile.mkdtemp(prefix=_WORLD, dir=self._context.directories.scratch())
         try:
@@ -127,12 +127,12 @@ class RemoteHosts(Peers):
         raise NotStartedElsewhere
 
     def send(self, command: Run | Quit) -> None:
-        if isinstance(command, Quit) and command.failed:
-            self._pod.raise_alarm(0)
+        if isinstance(command, Quit) and command.grace is not None:
+            self._pod.raise_alarm(command.grace)
 
     def receive(self, timeout: float) -> events.Log:
         grace = self._pod.alarm()
-        if grace is None or grace >= self._grace:
+        if grace is None or grace == self._grace:
             return []
         self._grace = grace
         return [(events.ELSEWHERE, events.CalledOff(grace))]
@@ -140,7 +140,7 @@ class RemoteHosts(Peers):
     def agree(self, attempt: Attempt) -> Attempt:
         job, own = attempt.job, attempt.outcome.verdict
         if own is not Verdict.PASSED:
-            self._pod.raise_alarm(TO_SKIP_ALIKE if own is Verdict.SKIPPED else 0)
+            self._pod.raise_alarm(_grace_after(attempt))
         result = describe(attempt, self._context.style)
         answer: Message = {}
         try:
@@ -166,6 +166,16 @@ class RemoteHosts(Peers):
             lambda everyone, alarms: next_step(everyone, alarms, self.slice.name),
             self._patience + patience,
         )
+
+
+def _grace_after(attempt: Attempt) -> float:
+    """How long the other hosts' ranks may go on, after this host's have fallen short of a pass."""
+    kinds = {each.kind for each in attempt.outcome.findings}
+    if attempt.outcome.verdict is Verdict.SKIPPED:
+        return TO_SKIP_ALIKE
+    # These fail the test only if no other host has an expected failure.
+    may_be_accounted_for = {Kind.XFAIL, Kind.XPASS, Kind.SECONDARY, Kind.UNFINISHED}
+    return math.inf if attempt.log and kinds <= may_be_accounted_for else 0
 
 
 # What is said in the rounds. Pure functions.

@@ -160,7 +160,7 @@ class Slot:
         log, earlier, children = list(group.log), group.jobs_run - 1, group.local.children
         options, host = self._context.options, self._allocation.host
         judged = self._judge(group, job)
-        outcome, facts = apply_policy(judged, log, job.settings, options, host, earlier)
+        outcome, facts = apply_policy(judged, log, job, options, host, earlier)
         for index, event in log:
             if isinstance(event, events.Renumbered):
                 self._ranks[index] = event.ranks
@@ -191,5 +191,5 @@ class Slot:
 
     def _not_started(self, job: Job, host: Host, kind: Kind, cause: Cause) -> Attempt:
         judged = decide([Finding(kind, cause)])
-        outcome, facts = apply_policy(judged, [], job.settings, self._context.options, host)
+        outcome, facts = apply_policy(judged, [], job, self._context.options, host)
         return Attempt(job, outcome, facts, [], time.time())

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import NO_PDB
 from .._model.attempt import Attempt, Dump
 from .._model.causes import (
     Agreed,
@@ -34,7 +33,6 @@ class Style(NamedTuple):
 
     root: Path = Path()  # paths are shown relative to it
     full_trace: bool = False
-    pdb: bool = False
 
 
 def failure_text(attempt: Attempt, style: Style) -> str:
@@ -176,8 +174,6 @@ class _Writer:
             fates = diagnosis.fates(attempt).items()
             if said := [f"{fate}: {name_processes(attempt, who)}." for fate, who in fates if who]:
                 yield " ".join(said)
-            if self._style.pdb:
-                yield f"--pdb was given, but {NO_PDB}"
 
 
 def _named(name: str, line: str) -> str:

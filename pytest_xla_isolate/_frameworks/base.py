@@ -26,6 +26,13 @@ class KnownError(NamedTuple):
     remedy: str
 
 
+class Work(NamedTuple):
+    """Numbers that grow when the device computes."""
+
+    begun: int = 0
+    ended: int = 0
+
+
 class RankRuntime:
     """A framework's part in one test process: the ranks that it hosts, and their devices.
 
@@ -52,6 +59,7 @@ class Framework(abc.ABC):
     module: str
     tested: tuple[Release, Release] | None = None  # the oldest that works, and the newest tried
     known_errors: tuple[KnownError, ...] = ()
+    waits_for_peers_in: str  # part of the path of the code in which a rank waits for the others
 
     @abc.abstractmethod
     def runtime_started(self) -> bool: ...
@@ -65,8 +73,8 @@ class Framework(abc.ABC):
         """Called once in each test's process, after the import."""
 
     @abc.abstractmethod
-    def work(self) -> int:
-        """A number that grows when the device computes. Asked only once the runtime has started."""
+    def work(self) -> Work:
+        """Asked only once the runtime has started."""
 
     @abc.abstractmethod
     def cpu_variables(self, devices: int | None) -> dict[str, str]:

@@ -6,13 +6,14 @@ import os
 import sys
 from typing import Any
 
-from .base import Framework
+from .base import Framework, Work
 
 
 class Jax(Framework):
     """No range of releases is claimed: there is one every month, and we ask little of it."""
 
     module = "jax"
+    waits_for_peers_in = "jax/_src/distributed"
 
     def __init__(self) -> None:
         self._compiled = False
@@ -35,10 +36,10 @@ class Jax(Framework):
     def _note_event(self, event: str, *_: object, **__: object) -> None:
         self._compiled |= "backend_compile" in event
 
-    def work(self) -> int:
+    def work(self) -> Work:
         """JAX tells of compiling, but not of running. What was compiled may always have run."""
         self._readings += self._compiled
-        return self._readings
+        return Work(self._readings)
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})

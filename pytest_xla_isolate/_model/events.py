@@ -55,6 +55,7 @@ class Used:
     imported: bool  # a framework
     backends: tuple[str, ...]  # of the runtimes that started
     computed: bool | None  # None: unknown
+    in_fixtures_only: bool = False  # it is known that the body computed nothing
 
     @staticmethod
     def total(parts: "list[Used]") -> "Used":
@@ -63,6 +64,7 @@ class Used:
             any(part.imported for part in parts),
             tuple(sorted({backend for part in parts for backend in part.backends})),
             True in answers or (False if answers == {False} else None),
+            True in answers and all(p.in_fixtures_only or p.computed is False for p in parts),
         )
 
 
@@ -122,7 +124,14 @@ class Warned:
 
 @dataclass(frozen=True)
 class Debugging:
-    """Somebody is at a pdb prompt: there is no deadline from here on."""
+    """Somebody is at a pdb prompt, or has left it. Meanwhile nothing is stopped."""
+
+    at_the_prompt: bool = True
+
+
+@dataclass(frozen=True)
+class XFailing:
+    """One of the process's threads has failed as expected. Its report waits for the other."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +202,7 @@ class Stopped:
 class CalledOff:
     """The test cannot pass, because of what happened elsewhere. It may go on for a while."""
 
-    grace: float
+    grace: float  # infinite after an expected failure
 
 
 Sent: TypeAlias = (
@@ -208,6 +217,7 @@ Sent: TypeAlias = (
     | Recorded
     | Warned
     | Debugging
+    | XFailing
     | EndsRun
     | Leaving
     | Finished

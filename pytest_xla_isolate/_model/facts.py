@@ -12,6 +12,7 @@ class Facts(NamedTuple):
     skip: str | None = None
     hung: bool = False
     idle: bool = False  # it passed without using the device
+    idle_body: bool = False  # it passed, and only its fixtures used the device
     doubt: str | None = None  # why its entry could not be proved
     lost_module: str | None = None  # why a module with isolated tests was skipped
     notes: Sequence[str] = ()

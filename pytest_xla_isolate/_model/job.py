@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .settings import Settings
 
-# A test's index in the pytest process, its file, and the names that lead to it in that file.
-Address: TypeAlias = tuple[int, str, tuple[str, ...]]
+# Digests of a test's parameters: with the contents of their arrays, and without.
+Fingerprint: TypeAlias = tuple[str, str]
+# A test's index in the pytest process, its file, the names that lead to it there, and its values.
+Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None]
 
 
 class Job(NamedTuple):
@@ -80,7 +82,7 @@ class Run:
 class Quit:
     """No other test is coming: tear down, and exit."""
 
-    failed: bool = False  # the present one cannot pass any more
+    grace: float | None = None  # if the present one cannot pass: how long its ranks may go on
 
 
 Command: TypeAlias = Placement | Run | Quit

@@ -6,6 +6,7 @@ from .._devices.hosts import Host
 from . import events
 from .causes import Broken, Cause, Died, Failed, Hung, Refused, Skipped
 from .facts import Facts
+from .job import Job
 from .outcome import Finding, Kind, Outcome, Verdict, decide
 from .settings import Options, Settings
 
@@ -18,15 +19,17 @@ _IDLE = (
 def apply_policy(
     judged: Outcome[Cause],
     log: events.Log,
-    settings: Settings,
+    job: Job,
     options: Options,
     host: Host,
     earlier: int = 0,
 ) -> tuple[Outcome[Cause], Facts]:
     """The outcome to report. ``earlier``: how many tests the processes ran before this one."""
-    facts = _facts(judged, log, settings, options, host)
+    facts = _facts(judged, log, job.settings, options, host)
     if judged.verdict is not Verdict.FAILED:
         refusal = _refusal(facts, usage(log), options)
+        if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
+            refusal = options.refuse_unproved(job.nodeid, facts.doubt)
         if refusal is None:
             return judged, facts
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
@@ -74,6 +77,7 @@ def _facts(
         # One that is forbidden must not hide behind one that is allowed.
         skip=min(skips, key=options.allows_skip, default=None),
         idle=must_compute and used.computed is False,
+        idle_body=must_compute and used.in_fixtures_only,
         doubt=next((each.doubt for each in entries if each.doubt), None),
     )
 

@@ -24,6 +24,7 @@ class Options(NamedTuple):
     require: str | None = None
     strict: bool = False
     allow_skip: tuple[str, ...] = ()
+    allow_unproved: tuple[str, ...] = ()
     min_tests: int = 0
     max_hangs: int = 0
     logs: str | None = None
@@ -40,6 +41,15 @@ class Options(NamedTuple):
 
     def allows_skip(self, reason: str) -> bool:
         return not self.strict or any(re.search(each, reason) for each in self.allow_skip)
+
+    def refuse_unproved(self, nodeid: str, doubt: str) -> str | None:
+        """The reason, if a test may not pass without proof that it ran."""
+        if not self.strict or any(selects(each, nodeid) for each in self.allow_unproved):
+            return None
+        return (
+            f"not proved to have run, which --xla-strict forbids: {doubt}\n\n"
+            f"If you know that it runs, accept it in the ini file:\n  xla_allow_unproved = {nodeid}"
+        )
 
     def refuse_host(self, host: Host) -> str | None:
         """The reason, if this is not the host that ``--xla-require`` asks for."""
@@ -65,3 +75,12 @@ class Settings(NamedTuple):
     memory_limit: int | None = None  # bytes
     exitcode: int | None = None
     resets_tpu: bool = False
+
+
+def selects(glob: str, nodeid: str) -> bool:
+    """Whether the glob matches a test, or the directory, file, class or function that holds it.
+
+    ``*`` and ``?`` are the only wildcards, since ids have brackets of their own.
+    """
+    pattern = re.escape(glob.rstrip("/")).replace(r"\*", ".*").replace(r"\?", ".")
+    return bool(re.match(rf"{pattern}($|/|::|\[)", nodeid, re.DOTALL))

@@ -5,6 +5,7 @@ Each step may fail, hang or find its process gone. That costs detail and nothing
 
 import contextlib
 import importlib.util
+import os
 import re
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -22,6 +24,28 @@ from .traces import DUMP_SIGNAL, Traces
 _PYTHON_LIMIT = 1.0
 _NATIVE_LIMIT = 2.0
 _NATIVE_AT_ONCE = 3  # pystack takes a core for about a second on a process with torch
+
+
+class Glimpse(NamedTuple):
+    """Where a process is, and how much it has computed."""
+
+    stacks: str
+    cpu: float  # seconds
+
+
+def peek(processes: Sequence[tuple[Traces, psutil.Process]]) -> list[Glimpse]:
+    """Unlike ``take``, this leaves nothing in the traces."""
+    dumps = {process: traces.file(process.pid, "stacks") for traces, process in processes}
+    _dump_python(dumps)
+    glimpses = []
+    for traces, process in processes:
+        glimpse = Glimpse("", 0)
+        with contextlib.suppress(OSError, psutil.Error):
+            if not traces.fault(process.pid):
+                glimpse = Glimpse(read_text(dumps[process]), sum(process.cpu_times()[:2]))
+                os.truncate(dumps[process], 0)
+        glimpses.append(glimpse)
+    return glimpses
 
 
 def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:

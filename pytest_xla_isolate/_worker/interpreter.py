@@ -19,13 +19,13 @@ import pytest
 
 from .._compat import capture_into, mute, terminal_descriptors
 from .._config import state
-from .._config.ids import names_in_file
 from .._devices import discovery, hosts
-from .._model.job import Address, Boot, Command
+from .._model.job import Boot, Command
 from .._process import fork_server, forking, libc, tree, wire
 from .._process.fork_server import Ready
 from .._process.traces import Traces
-from .runner import NotFound, Runner, prepare_fork_server
+from .finder import Finder
+from .runner import Runner, prepare_fork_server
 
 # The options whose effect belongs to the pytest process alone, where they exist.
 _OVERRIDES: dict[str, object] = {
@@ -91,8 +91,7 @@ class _Start:
         self._channel = channel
         self._traces = traces
         self._terminal = terminal
-        self._problems: list[str] = []
-        self._items: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
+        self._finder = Finder()
         self.exit_code: int | None = None
 
     def _override(self, namespace: object) -> None:
@@ -135,7 +134,9 @@ class _Start:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._problems.append(f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}")
+            self._finder.problems.append(
+                f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}"
+            )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -144,8 +145,7 @@ class _Start:
         # A plugin that shards or samples would choose differently from these few files.
         collected = list(items)
         result = yield
-        for item in dict.fromkeys(collected + items):
-            self._items.setdefault((str(item.path), names_in_file(item)), []).append(item)
+        self._finder.add(collected + items)
         return result
 
     @pytest.hookimpl(tryfirst=True)
@@ -156,7 +156,7 @@ class _Start:
         if self._boot.as_fork_server:
             self.exit_code = self._become_a_fork_server(session)
         else:
-            runner = Runner(session, self._find, forked=False)
+            runner = Runner(session, self._finder.find, forked=False)
             self.exit_code = runner.serve(self._channel, self._traces)
         with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
             self._point_output_at(session.config, (stdout.fileno(), stderr.fileno()))
@@ -173,11 +173,9 @@ class _Start:
         self._channel.send(Ready(hazard))
         if hazard is None:
             prepare = functools.partial(
-                prepare_fork_server, session, self._boot.for_ranks, self._find
+                prepare_fork_server, session, self._boot.for_ranks, self._finder.find
             )
-            inherited = forking.prepare(
-                many_forks=sum(map(len, self._items.values())) >= forking.MANY
-            )
+            inherited = forking.prepare(many_forks=len(self._finder) >= forking.MANY)
             pid = forking.fork(lambda: fork_server.serve(self._channel.socket, prepare, inherited))
             self._channel.close()
             server = psutil.Process(pid)
@@ -193,14 +191,3 @@ class _Start:
         for standard, target in enumerate(targets, start=1):
             os.dup2(target, uncaptured[standard], inheritable=False)
             os.dup2(target, standard)
-
-    def _find(self, address: Address) -> pytest.Item:
-        _, path, names = address
-        found = self._items.get((path, names), [])
-        if len(found) == 1:
-            return found[0]
-        advice = "A test's id must be unique, and the same in every interpreter."
-        raise NotFound(
-            f"a new interpreter collected {len(found)} tests named {'::'.join(names)}\n\n"
-            + ("\n".join(self._problems) or advice)
-        )

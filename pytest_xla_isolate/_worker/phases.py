@@ -9,15 +9,16 @@ from collections.abc import Generator
 import pytest
 
 from .._compat import before_tear_down, is_from_a_cases_tear_down
-from .._errors import NO_PDB
 from .._model import events
 from .._model.job import Run
 from .._process.memory import weigh_this_process
 from .entry import EntryCheck
 from .fixtures import RUNTIME
 from .reporter import EventReporter, Stop
+from .usage import UsageMeter
 
 COMMAND = pytest.StashKey[Run]()  # on the item
+METER = pytest.StashKey[UsageMeter]()
 _CALLED = pytest.StashKey[bool]()
 _NOTHING = contextlib.nullcontext()
 
@@ -76,17 +77,30 @@ class Phases:
         __tracebackhide__ = True
         self._reporter.expectations(item)  # a fixture may have added an xfail mark
         send, ranks = self._reporter.send, item.config.stash[RUNTIME].ranks
-        check = EntryCheck(
-            item, len(ranks), lambda: send(events.Entered()), self._reporter.traces.directory
-        )
-        if item.stash[COMMAND].expects_exit:  # only the body may give that code
-            before_tear_down(item, lambda: send(events.Phase("teardown")))
+        meter, pid = item.stash[METER], os.getpid()
+
+        def entered() -> None:
+            send(events.Entered())
+            # A case's setUp is over only now. But another thread may have begun already.
+            if len(ranks) == 1 and os.getpid() == pid:
+                meter.enter_body()
+
+        def left() -> None:
+            meter.leave_body()
+            if item.stash[COMMAND].expects_exit:  # only the body may give that code
+                send(events.Phase("teardown"))
+
+        check = EntryCheck(item, len(ranks), entered, self._reporter.traces.directory)
+        if len(ranks) == 1:
+            before_tear_down(item, left)
+        meter.enter_body()
         if not check.applies:
             send(events.Entered())
         try:
             return (yield from self._phase("call", check.watching()))
         finally:
             item.stash[_CALLED] = True  # only now: a subtest's report must not find it
+            meter.leave_body()
             self._weigh(item)
             if check.doubt:
                 send(events.Entered(check.doubt))
@@ -113,11 +127,6 @@ class Phases:
             self.exit_code = _code_of(error)
             self._reporter.send(events.Leaving(self.exit_code))
             call.excinfo = None
-
-    def pytest_enter_pdb(self, config: pytest.Config) -> None:
-        if config.stash[RUNTIME].size > 1:
-            pytest.fail(f"breakpoint() was called, but {NO_PDB}", pytrace=False)
-        self._reporter.send(events.Debugging())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_timeout_set_timer(self) -> bool:

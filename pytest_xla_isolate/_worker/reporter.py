@@ -19,7 +19,7 @@ from .._compat import (
     traceback_text,
 )
 from .._diagnostics.known_errors import is_secondary
-from .._errors import ProcessCrashed, ProcessHung
+from .._errors import CollectiveError, ProcessCrashed, ProcessHung
 from .._model import events
 from .._process import wire
 from .._process.traces import Traces
@@ -49,6 +49,7 @@ class EventReporter:
         self._pid = 0
         self.failed_rank: Callable[[], int | None] = lambda: None
         self._stopped_in: str | None = None
+        self._in_place_of_a_traceback: str | None = None
         # The logging plugin only labels live logs with the phase.
         keep = config.pluginmanager.get_plugin("logging-plugin")
         for hook in _REPORTING_HOOKS:
@@ -93,6 +94,8 @@ class EventReporter:
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
         self._stopped_in = call.when if isinstance(error, Stop) else None
+        says_where = isinstance(error, CollectiveError) and error.says_where
+        self._in_place_of_a_traceback = str(error).partition("\n")[2] if says_where else None
         if error is not None and call.when != "collect":
             classes, message = _classes(type(error)), wire.text(error)
             secondary = is_secondary(classes, message)
@@ -109,13 +112,16 @@ class EventReporter:
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
         data, status = wire.plain(data), self._status(report)
         path, line, message = crash_of(data)
+        text = traceback_text(report) if report.failed else ""
+        if report.failed and self._in_place_of_a_traceback:
+            path, line, text = self._in_place_of_a_traceback, 0, self._in_place_of_a_traceback
         event = events.Report(
             when=report.when,
             status=status,
             subtest=subtest_label(report, data),
             message=data["wasxfail"] if status == "xfailed" else message,
             location=(path, line),
-            text=wire.text(traceback_text(report)) if report.failed else "",
+            text=wire.text(text),
             sections=tuple(data.pop("sections")),
             data=data,
         )

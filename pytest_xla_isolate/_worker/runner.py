@@ -31,8 +31,10 @@ from .._process import wire
 from .._process.fork_server import Work, change_environment
 from .._process.traces import STOP_SIGNAL, Traces
 from . import descendants
+from .debugger import Debugger
+from .finder import NotFound
 from .fixtures import RUNTIME
-from .phases import COMMAND, Phases
+from .phases import COMMAND, METER, Phases
 from .reporter import EventReporter
 from .usage import UsageMeter
 
@@ -40,10 +42,6 @@ from .usage import UsageMeter
 # Each attempt gets a new process instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
 Find = Callable[[Address], pytest.Item]
-
-
-class NotFound(Exception):
-    """This process did not collect exactly the test that it is to run."""
 
 
 class Runner:
@@ -59,6 +57,8 @@ class Runner:
         for hook in ("pytest_runtest_protocol", "pytest_runtest_teardown"):
             mute(config, hook, lambda plugin: getattr(plugin, "__name__", None) in _OTHER_RUNNERS)
         config.pluginmanager.register(self._phases, "xla-isolate-phases")
+        self._debugger = Debugger(config, self._reporter)
+        config.pluginmanager.register(self._debugger, "xla-isolate-debugger")
 
     def serve(self, channel: wire.Channel, traces: Traces) -> int:
         """Return the code that the process is to exit with."""
@@ -98,19 +98,19 @@ class Runner:
         if len(runtime.ranks) > 1:
             from .threads import Placeholders, ThreadPerRank
 
-            threads = ThreadPerRank(runtime)
+            threads = ThreadPerRank(runtime, self._reporter)
             plugins.register(threads, "xla-isolate-threads")
             plugins.register(Placeholders(), "xla-isolate-placeholders")
             self._reporter.failed_rank = lambda: threads.failed_rank
-        if placement.size > 1 and (pdb := plugins.get_plugin("pdbinvoke")):
-            plugins.unregister(pdb)
+        if placement.size > 1:
+            self._debugger.share_the_terminal(placement.directory)
         return True
 
     def _run(self, command: Run, meter: UsageMeter) -> None:
         send, session = self._reporter.send, self._session
         try:
             item = self._find(command.test)
-            item.stash[COMMAND] = command
+            item.stash[COMMAND], item.stash[METER] = command, meter
             if command.execution_count is not None:
                 vars(item)["execution_count"] = command.execution_count
             if command.tmp_path:

@@ -11,7 +11,6 @@ body, and finalizes it afterwards.
 """
 
 import asyncio
-import contextlib
 import functools
 import inspect
 import queue
@@ -36,8 +35,10 @@ from .._compat import (
 )
 from .._errors import RankLeft
 from .._frameworks.base import RankRuntime
+from .._model import events
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .fixtures import THREAD
+from .reporter import EventReporter, Stop
 
 _FOR_THE_SIBLING = 0.5  # after a failure; it may be waiting for the thread that failed
 _AFTER_A_SKIP = 30.0
@@ -49,7 +50,8 @@ _Ended = queue.SimpleQueue[tuple[int, list[BaseException]]]
 class ThreadPerRank:
     """A plugin that replaces the call of each test with one thread for each rank."""
 
-    def __init__(self, runtime: RankRuntime) -> None:
+    def __init__(self, runtime: RankRuntime, reporter: EventReporter) -> None:
+        self._reporter = reporter
         self._runtime = runtime
         self.failed_rank: int | None = None
         self._skipped_unevenly = False
@@ -78,7 +80,7 @@ class ThreadPerRank:
         for rank, clone in zip(self._runtime.ranks, clones, strict=True):
             name, arguments = f"rank {rank}", (rank, clone, ended)
             threading.Thread(target=self._run, args=arguments, name=name, daemon=True).start()
-        outcome = _await_threads(item, ended, len(clones))
+        outcome = _await_threads(item, ended, len(clones), self._reporter)
         if outcome.verdict is Verdict.PASSED:
             return
         # Only one error can be raised, and a skip would not show what else went wrong.
@@ -107,16 +109,27 @@ class ThreadPerRank:
             ended.put((rank, errors))
 
 
-def _await_threads(item: pytest.Item, ended: _Ended, count: int) -> Outcome[BaseException]:
+def _await_threads(
+    item: pytest.Item, ended: _Ended, count: int, reporter: EventReporter
+) -> Outcome[BaseException]:
     outcomes: list[Outcome[BaseException]] = []
     patience = None
-    with contextlib.suppress(queue.Empty):
-        while len(outcomes) < count:
+    while len(outcomes) < count:
+        try:
             rank, errors = ended.get(timeout=patience)
-            findings = [Finding(_kind(item, error), error, rank, len(outcomes)) for error in errors]
-            outcomes.append(decide(findings))
-            if findings and patience is None:
-                patience = _AFTER_A_SKIP if findings[0].kind is Kind.SKIP else _FOR_THE_SIBLING
+        except (queue.Empty, Stop):
+            if not any(each.findings for each in outcomes):
+                raise
+            break
+        findings = [Finding(_kind(item, error), error, rank, len(outcomes)) for error in errors]
+        outcomes.append(decide(findings))
+        kinds = {each.kind for each in findings}
+        if Kind.FAILURE in kinds:
+            patience = _FOR_THE_SIBLING
+        elif Kind.SKIP in kinds:
+            patience = _AFTER_A_SKIP
+        elif Kind.XFAIL in kinds:
+            reporter.send(events.XFailing())
     # A thread that is still running is waiting for one that has a finding.
     return combine([*outcomes, decide([], count - len(outcomes))])
 
@@ -126,12 +139,15 @@ def _kind(item: pytest.Item, error: BaseException) -> Kind:
         return Kind.SKIP
     if isinstance(error, RankLeft):
         return Kind.SECONDARY
-    raises = xfail.raises if (xfail := applicable_xfail(item)) else None
-    if isinstance(raises, type | tuple):
-        named = isinstance(error, raises)
+    if isinstance(error, pytest.xfail.Exception):
+        return Kind.XFAIL
+    if (xfail := applicable_xfail(item)) is None or item.config.option.runxfail:
+        return Kind.FAILURE
+    if isinstance(xfail.raises, type | tuple):
+        expected = isinstance(error, xfail.raises)
     else:  # pytest.RaisesExc or RaisesGroup
-        named = raises is not None and raises.matches(error)
-    return Kind.XFAIL if named or isinstance(error, pytest.xfail.Exception) else Kind.FAILURE
+        expected = xfail.raises is None or xfail.raises.matches(error)
+    return Kind.XFAIL if expected else Kind.FAILURE
 
 
 def _run_body(clone: Any) -> None:

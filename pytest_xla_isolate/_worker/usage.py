@@ -24,6 +24,8 @@ class UsageMeter:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._before = 0
+        self._at_entry: int | None = None
+        self._body_began_work: bool | None = None
         self._ran_a_program = False
         self._runtime_was_started = False
         for framework in _frameworks.ALL:
@@ -54,11 +56,21 @@ class UsageMeter:
     def _own(self) -> events.Used:
         frameworks = _frameworks.imported()
         started = [each for each in frameworks if each.runtime_started()]
-        before, self._before = self._before, sum(each.work() for each in started)
+        before, self._before = self._before, sum(sum(each.work()) for each in started)
+        body_began_work, self._body_began_work = self._body_began_work, None
         ran_a_program, self._ran_a_program = self._ran_a_program, False
         backends = {backend for each in started if (backend := each.backend())}
         computed = self._before > before or (None if ran_a_program else False)
-        return events.Used(bool(frameworks), tuple(sorted(backends)), computed)
+        in_fixtures_only = bool(computed) and body_began_work is False and not ran_a_program
+        return events.Used(bool(frameworks), tuple(sorted(backends)), computed, in_fixtures_only)
+
+    def enter_body(self) -> None:
+        self._at_entry = _begun()
+
+    def leave_body(self) -> None:
+        """Only the first call after ``enter_body`` counts."""
+        if self._at_entry is not None:
+            self._body_began_work, self._at_entry = _begun() > self._at_entry, None
 
     def read(self) -> events.Used:
         """What this process and its workers did since the last reading."""
@@ -72,3 +84,7 @@ class UsageMeter:
                 except (OSError, ValueError):  # it was killed, or is still running
                     parts.append(events.Used(False, (), None))
         return events.Used.total(parts)
+
+
+def _begun() -> int:
+    return sum(each.work().begun for each in _frameworks.imported() if each.runtime_started())

@@ -28,6 +28,11 @@ WAYS = {
     "A hook or a wrapper does not call an unmarked test": Way(
         "def test_it(): pass", "--xla-strict", "never ran", conftest=SWALLOW, beside=""
     ),
+    "A wrapper may have run the body out of sight": Way(
+        "def hand_off(): os.system('python -V')\n@xla_isolated\n@(lambda test: hand_off)\ndef test_it(): pass",
+        "--xla-strict",
+        "not proved to have run",
+    ),
     "A skip condition holds on the TPU runner too": Way(
         "@xla_spawn(2)\ndef test_it(): pytest.skip('no TPU')", "--xla-strict", "forbids: no TPU"
     ),

@@ -45,7 +45,11 @@ def test_every_host_has_the_same_verdicts(suite):
         @pytest.mark.skipif(os.environ["HOST"] == "1", reason="odd")
         def test_one_skips(): hang()
         @pytest.mark.xfail
-        def test_xfail(xla_rank): assert xla_rank; hang()
+        def test_xfail(xla_rank): assert xla_rank; wait_for_a_peer()
+        @pytest.mark.xfail(raises=ValueError)
+        def test_xfail_then_crash(xla_rank):
+            if xla_rank == 0: raise ValueError
+            if xla_rank == 2: time.sleep(2); segfault()
         @xla_spawn(timeout=3)
         @pytest.mark.xfail
         def test_xfail_then_hang(xla_rank): xla_rank or atexit.register(hang); assert xla_rank
@@ -70,6 +74,7 @@ def test_every_host_has_the_same_verdicts(suite):
             test_xfail="xfailed",
             test_xfail_then_hang="failed",
             test_same_line="failed",
+            test_xfail_then_crash="failed",
             test_too_many="skipped",
             test_alone="passed",
         )

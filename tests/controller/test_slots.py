@@ -25,7 +25,7 @@ from pytest_xla_isolate._process import wire
 def work(connection, traces):
     channel = wire.Channel(connection, Command)
     commands = iter(channel)
-    placement, (_, name, _) = next(commands), next(commands).test
+    placement, (_, name, *_) = next(commands), next(commands).test
     Path("chip-" + placement.changes["TPU_VISIBLE_CHIPS"]).touch()
     while len(list(Path().glob("chip-*"))) < 2:
         time.sleep(0.01)
@@ -39,7 +39,7 @@ def work(connection, traces):
 discovery.settle(hosts.simulate("v4-8"))
 options, safety = Options(lock_dir="locks"), ForkSafety()
 context = Context(options, Directories(lambda: None), safety, lambda: work, None, print, print)
-jobs = [Job(name, (0, name, ()), Settings(devices=1)) for name in ("good", "bad")]
+jobs = [Job(name, (0, name, (), None), Settings(devices=1)) for name in ("good", "bad")]
 allocator = Allocator(options, safety, print)
 slots = [Slot(context, allocator, Launcher(context, ForkServers(context, jobs))) for _ in jobs]
 os.umask = None

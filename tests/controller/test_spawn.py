@@ -116,7 +116,7 @@ def test_verdicts_of_a_group(suite):
         @pytest.mark.xfail(strict=True)
         def test_one_xfails(xla_rank): assert xla_rank == 0
         @pytest.mark.xfail
-        def test_one_xfails_one_waits(xla_rank): assert xla_rank == 0; hang()
+        def test_one_xfails_one_waits(xla_rank): assert xla_rank == 0; wait_for_a_peer()
         @pytest.mark.xfail
         def test_xfail_and_crash(xla_rank):
             if xla_rank: segfault()
@@ -130,7 +130,6 @@ def test_verdicts_of_a_group(suite):
         def test_xfail_and_skip(xla_rank):
             if xla_rank: note("skips"); pytest.skip()
             await_note("skips"); assert False
-        def test_breakpoint(): breakpoint()
     """)
     run = suite.run()
     assert {name: outcome for name, outcome in run.outcomes.items() if outcome != "failed"} == {
@@ -146,7 +145,6 @@ def test_verdicts_of_a_group(suite):
     assert run.text("test_one_dies_at_exit").startswith("rank 1: SIGABRT at exit")
     assert run.text("test_knock_on").startswith("rank 1: SIGSEGV")
     assert "def test_own_reset" in run.text("test_own_reset")
-    assert "nprocs=1" in run.text("test_breakpoint")
 
 
 def test_a_passing_group_keeps_each_ranks_output_and_properties(suite):
@@ -198,12 +196,12 @@ def test_off_skips_more_than_one_rank(suite):
 
 def test_an_expected_failure_does_not_excuse_the_exit(suite):
     suite.write("""
-        pytestmark = [xla_spawn(2, timeout=3), pytest.mark.xfail]
-        def test_clean(xla_rank): assert xla_rank; hang()
-        def test_hang(xla_rank): xla_rank or atexit.register(hang); assert xla_rank; hang()
+        pytestmark = [xla_spawn(2, timeout=8), pytest.mark.xfail]
+        def test_clean(xla_rank): assert xla_rank; wait_for_a_peer()
+        def test_hang(xla_rank): xla_rank or atexit.register(hang); assert xla_rank; wait_for_a_peer()
     """)
     run = suite.run().expect(test_clean="xfailed", test_hang="failed")
-    assert run.text("test_hang").startswith("rank 0: timed out after 3 s at exit")
+    assert run.text("test_hang").startswith("rank 0: timed out after 8 s at exit")
 
 
 def test_a_memory_limit_holds_for_ranks_that_are_quick(suite):

@@ -277,3 +277,16 @@ def test_a_ranks_first_line_has_the_error_itself(suite):
     run = suite.run().expect(test_missing_fixture="error", test_from_a_package="failed")
     assert "failed during setup: fixture 'index' not found\n" in run.text("test_missing_fixture")
     assert "failed during call: JSONDecodeError: Expecting" in run.text("test_from_a_package")
+
+
+def test_the_whole_output_is_pointed_to_only_if_some_is_left_out(suite):
+    suite.write("""
+        pytestmark = xla_isolated
+        def test_says_so(): print("3 lines left out"); segfault()
+        def test_long(): print("line\\n" * 100); segfault()
+        def test_wide(): print("x" * 1000); segfault()
+        def test_deep(depth=30): test_deep(depth - 1) if depth else segfault()
+    """)
+    run = suite.run()
+    pointed = {name for name in run.outcomes if "The whole output" in run.text(name)}
+    assert pointed == {"test_long", "test_wide", "test_deep"}

@@ -3,6 +3,7 @@
 The suites are files under `collectives/`. Each test here reads the outcomes of one of them.
 """
 
+import re
 import shutil
 from pathlib import Path
 
@@ -52,3 +53,16 @@ def test_starting_is_silent(run):
     assert run.outcomes["test_silence"] == "passed"
     for noise in ("Overriding a previously registered kernel", "Warning only once"):
         assert noise not in run.output + run.text("test_mismatch")
+
+
+def test_one_step_more_is_said_once_and_briefly(run):
+    first, at, cause, *rest = filter(None, run.text("test_one_step_more").splitlines())
+    assert first.startswith("rank 1: failed during call: RankLeft: rank 0 finished its test, but")
+    assert re.fullmatch(r"  at test_failures.py:\d+: xm.optimizer_step\(.*", at)
+    assert "an uneven number of batches, or a call under `if rank == 0`" in cause
+    assert rest == ["Passed: rank 0."]
+
+
+def test_a_secondary_failure_of_an_expected_one_stops_nobody(run):
+    text = run.text("test_fails_after_a_peer_was_released")
+    assert text.startswith("rank 2: failed during call: KeyError")

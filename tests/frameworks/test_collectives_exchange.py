@@ -108,5 +108,5 @@ def test_a_deserted_call_of_many_tensors_stays_readable():
     matcher = CollectiveMatcher()
     matcher.apply(Call(0, (0, 1), f"all_reduce({'float32[8], ' * 500})", "train.py:7", "", 0))
     [error] = matcher.apply(Departure(1, "died")).values()
-    assert str(error).endswith("float32[8], ...) at train.py:7")
+    assert str(error).endswith("float32[8], ...)\n  at train.py:7")
     assert len(str(error)) < 200

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_xla_isolate._devices.hosts import Host, simulate
 from pytest_xla_isolate._model import events
+from pytest_xla_isolate._model.job import Job
 from pytest_xla_isolate._model.outcome import decide
 from pytest_xla_isolate._model.policy import apply_policy
 from pytest_xla_isolate._model.settings import Options, Settings
@@ -28,5 +29,7 @@ def test_only_a_real_tpu_meets_the_requirement(host, accepted):
 )
 def test_every_ranks_backend_must_be_the_required_one(backends, accepted):
     log = [(index, events.Used(True, (name,), True)) for index, name in enumerate(backends)]
-    outcome, _ = apply_policy(decide([], 2), log, Settings(), REQUIRE, Host("TPU", "v4-8", 4, 4))
+    outcome, _ = apply_policy(
+        decide([], 2), log, Job("t", None, Settings()), REQUIRE, Host("TPU", "v4-8", 4, 4)
+    )
     assert (not outcome.failures) == accepted

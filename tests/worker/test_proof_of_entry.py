@@ -107,7 +107,7 @@ SOURCE = """
 """
 MODES = {
     "isolated": ["--xla-isolate=all"],
-    "in-process": ["--xla-strict"],
+    "in-process": ["--xla-strict", "-o", "xla_allow_unproved=test_it.py"],
     "coverage": ["--xla-isolate=all", "-p", "pytest_cov", "--cov=."],
 }
 
@@ -159,3 +159,27 @@ def test_an_expected_exit_must_come_from_the_body(suite):
     suite.run().expect(
         test_it="failed", test_asserts="failed", test_sys_exit="passed", test_os_exit="passed"
     )
+
+
+@pytest.mark.parametrize("isolate", ["all", "marked"])
+def test_strict_refuses_what_is_not_proved_unless_it_is_named(suite, isolate):
+    suite.ini("xla_allow_unproved =\n  test_it.py::test_named,\n  *::test_some[1]")
+    suite.write("""
+        import functools
+        def elsewhere(test):
+            return functools.wraps(test)(lambda **_: subprocess.run([sys.executable, "-c", ""]) and None)
+        @xla_isolated
+        def test_good(): pass
+        @elsewhere
+        def test_named(): pass
+        @elsewhere
+        def test_named_alike(): pass
+        @pytest.mark.parametrize("n", [1, 2])
+        @elsewhere
+        def test_some(n): pass
+    """)
+    run = suite.run("--xla-strict", f"--xla-isolate={isolate}")
+    assert list(run.outcomes.values()) == ["passed", "passed", "failed", "passed", "failed"]
+    text = run.text("test_named_alike")
+    assert "not proved to have run, which --xla-strict forbids: a wrapper started another" in text
+    assert "xla_allow_unproved = test_it.py::test_named_alike" in text

@@ -2,24 +2,22 @@
 
 import atexit
 import importlib
+import operator
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..base import Framework, KnownError, RankRuntime
+from ..base import Framework, KnownError, RankRuntime, Work
 
 if TYPE_CHECKING:
     from ..._model.job import Placement
 
-# A computation that is still running has only been compiled, or found in the cache.
-_METRICS = (
-    "CompileTime",
-    "ExecuteTime",
-    "EagerOpExecuteTime",
-    "ExecuteReplicatedTime",
-    "TransferFromDeviceTime",
-)
-_COUNTERS = ("CachedCompile",)
+RENDEZVOUS_COUNTER = "CpuRankRendezvous"
+# All are counted as a computation is asked for. Its run is counted only once it is over, which
+# may be in a later phase, or a later test.
+_METRICS = ("CompileTime", "RunCachedGraphInputData", "TransferFromDeviceTime")
+_COUNTERS = ("CachedCompile", RENDEZVOUS_COUNTER)
+_RUNS = ("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
 _KNOWN_ERRORS = (
     KnownError(
         "Runtime is already initialized",
@@ -55,9 +53,10 @@ class TorchXla(Framework):
     module = "torch_xla"
     tested = (2, 6), (2, 9)
     known_errors = _KNOWN_ERRORS
+    waits_for_peers_in = "torch/distributed/"
 
     def __init__(self) -> None:
-        self._cleared = 0
+        self._cleared = Work()
 
     @property
     def _native(self) -> Any:
@@ -79,7 +78,8 @@ class TorchXla(Framework):
             def clear_and_count() -> None:
                 before = self.work()
                 clear()
-                self._cleared += before - self.work()
+                lost = (had - has for had, has in zip(before, self.work(), strict=True))
+                self._cleared = Work(*map(operator.add, self._cleared, lost))
 
             return clear_and_count
 
@@ -87,11 +87,14 @@ class TorchXla(Framework):
             if hasattr(self._native, name):
                 setattr(self._native, name, keeping_count(getattr(self._native, name)))
 
-    def work(self) -> int:
+    def work(self) -> Work:
         native = self._native
-        samples = sum((native._xla_metric_data(name) or [0])[0] for name in _METRICS)
-        counts = sum(native._xla_counter_value(name) or 0 for name in _COUNTERS)
-        return int(self._cleared + samples + counts)
+        begun, ended = (
+            sum((native._xla_metric_data(name) or [0])[0] for name in names)
+            for names in (_METRICS, _RUNS)
+        )
+        begun += sum(native._xla_counter_value(name) or 0 for name in _COUNTERS)
+        return Work(self._cleared.begun + begun, self._cleared.ended + ended)
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         return {"PJRT_DEVICE": "CPU"} | ({"CPU_NUM_DEVICES": str(devices)} if devices else {})

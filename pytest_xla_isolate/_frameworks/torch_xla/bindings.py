@@ -17,6 +17,7 @@ from torch_xla import _XLAC
 from torch_xla._internal import pjrt, rendezvous
 
 from ..._errors import CollectiveError, Unsupported
+from . import RENDEZVOUS_COUNTER
 from .exchange import Link
 from .natives import Natives, fetch, interpret_graphs_with_collectives, register_kernels, untraced
 from .operations import Operations, Tensors, require_device
@@ -101,6 +102,7 @@ def _replace_rendezvous(links: Sequence[Link]) -> None:
         if not isinstance(payload, bytes):
             raise TypeError(f"The payload must be bytes, not {type(payload).__name__}.")
         torch_xla.sync()
+        _XLAC._xla_increment_counter(RENDEZVOUS_COUNTER, 1)  # a TPU would have computed
         # A TPU does not compare tags either.
         return list(link.exchange(range(link.size), "rendezvous", payload).values())
 

@@ -22,7 +22,7 @@ import traceback
 from collections.abc import Iterable
 
 from ..._errors import CollectiveError
-from .matching import Call, CollectiveMatcher, Departure, Match
+from .matching import FINISHED, Call, CollectiveMatcher, Departure, Match
 
 # A rank that dies wakes nobody, so one that waits looks this often.
 _CHECK_PEERS_MS = 500
@@ -68,7 +68,7 @@ class Link:
 
     def leave(self) -> None:
         if self._fifo is not None:
-            self._post(self._journal, Departure(self.rank, "finished its test"))
+            self._post(self._journal, Departure(self.rank, FINISHED))
 
     def end_test(self) -> None:
         if self._fifo is None:
@@ -198,6 +198,7 @@ def _parse(line: bytes) -> Call | Departure:
     return Call(*fields)
 
 
+_START = os.path.join(os.getcwd(), "")
 _LIBRARIES = {"torch", "torch_xla", "contextlib", "pytest_xla_isolate"}
 
 
@@ -209,7 +210,7 @@ def call_site() -> str:
         # Graphs that torch.compile generated have names in angle brackets, and no source.
         if package not in _LIBRARIES and not code.co_filename.startswith("<eval_with_key>"):
             source = linecache.getline(code.co_filename, line).strip()
-            return f"{code.co_filename}:{line}: {source}"
+            return f"{code.co_filename.removeprefix(_START)}:{line}: {source}"
         if package == "torch_xla":
             entry = f"{module}.{code.co_name}"
     # Autograd runs hooks in a thread of its own, whose stack has nothing of the user's.

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from ..._errors import CollectiveError, RankLeft
 
+FINISHED = "finished its test"
+_UNEVEN = "Likely cause: an uneven number of batches, or a call under `if rank == 0`."
+
 
 class Call(NamedTuple):
     """One rank's part in a collective."""
@@ -49,7 +52,7 @@ class CollectiveMatcher:
             self._waiting.pop(event.rank, None)
         elif self._deadlock:
             # Nobody can tell any more which calls were meant for each other.
-            return {event.rank: CollectiveError(self._deadlock)}
+            return {event.rank: CollectiveError(self._deadlock, says_where=True)}
         else:
             self._waiting[event.rank] = event
         settled = self._deserted()
@@ -73,18 +76,21 @@ class CollectiveMatcher:
         calls = [self._waiting[member] for member in last.members]
         if all(call.what == last.what for call in calls):
             return dict.fromkeys(last.members, calls)
-        error = CollectiveError(f"The ranks disagree on a collective.\n{_listing(calls)}")
+        error = CollectiveError(
+            f"The ranks disagree on a collective.\n{_listing(calls)}", says_where=True
+        )
         return dict.fromkeys(last.members, error)
 
     def _deserted(self) -> Settled:
         settled: Settled = {}
         for rank, call in self._waiting.items() if self._gone else ():
             if gone := [f"rank {m} {self._gone[m]}" for m in call.members if m in self._gone]:
-                # One line, because a report may keep no more of a secondary failure.
-                what = textwrap.shorten(call.what, 100, placeholder=" ...)")  # a model's gradients
-                settled[rank] = RankLeft(
-                    f"{', '.join(gone)}, but rank {rank} needs it for {what} at {call.where}"
-                )
+                what = textwrap.shorten(call.what, 45, placeholder=" ...)")  # a model's gradients
+                lines = [f"{', '.join(gone)}, but rank {rank} needs it for {what}"]
+                lines.append(f"  at {call.where}")
+                if all(self._gone.get(member, FINISHED) == FINISHED for member in call.members):
+                    lines.append(_UNEVEN)
+                settled[rank] = RankLeft("\n".join(lines), says_where=True)
         return settled
 
     def _blocked(self, last: Call) -> Settled:
@@ -101,7 +107,7 @@ class CollectiveMatcher:
             "The ranks disagree on the order or the groups of their collectives, "
             f"and wait for each other.\n{_listing(self._waiting.values(), members=True)}"
         )
-        return dict.fromkeys(self._waiting, CollectiveError(self._deadlock))
+        return dict.fromkeys(self._waiting, CollectiveError(self._deadlock, says_where=True))
 
 
 def _listing(calls: Iterable[Call], members: bool = False) -> str:

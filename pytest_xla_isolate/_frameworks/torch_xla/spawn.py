@@ -81,7 +81,7 @@ def _collect(ranks: dict[int, tuple[Any, Connection]]) -> dict[int, Any]:
                 results[rank] = value
                 outcomes.append(decide([]))
             else:
-                value.__cause__ = RankTraceback(f"in rank {rank}:\n{trace}")
+                value.__cause__ = RankTraceback(f"in rank {rank}:\n{trace}") if trace else None
                 outcomes.append(_failed(rank, value, len(outcomes)))
         if last_look:
             break
@@ -121,7 +121,7 @@ def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) 
         bindings.install([link], directory, hosts=1)
         report = pickle.dumps((pickle.loads(job)(), None))
     except BaseException as error:
-        trace = traceback.format_exc()
+        trace = "" if getattr(error, "says_where", False) else traceback.format_exc()
         try:
             report = pickle.dumps((error, trace))
             pickle.loads(report)
