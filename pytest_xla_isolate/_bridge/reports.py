@@ -39,8 +39,8 @@ def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]
     for sent in attempt.reports(0):
         own = sent.subtest is None
         sections = output.by_phase(attempt, sent.when) if own else list(sent.sections)
-        # A new interpreter may know the test by another id, as it is given other paths.
-        data = {**sent.data, "nodeid": item.nodeid, "sections": sections}
+        # A new interpreter may know the test by another id.
+        data = {**sent.data, "nodeid": item.nodeid, "location": item.location, "sections": sections}
         reports.append(load_report(item.config, data))
     if len(attempt.processes) > 1:
         reports[-1].user_properties = _recorded_properties(item, attempt)

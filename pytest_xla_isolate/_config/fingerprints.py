@@ -6,10 +6,13 @@ of sets and dicts do not count. Values are not sent themselves: most cannot be p
 loading them could start a runtime.
 """
 
+import collections
 import contextlib
 import enum
 import functools
 import hashlib
+import inspect
+import logging
 import os
 import re
 import types
@@ -19,17 +22,18 @@ import pytest
 
 from .._model.job import Fingerprint
 
-_PRIMITIVE = (type(None), bool, int, float, complex, bytes)
+_PRIMITIVE = (type(None), bool, int, float, complex, str, bytes)
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|id='\d+'")
+_OF_A_MOCK = ("name", "return_value", "side_effect")
 _MAX_DEPTH = 30
-_MAX_PARTS = 20_000
+_MAX_PARTS = 200_000
 
 
 class Fingerprints:
     """Takes them, and remembers those of values that several tests share."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[object, Fingerprint]] = {}
+        self._exact, self._outline = _Digests(contents=True), _Digests(contents=False)
 
     def of(self, item: pytest.Item) -> Fingerprint | None:
         """None for a test without parameters."""
@@ -39,23 +43,24 @@ class Fingerprints:
             values = [getattr(item.obj, "__func__", item.obj)]  # type: ignore[attr-defined]
         else:
             return None
-        exact, outline = zip(*map(self._of_value, values), strict=True) if values else ((), ())
-        return _digest(*exact), _digest(*outline)
-
-    def _of_value(self, value: object) -> Fingerprint:
-        if type(value) in _PRIMITIVE:
-            return (_digest(value if type(value) is not int else hex(value)),) * 2
-        if id(value) not in self._known:
-            both = _Walk(contents=True).digest(value), _Walk(contents=False).digest(value)
-            self._known[id(value)] = value, both
-        return self._known[id(value)][1]
+        return self._exact.of(values), self._outline.of(values)
 
 
 def is_named_by_position(item: pytest.Item) -> bool:
     """Whether its id says nothing of some value but its place in a list."""
     if hasattr(item, "callspec"):
-        return any(re.search(rf"{name}\d", item.callspec.id) for name in item.callspec.params)
+        params = item.callspec.params
+        # Functions and classes are known by their names, which are numbered if they are equal.
+        named = [each for each in params.values() if isinstance(each, type | types.FunctionType)]
+        names = [*params, *(each.__name__ for each in named)]
+        return any(re.search(rf"{re.escape(name)}_?\d", item.callspec.id) for name in names)
     return _is_generated(item)
+
+
+def has_a_list_of_ids(item: pytest.Item) -> bool:
+    """Those go with the values by their places, too."""
+    marks = item.iter_markers("parametrize")
+    return any(isinstance(mark.kwargs.get("ids"), list | tuple) for mark in marks)
 
 
 def family(item: pytest.Item) -> tuple[object, str]:
@@ -68,42 +73,66 @@ def _is_generated(item: pytest.Item) -> bool:
     """As absl and parameterized make them: numbered functions that hold their values."""
     if not (isinstance(item, pytest.Function) and re.search(r"\d", item.originalname)):
         return False
-    code = getattr(item.obj, "__code__", None)
-    return code is not None and code.co_name != item.originalname
+    function = inspect.unwrap(getattr(item.obj, "__func__", item.obj))
+    name = getattr(getattr(function, "__code__", None), "co_name", "")
+    return bool(name) and name != item.originalname and item.originalname.startswith(name)
 
 
 def _digest(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()
 
 
-class _Walk:
-    """One value's digest. Without ``contents``, an array counts only by its shape and dtype."""
+class _Digests:
+    """Digests of values. Without ``contents``, an array counts only by its shape and dtype."""
 
     def __init__(self, contents: bool) -> None:
         self._contents = contents
-        self._seen = 0
+        self._known: dict[int, tuple[object, str]] = {}
+        self._seen = self._cuts = 0
 
-    def digest(self, value: object, outer: tuple[int, ...] = ()) -> str:
+    def of(self, values: list[object]) -> str:
+        self._seen = 0
+        return _digest(*(self._of(each, ()) for each in values))
+
+    def _of(self, value: object, outer: tuple[int, ...]) -> str:
+        if id(value) in self._known:
+            return self._known[id(value)][1]
         self._seen += 1
-        kind = type(value).__qualname__
-        if id(value) not in outer and len(outer) < _MAX_DEPTH and self._seen < _MAX_PARTS:
-            with contextlib.suppress(Exception):  # a broken repr, say
-                return _digest(kind, self._parts(value, (*outer, id(value))))
-        return _digest(kind)
+        kind, cuts = type(value).__qualname__, self._cuts
+        if id(value) in outer or len(outer) >= _MAX_DEPTH or self._seen >= _MAX_PARTS:
+            self._cuts += 1
+            return kind
+        try:
+            digest = _digest(kind, self._parts(value, (*outer, id(value))))
+        except Exception:  # a broken repr, say
+            return kind
+        # What was cut depends on the way by which the value was reached.
+        if cuts == self._cuts and type(value) not in _PRIMITIVE:
+            self._known[id(value)] = value, digest
+        return digest
 
     def _parts(self, value: Any, outer: tuple[int, ...]) -> object:
-        inner = functools.partial(self.digest, outer=outer)
+        inner = functools.partial(self._of, outer=outer)
+        if "_mock_name" in getattr(value, "__dict__", ()):  # its other state is its own business
+            return inner([vars(value).get(f"_mock_{each}") for each in _OF_A_MOCK])
         match value:
             case enum.Enum():
                 return value.name
-            case type() | types.ModuleType():
-                return getattr(value, "__qualname__", value.__name__)
+            case type():
+                return value.__module__, value.__qualname__
+            case types.ModuleType():
+                return value.__name__
+            case logging.Logger():
+                return value.name
             case str() | bytes() | int() | float():
                 return repr(value)
             case os.PathLike():
                 return os.fspath(value)
             case list() | tuple():
-                return [inner(each) for each in value]
+                is_flat = set(map(type, value)).issubset(_PRIMITIVE)
+                return value[:] if is_flat else [inner(each) for each in value]
+            case collections.OrderedDict():
+                return inner(list(value.items()))
             case set() | frozenset():
                 return sorted(map(inner, value))
             case dict():
@@ -118,6 +147,7 @@ class _Walk:
                 return (
                     code.co_name,
                     code.co_firstlineno,
+                    code.co_code,
                     code.co_names,
                     inner((code.co_consts, held)),
                 )

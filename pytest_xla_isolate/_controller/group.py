@@ -159,6 +159,8 @@ class WorkerGroup:
             self._react(index, event)
 
     def _react(self, index: int, event: events.Event) -> None:
+        if self._at_the_prompt == index and isinstance(event, events.Phase | events.Finished):
+            self._react(index, events.Debugging(at_the_prompt=False))  # however it got away
         match event:
             case events.Phase(name):
                 self._phases[index] = name
@@ -181,8 +183,6 @@ class WorkerGroup:
                     self._timers.cancel("skip")
             case events.Finished():
                 self._finished.add(index)
-                if self._at_the_prompt == index:
-                    self._react(index, events.Debugging(at_the_prompt=False))
             case events.XFailing() | events.CalledOff(math.inf):
                 self._let_the_others_go_on()
             case events.CalledOff(grace):

@@ -38,9 +38,12 @@ def apply_policy(
             each if each.xfail is None else replace(each, kind=Kind.XFAIL)
             for each in judged.findings
         ]
-        if (outcome := decide(expected, judged.size)).verdict is Verdict.XFAILED:
-            return outcome, facts
-    return judged, facts._replace(hung=any(isinstance(each.cause, Hung) for each in judged.causes))
+        outcome = decide(expected, judged.size)
+        # A lone process's crash is worth showing beside its other failure. Another rank's is not.
+        if outcome.verdict is Verdict.XFAILED or judged.size > 1:
+            judged = outcome
+    hung = any(isinstance(each.cause, Hung) for each in judged.failures)
+    return judged, facts._replace(hung=hung)
 
 
 def failed_outside_the_test(outcome: Outcome[Cause]) -> bool:

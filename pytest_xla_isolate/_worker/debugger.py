@@ -57,14 +57,19 @@ class Debugger:
         self._test = item.stash[COMMAND].test[0]
 
     def pytest_enter_pdb(self, pdb: Any) -> None:
-        self._reporter.send(events.Debugging())
+        interaction = pdb.interaction
+
+        def announced(*arguments: Any) -> Any:  # also at a breakpoint that was set at the prompt
+            self._reporter.send(events.Debugging())
+            return interaction(*arguments)
+
+        pdb.interaction = announced
         if self._directory is not None:
             rank = getattr(THREAD, "rank", self._config.stash[RUNTIME].ranks[0])
             pdb.prompt = f"rank {rank} {pdb.prompt}"
 
-    def pytest_leave_pdb(self, pdb: Any) -> None:
-        if not pdb.get_all_breaks():  # pytest does not tell us when it stops at one
-            self._reporter.send(events.Debugging(at_the_prompt=False))
+    def pytest_leave_pdb(self) -> None:
+        self._reporter.send(events.Debugging(at_the_prompt=False))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

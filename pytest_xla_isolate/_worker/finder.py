@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pytest
 
-from .._config.fingerprints import Fingerprints, family, is_named_by_position
+from .._config.fingerprints import Fingerprints, family, has_a_list_of_ids, is_named_by_position
 from .._config.ids import names_in_file
 from .._model.job import Address, Fingerprint
 
@@ -52,6 +52,8 @@ class Finder:
         return self._with_values(found[0], values) if values else found[0]
 
     def _with_values(self, named: pytest.Item, wanted: Fingerprint) -> pytest.Item:
+        if not (is_named_by_position(named) or has_a_list_of_ids(named)):
+            return named  # the id says which case it is, whatever that holds here
         relatives = self._families[family(named)]
         for detail, digest in enumerate(wanted):
             if self._digest(named, detail) == digest:

@@ -47,6 +47,7 @@ class EventReporter:
         self._config = config
         self._channel: wire.Channel | None = None
         self._pid = 0
+        self.at_the_prompt = False
         self.failed_rank: Callable[[], int | None] = lambda: None
         self._stopped_in: str | None = None
         self._in_place_of_a_traceback: str | None = None
@@ -66,6 +67,8 @@ class EventReporter:
     def send(self, event: events.Sent) -> None:
         if self._channel is None or self.is_a_copy():
             return
+        if isinstance(event, events.Debugging | events.Phase):
+            self.at_the_prompt = event == events.Debugging()
         try:
             self._channel.send(event)
         except OSError as error:

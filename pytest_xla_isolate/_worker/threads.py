@@ -117,7 +117,9 @@ def _await_threads(
     while len(outcomes) < count:
         try:
             rank, errors = ended.get(timeout=patience)
-        except (queue.Empty, Stop):
+        except (queue.Empty, Stop) as error:
+            if reporter.at_the_prompt and isinstance(error, queue.Empty):
+                continue
             if not any(each.findings for each in outcomes):
                 raise
             break

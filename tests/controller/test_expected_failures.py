@@ -36,9 +36,8 @@ def test_nor_does_an_expected_crash(suite):
         def test_fails(xla_rank): xla_rank or segfault(); time.sleep(1.5); raise KeyError
         def test_waits(xla_rank): xla_rank or segfault(); wait_for_a_peer()
     """)
-    assert "KeyError" in suite.run().expect(test_fails="failed", test_waits="xfailed").text(
-        "test_fails"
-    )
+    run = suite.run().expect(test_fails="failed", test_waits="xfailed")
+    assert run.text("test_fails").startswith("rank 1: failed during call: KeyError")
 
 
 def test_threads_that_wait_are_stopped(suite):

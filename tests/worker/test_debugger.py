@@ -48,6 +48,28 @@ def test_the_deadline_comes_back(suite):
     assert "timed out after 2 s" in answer(suite).expect(test_it="failed").text("test_it")
 
 
+def test_the_end_of_the_input_leaves_the_prompt(suite):
+    suite.write("""
+        @pytest.fixture
+        def stuck(): yield; hang()
+        @xla_spawn(2, timeout=2)
+        def test_it(xla_rank, stuck): xla_rank and breakpoint()
+    """)
+    assert "BdbQuit" in suite.run("--pdb").expect(test_it="failed").text("test_it")
+
+
+def test_a_threads_failure_waits_for_its_siblings_prompt(suite):
+    suite.write(
+        LATE,
+        """
+        def test_it(xla_rank, secret=7):
+            if xla_rank: breakpoint(); return
+            time.sleep(1); assert False
+        """,
+    )
+    assert "1007" in answer(suite, "--xla-simulate=v3-8").expect(test_it="failed").output
+
+
 def test_another_ranks_failure_waits_for_the_prompt(suite):
     suite.write(
         LATE,
