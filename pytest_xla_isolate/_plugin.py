@@ -28,6 +28,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # A conftest.py may ask for the host, or import a framework.
     _apply_options(early_config, early_config.known_args_namespace)
+    _watch_imports(early_config)
+
+
+def _watch_imports(config: pytest.Config) -> None:
+    if FORK_SAFETY not in config.stash:
+        safety = config.stash[FORK_SAFETY] = ForkSafety()
+        config.add_cleanup(safety.stop_watching)
+        safety.watch()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if FORK_SAFETY in config.stash:
+        config.stash[FORK_SAFETY].check()  # after the first conftest.py files
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    session.config.stash[FORK_SAFETY].excuse_descriptors()
+    session.config.stash[FORK_SAFETY].check()
 
 
 def _apply_options(config: pytest.Config, command_line: object) -> None:
@@ -68,7 +88,7 @@ def pytest_configure(config: pytest.Config) -> None:
     ):
         config.addinivalue_line("markers", line)
     _apply_options(config, config.option)
-    config.stash[FORK_SAFETY] = ForkSafety()
+    _watch_imports(config)  # where a conftest.py has loaded this plugin
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -79,11 +99,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    safety = collector.config.stash[FORK_SAFETY] if isinstance(collector, pytest.File) else None
-    if safety:
+    safety = collector.config.stash[FORK_SAFETY]
+    if not isinstance(collector, pytest.Class):  # which follows its file at once
         safety.check()
     report = yield
-    if safety:
+    if isinstance(collector, pytest.File | pytest.Class):
         safety.check(collector.nodeid, str(collector.path))
     options = collector.config.stash[OPTIONS]
     if report.skipped and would_have_held_one(collector, options):
@@ -104,6 +124,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, o
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
+    safety = config.stash[FORK_SAFETY]
+    safety.excuse_descriptors()
+    safety.check()
+    safety.stop_watching()
     if state.is_a_test_process(config) or config.option.collectonly:
         return (yield)
     isolated, refused = select(session)
@@ -112,7 +136,6 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     if not isolated and not meets_other_hosts(config, isolated):
         _prove_in_process(config)
         return (yield)
-    config.stash[FORK_SAFETY].check()
     if config.stash[OPTIONS].isolate == "off":
         from ._bridge.in_process import run_unisolated as take_over
     else:

@@ -3,7 +3,7 @@
 The usual one is a fork of this process. Jobs with ``env=``, and all jobs once that one is unsafe
 or lost, get a server that began as a new interpreter and collected only their files. If that
 turns out unsafe too, each file gets its own, so a file that starts the runtime at import slows
-down only itself.
+down only itself. A server may also be unfit for just one file, or for its tests with ranks.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._fork_safety import Objection
 from .._model.job import Job
 from .._model.settings import Environment, Settings
 from .._process import forking, wire
@@ -27,6 +28,7 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for one to start; between them,
 _MAIN = "import sys; sys.path += {!r}; from {}._worker.interpreter import main; main()"
 
 _Key = tuple[Environment, tuple[str, ...]]  # and the files that it collects
+_Kind = tuple[str, bool]  # a file, and whether the test has ranks
 
 
 class ForkServers:
@@ -45,18 +47,34 @@ class ForkServers:
         self._executor: ForkServer | None = None
         self._others: dict[_Key, ForkServer] = {}  # the least recently used first
         self._unsafe: dict[_Key, str] = {}
+        self._refused: dict[_Key, dict[_Kind, str]] = {}
         start = context.options.start
         self._forks = start != "fresh" and sys.platform == "linux"
         self._culprits = context.fork_safety.by_file if start == "auto" else {}
         files: dict[Environment, dict[str, None]] = {}
+        # Asked now, so that the forks inherit the answers.
+        asked = {_kind(job) for job in jobs if self._forks and not job.settings.fresh}
+        objections = {kind: context.fork_safety.objection(*kind) for kind in asked}
+        self._objections: dict[_Kind, Objection | None] = objections if start == "auto" else {}
+        usual = []
         for job in jobs:
-            if not job.settings.fresh and job.file not in self._culprits:
-                files.setdefault(job.settings.env, {})[job.file] = None
+            objection = self._objections.get(_kind(job))
+            if job.settings.fresh or job.file in self._culprits or (objection and objection.final):
+                continue
+            if is_usual(job.settings) and not objection and not self._culprits:
+                usual.append(job)
+            files.setdefault(job.settings.env, {})[job.file] = None
         self._files = {env: tuple(paths) for env, paths in files.items()}
+        # Those that only their neighbours' imports keep from the usual server.
+        self._displaced = tuple(
+            sorted(
+                {file for (file, _), each in self._objections.items() if each and not each.final}
+            )
+        )
         for hazard in self._culprits.values():
             self._note(f"the pytest process cannot be forked, which costs an import: {hazard}")
-        if self._forks and not self._culprits and () in self._files:
-            self._fork_this_process(sum(is_usual(job.settings) and not job.batch for job in jobs))
+        if self._forks and usual:
+            self._fork_this_process(sum(not job.batch for job in usual))
 
     def _fork_this_process(self, forks: int) -> None:
         prepare = self._context.prepare_fork_server
@@ -86,18 +104,32 @@ class ForkServers:
         return next(others, None) if beside in self._usual else None
 
     def _to_fork(self, job: Job) -> ForkServer | None:
-        env = job.settings.env
-        if not env and (server := next(filter(ForkServer.is_alive, self._usual), None)):
-            return server
+        env, kind = job.settings.env, _kind(job)
+        objection = self._objections.get(kind)
+        usual = next(filter(ForkServer.is_alive, self._usual), None)
+        if usual and not env and not objection:
+            return usual
         reason = self._culprits.get(None) or self._culprits.get(job.file)
-        for files in () if reason else (self._files[env], (job.file,)):
+        together = self._files.get(env, ())
+        if objection and objection.final:
+            reason = reason or objection.reason
+        elif objection:
+            together = tuple(file for file in self._displaced if file in together)
+            self._note(
+                f"some tests need another fork server, at an import's cost: {objection.reason}"
+            )
+        for files in () if reason else (together, (job.file,)):
             key = env, files
-            if key not in self._unsafe:
+            if key not in self._unsafe and kind not in self._refused.get(key, ()):
                 try:
-                    return self._other(key, job.settings.timeout)
+                    server = self._other(key, job.settings.timeout)
                 except CannotFork as error:
                     self._unsafe[key] = str(error)
-            reason = self._unsafe[key]
+                else:
+                    self._refused[key] = server.refused
+                    if kind not in server.refused:
+                        return server
+            reason = self._unsafe.get(key) or self._refused[key][kind]
         self._note(f"some tests start in new interpreters, which is much slower: {reason}")
         return None
 
@@ -134,6 +166,10 @@ class ForkServers:
         with contextlib.ExitStack() as stack:
             for server in filter(None, [*self._usual, self._executor, *self._others.values()]):
                 stack.callback(server.close)
+
+
+def _kind(job: Job) -> _Kind:
+    return job.file, job.settings.spawn and job.settings.nprocs != 1
 
 
 def is_usual(settings: Settings) -> bool:

@@ -93,11 +93,14 @@ class Framework(abc.ABC):
         return RankRuntime(placement)
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Returns a function that ends the wait."""
+    watcher = _Watcher(name, action)
     if sys.modules.get(name):
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, watcher)
+    return watcher.cancel
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
@@ -120,9 +123,13 @@ class _Watcher(importlib.abc.MetaPathFinder):
             spec.loader = _Loader(spec.loader, self._done)
         return spec
 
-    def _done(self) -> None:
+    def cancel(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
+
+    def _done(self) -> None:
+        if self in sys.meta_path:
+            self.cancel()
             self._action()
 
 

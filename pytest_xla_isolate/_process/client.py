@@ -85,12 +85,14 @@ class ForkServer:
             self._shuts_down = True
             if ready.hazard:
                 raise CannotFork(ready.hazard)
+            self.refused = ready.refused
             on_error.pop_all()
         return self
 
     def __init__(self, scratch: str, start: Callable[[socket.socket, socket.socket], int]) -> None:
         """``scratch`` is removed if this process dies."""
         self.pid: int | None = None  # known once it has started something
+        self.refused: dict[tuple[str, bool], str] = {}  # as in ``Ready``
         self._closed = False
         self._shuts_down = False
         parent = os.getpid()

@@ -72,6 +72,7 @@ class Ready:
     """A fork server that began as a new interpreter has collected its files."""
 
     hazard: str | None  # why it must not be forked after all
+    refused: dict[tuple[str, bool], str]  # the same for one file, with or without ranks
 
 
 Reply: TypeAlias = Ready | Started | NotStarted | Reaped | Swept

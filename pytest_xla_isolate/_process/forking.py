@@ -1,7 +1,7 @@
 """Makes a fork start and end as a new interpreter would.
 
-At its start, a fork shares each file's offset with its parent, copies its unwritten buffers, and
-has its random generator seeded again. ``prepare`` and ``InheritedState`` undo that.
+At its start, a fork shares each file's offset with its parent, and copies its unwritten buffers.
+``prepare`` and ``InheritedState`` undo that.
 
 At its end, ``os._exit`` would hide crashes at exit, which is where a runtime's late errors
 surface. A full shutdown takes up to two seconds, and runs the pytest process's handlers too,
@@ -11,12 +11,12 @@ and ``leave`` runs whatever was added since, in the interpreter's order.
 
 import atexit
 import contextlib
+import fcntl
 import gc
 import io
 import logging
 import multiprocessing.util
 import os
-import random
 import stat
 import sys
 import threading
@@ -42,6 +42,18 @@ def _open_files() -> list[Any]:
     return found
 
 
+def _offsets_of_readers() -> dict[int, int]:
+    """Of regular files, also those that no file object stands for."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0}:
+            with contextlib.suppress(OSError):
+                reads = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+                if reads and stat.S_ISREG(os.fstat(fd).st_mode):
+                    found[fd] = os.lseek(fd, 0, os.SEEK_CUR)
+    return found
+
+
 def _flush(files: Iterable[Any]) -> None:
     for file in files:
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -54,8 +66,7 @@ class _OpenFiles:
     def __init__(self) -> None:
         self.files = _open_files()
         _flush(self.files)
-        readers = {file.fileno() for file in self.files if not file.writable()} - {0}
-        self._offsets = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in readers}
+        self._offsets = _offsets_of_readers()
 
     def detach_readers(self) -> None:
         """Give this process offsets of its own, so that it reads what the last test read."""
@@ -72,11 +83,9 @@ MANY = 40
 class InheritedState:
     """What each fork of the fork server restores, to be as the pytest process was."""
 
-    random_state: tuple[Any, ...]
     files: _OpenFiles
 
     def restore(self) -> None:
-        random.setstate(self.random_state)  # a fork reseeds it
         self.files.detach_readers()
 
 
@@ -101,7 +110,7 @@ def prepare(many_forks: bool) -> InheritedState:
     # Or the child would write what is buffered a second time.
     _flush([sys.stdout, sys.stderr])
     libc.flush()
-    inherited = InheritedState(random.getstate(), _OpenFiles())
+    inherited = InheritedState(_OpenFiles())
     if many_forks:  # it costs as much as it saves in a few dozen
         libc.use_huge_pages()
     return inherited

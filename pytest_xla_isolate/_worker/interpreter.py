@@ -166,11 +166,11 @@ class _Start:
         """This process takes the pytest process's part: it is forked once, and then waits."""
         safety = session.config.stash[state.FORK_SAFETY]
         safety.check()
-        heeded = (
-            safety.by_file.values() if session.config.stash[state.OPTIONS].start == "auto" else ()
-        )
-        hazard = next(iter(heeded), None)
-        self._channel.send(Ready(hazard))
+        heeded = session.config.stash[state.OPTIONS].start == "auto"
+        hazard = next(iter(safety.by_file.values()), None) if heeded else None
+        asked = [(file, ranks) for file in self._boot.files for ranks in (False, True)]
+        refused = {key: found.reason for key in asked if (found := safety.objection(*key))}
+        self._channel.send(Ready(hazard, refused if heeded else {}))
         if hazard is None:
             prepare = functools.partial(
                 prepare_fork_server, session, self._boot.for_ranks, self._finder.find

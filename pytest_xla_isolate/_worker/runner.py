@@ -51,6 +51,7 @@ class Runner:
         self._session = session
         self._config = config = session.config
         self._find = find
+        self._has_inherited_generators = forked
         self._reporter = EventReporter(config)
         self._phases = Phases(self._reporter, forked)
         state.become_a_test_process(config)
@@ -111,6 +112,9 @@ class Runner:
         try:
             item = self._find(command.test)
             item.stash[COMMAND], item.stash[METER] = command, meter
+            if self._has_inherited_generators:
+                self._has_inherited_generators = False
+                self._config.stash[state.FORK_SAFETY].set_generators(str(item.path))
             if command.execution_count is not None:
                 vars(item)["execution_count"] = command.execution_count
             if command.tmp_path:
