@@ -18,6 +18,7 @@ from _pytest._code import code
 from _pytest.debugging import pytestPDB
 from _pytest.fixtures import resolve_fixture_function
 from _pytest.junitxml import xml_key
+from _pytest.scope import Scope
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
 
@@ -364,3 +365,21 @@ def allow_pdb_only_if(allowed: Callable[[], bool]) -> None:
         return create(*arguments, **keywords) if allowed() else _NoPdb()
 
     pytestPDB._init_pdb = create_if_allowed  # type: ignore[method-assign]
+
+
+# Listing a file's items for another process
+
+PLAIN_CLASSES = (pytest.Mark, Scope)  # that a listing may hold as they are
+
+
+def callspec_fields(item: pytest.Item) -> dict[str, Any] | None:
+    """What hooks read of an item's parametrization, and what pytest orders items by."""
+    if (callspec := getattr(item, "callspec", None)) is None:
+        return None
+    names = ("id", "params", "indices", "marks", "_arg2scope")
+    return {name: getattr(callspec, name) for name in names}
+
+
+def exact_id(parent: pytest.Collector, name: str) -> str:
+    """Since pytest 9.2, an id that is derived from a name does not split off its parameters."""
+    return f"{parent.nodeid}::{name}"

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Generator, Sequence
+from pathlib import Path
 
 import pytest
 
@@ -9,10 +10,11 @@ from . import _frameworks
 from ._bridge import summary
 from ._bridge.selection import Refusals, meets_other_hosts, select, would_have_held_one
 from ._config import state
-from ._config.ids import one_per_size
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
+from ._config.rules import Rules
 from ._config.state import FORK_SAFETY, OPTIONS
+from ._config.variants import grouped_by_env, one_per_value
 from ._devices import discovery, hosts
 from ._fork_safety import ForkSafety
 from ._model.facts import Facts
@@ -52,6 +54,8 @@ def pytest_collection(session: pytest.Session) -> None:
 
 def _apply_options(config: pytest.Config, command_line: object) -> None:
     options = config.stash[OPTIONS] = read_options(config, command_line)
+    if options.rules and state.RULES not in config.stash:
+        config.stash[state.RULES] = Rules(options.rules, not state.is_a_test_process(config))
     if state.is_a_test_process(config):
         return  # told by the pytest process
     previous = discovery.settled()  # a test may run pytest in its own process
@@ -92,7 +96,26 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    session.config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
+    config = session.config
+    config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
+    if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
+        from ._bridge.collection import Listings
+
+        config.pluginmanager.register(Listings(), "xla-isolate-listings")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collect_file(
+    file_path: Path, parent: pytest.Collector
+) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+    collectors = yield
+    rules = parent.config.stash.get(state.RULES, None)
+    is_pytests = file_path.name in ("conftest.py", "__init__.py")
+    if is_pytests or not (rules and (rules.keywords_for(file_path) or {}).get("script")):
+        return collectors
+    from ._worker.script import ScriptFile
+
+    return [ScriptFile.from_parent(parent, path=file_path)]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -100,23 +123,27 @@ def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     safety = collector.config.stash[FORK_SAFETY]
-    if not isinstance(collector, pytest.Class):  # which follows its file at once
-        safety.check()
     report = yield
     if isinstance(collector, pytest.File | pytest.Class):
         safety.check(collector.nodeid, str(collector.path))
+    else:  # a directory's conftest.py
+        safety.check()
     options = collector.config.stash[OPTIONS]
     if report.skipped and would_have_held_one(collector, options):
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
         summary.attach(Facts(lost_module=str(reason).removeprefix("Skipped: ")), report)
-    report.result[:] = one_per_size(report.result)  # here, so that their ids can be selected
+    if not state.imports_alone(collector.config):
+        report.result[:] = one_per_value(report.result)  # here, so that their ids can be selected
     return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, object, object]:
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, object, object]:
     result = yield
-    items[:] = one_per_size(items)  # for the markers that hooks have added
+    if not state.imports_alone(config):
+        items[:] = grouped_by_env(one_per_value(items))  # also for markers that hooks have added
     return result
 
 
@@ -124,11 +151,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, o
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    safety = config.stash[FORK_SAFETY]
-    safety.excuse_descriptors()
-    safety.check()
-    safety.stop_watching()
-    if state.is_a_test_process(config) or config.option.collectonly:
+    if state.is_a_test_process(config):
+        return (yield)
+    config.stash[FORK_SAFETY].finish()
+    if config.option.collectonly:
         return (yield)
     isolated, refused = select(session)
     if refused:

@@ -112,6 +112,8 @@ class Unisolated:
 
 
 def _needs_a_process(settings: Settings) -> str | None:
+    if settings.script:
+        return "a script needs a process of its own"
     if settings.exitcode is not None:
         return "exitcode= needs a process of its own"
     if settings.spawn and settings.nprocs != 1:

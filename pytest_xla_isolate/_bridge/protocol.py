@@ -6,52 +6,48 @@ then aborted at exit must not get two verdicts.
 
 import contextlib
 import faulthandler
-import functools
-import os
-import sys
 from collections.abc import Iterator
 
 import pytest
 
 from .. import _frameworks
-from .._compat import get_basetemp, junit_writer, settled_skip, terminal_descriptors
+from .._compat import settled_skip
 from .._config import state
 from .._config.fingerprints import Fingerprints
-from .._config.ids import names_in_file
-from .._controller.context import Context, Directories
+from .._config.markers import names_in_file
+from .._config.variants import ORIGINAL_NAME
 from .._controller.remote import CannotMeet
 from .._controller.scheduler import Scheduler
-from .._devices import discovery, hosts
 from .._diagnostics.report import Style
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.job import Boot, Fingerprint, Job
+from .._model.job import Job
 from .._model.settings import Options, Settings
-from .._process import wire
-from .._worker.runner import prepare_fork_server
 from . import replay, reports, summary
+from .collection import source_of
+from .controller import scheduler_of
 from .reruns import run_with_reruns
 from .selection import meets_other_hosts
+from .stand_ins import ListedItem, edits_of
 
 
 @contextlib.contextmanager
 def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) -> Iterator[None]:
     """Around pytest's test loop."""
     config = session.config
-    options = config.stash[state.OPTIONS]
     fingerprints = Fingerprints()
     jobs = {
-        item: _job(item, index, fingerprints.of(item), isolated[item], options)
+        item: _job(item, index, isolated[item], fingerprints)
         for index, item in enumerate(session.items)
         if item in isolated
     }
-    context = _context(session, list(isolated.values()))
     with contextlib.ExitStack() as stack:
-        scheduler = stack.enter_context(contextlib.closing(Scheduler(context, [*jobs.values()])))
+        scheduler = stack.enter_context(contextlib.closing(scheduler_of(session)))
+        scheduler.plan([*jobs.values()])
         if meets_other_hosts(config, isolated):
             stack.enter_context(_in_a_pod(session, scheduler, [*jobs.values()]))
         # After the fork, so that the fork server does not have it; and last, so that it runs first.
-        protocol = IsolatedProtocol(session, jobs, scheduler, context.style)
+        protocol = IsolatedProtocol(session, jobs, scheduler, scheduler.context.style)
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
         stack.callback(protocol.end_batch)
         yield
@@ -131,9 +127,14 @@ class IsolatedProtocol:
 
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
         job = self._jobs[item]
+        if isinstance(item, ListedItem):
+            skip = item.settled_skip(job.settings.env)
+        else:
+            skip = None if job.settings.env else settled_skip(item)  # env= could change the answer
         job = job._replace(
-            skip=None if job.settings.env else settled_skip(item),  # env= could change the answer
+            skip=skip,
             execution_count=getattr(item, "execution_count", None),
+            edits=edits_of(item) if job.source else None,
         )
         return self._scheduler.run(job, self._jobs.get(nextitem) if nextitem else None)
 
@@ -148,61 +149,23 @@ class IsolatedProtocol:
         return made
 
 
-def _job(
-    item: pytest.Item, index: int, values: Fingerprint | None, settings: Settings, options: Options
-) -> Job:
-    address = index, str(item.path), names_in_file(item), values
-    return Job(item.nodeid, address, settings, _batch(item, settings, options))
+def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Fingerprints) -> Job:
+    names, source = names_in_file(item), None
+    if isinstance(item, ListedItem):
+        source, values = item.source, item.fingerprint
+    else:
+        source = source_of(item.path) if settings.script else None
+        values = fingerprints.of(item)
+    if source is not None:  # that process makes no copies of its own
+        names = (*names[:-1], item.stash.get(ORIGINAL_NAME, names[-1]))
+    batch = _batch(item, settings, item.config.stash[state.OPTIONS])
+    return Job(item.nodeid, (index, str(item.path), names, values), settings, batch, source=source)
 
 
 def _batch(item: pytest.Item, settings: Settings, options: Options) -> object:
     spans_hosts = settings.spawn and options.pod
-    if settings.scope == "function" or settings.exitcode is not None or spans_hosts:
+    if settings.scope == "function" or settings.expected_exit is not None or spans_hosts:
         return None
     node = item.getparent(pytest.Class if settings.scope == "class" else pytest.File)
     # Each test keeps its own deadline and proofs, so those need not be equal.
     return node and (id(node), settings._replace(timeout=0, call_timeout=0, idle_ok=False))
-
-
-def _context(session: pytest.Session, settings: list[Settings]) -> Context:
-    config = session.config
-    for_ranks = discovery.host().simulated or any(each.spawn or each.devices for each in settings)
-    junit = junit_writer(config)
-
-    def notify_on_a_terminal(text: str) -> None:
-        if os.isatty(2 if state.is_an_xdist_worker(config) else 1):
-            summary.say(config, text)
-
-    return Context(
-        options=config.stash[state.OPTIONS],
-        directories=Directories(functools.partial(get_basetemp, config)),
-        fork_safety=config.stash[state.FORK_SAFETY],
-        prepare_fork_server=functools.partial(prepare_fork_server, session, for_ranks),
-        boot=_boot(config, for_ranks),
-        notify=functools.partial(summary.say, config),
-        notify_on_a_terminal=notify_on_a_terminal,
-        terminal=tuple(terminal_descriptors(config)),
-        style=Style(
-            root=config.invocation_params.dir,
-            full_trace=bool(config.getoption("fulltrace", False)),
-        ),
-        junit_family=junit and junit.family,
-        setup_only=bool(config.getoption("setuponly", False)),
-        stops_at_failures=bool(config.getoption("maxfail", 0)),
-    )
-
-
-def _boot(config: pytest.Config, for_ranks: bool) -> Boot:
-    invocation, options = config.invocation_params, vars(config.option)
-    return Boot(
-        args=[os.fspath(argument) for argument in invocation.args],
-        plugins=[plugin for plugin in invocation.plugins or () if isinstance(plugin, str)],
-        argv=[str(argument) for argument in sys.argv],
-        sys_path=[str(entry) for entry in sys.path],
-        directory=str(invocation.dir),
-        host=hosts.to_plain(discovery.host()),
-        # Plugins such as pytest-randomly draw one when they start.
-        seeds={k: v for k, v in options.items() if k.endswith("seed") and type(v) is int},
-        workerinput=wire.plain(getattr(config, "workerinput", None)),
-        for_ranks=for_ranks,
-    )

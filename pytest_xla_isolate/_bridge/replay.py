@@ -16,16 +16,10 @@ from .._process import wire
 
 def replay(item: pytest.Item, attempt: Attempt) -> None:
     """Its warnings, junit entries and requests to stop."""
-    warn_of_leftovers(item, attempt.leftovers)
+    replay_warnings(item, attempt)
     junit = junit_writer(item.config)
-    warned: dict[events.Warned, int] = {}
-    for index, event in attempt.log:
+    for _, event in attempt.log:
         match event:
-            # What every rank warns of is said once.
-            case events.Warned(classes, message, filename, lineno) if (
-                warned.setdefault(event, index) == index
-            ):
-                _warn(item, stand_in(classes, message), filename, lineno)
             case events.Recorded("attribute", name, value):
                 junit_case(item.config, item).add_attribute(name, value)
             # A session fixture records it again in each process.
@@ -42,24 +36,34 @@ def exit_if_asked(log: events.Log) -> None:
             pytest.exit(event.reason, event.returncode or None)  # never 0: the test has failed
 
 
-def warn_of_leftovers(item: pytest.Item, leftovers: Sequence[tuple[int, str]]) -> None:
+def replay_warnings(node: pytest.Item | pytest.File, attempt: Attempt) -> None:
+    warn_of_leftovers(node, attempt.leftovers)
+    warned: dict[events.Warned, int] = {}
+    for index, event in attempt.log:
+        # What every rank warns of is said once.
+        if isinstance(event, events.Warned) and warned.setdefault(event, index) == index:
+            _warn(node, stand_in(event.classes, event.message), event.filename, event.lineno)
+
+
+def warn_of_leftovers(
+    node: pytest.Item | pytest.File, leftovers: Sequence[tuple[int, str]]
+) -> None:
     if leftovers:
+        who, line = ("test", node.location[1]) if isinstance(node, pytest.Item) else ("import", 0)
         listed = "".join(f"\n  pid {pid}: {command[:200]}" for pid, command in leftovers[:10])
-        message = wire.text(f"the test left processes behind, which were killed:{listed}")
-        _warn(item, pytest.PytestWarning(message), str(item.path), (item.location[1] or 0) + 1)
+        message = wire.text(f"the {who} left processes behind, which were killed:{listed}")
+        _warn(node, pytest.PytestWarning(message), str(node.path), (line or 0) + 1)
 
 
-def _warn(item: pytest.Item, warning: BaseException, filename: str, lineno: int) -> None:
+def _warn(
+    node: pytest.Item | pytest.File, warning: BaseException, filename: str, lineno: int
+) -> None:
     # Not warnings.warn: the filters have been applied, and "error" would raise outside the test.
     assert isinstance(warning, Warning)
     message = warnings.WarningMessage(warning, type(warning), filename, lineno)
-    item.ihook.pytest_warning_recorded.call_historic(
-        kwargs={
-            "warning_message": message,
-            "nodeid": item.nodeid,
-            "when": "runtest",
-            "location": None,
-        }
+    when, nodeid = ("runtest", node.nodeid) if isinstance(node, pytest.Item) else ("collect", "")
+    node.ihook.pytest_warning_recorded.call_historic(
+        kwargs={"warning_message": message, "nodeid": nodeid, "when": when, "location": None}
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from .. import _frameworks
 from .._config.markers import ISOLATED, SPAWN, is_marked, settings_for
-from .._config.state import OPTIONS
+from .._config.state import OPTIONS, RULES
 from .._config.values import SettingsError
 from .._errors import Unsupported
 from .._model.settings import Options, Settings
@@ -35,7 +35,7 @@ def select(session: pytest.Session) -> Selection:
                 raise SettingsError(
                     f"there is no marker {wrong[0]}: it is spelt {misspelt[wrong[0]]}"
                 )
-            if options.isolate == "all" or (own and is_marked(item, options)):
+            if options.isolates_all or ((own or options.rules) and is_marked(item, options)):
                 if sys.platform == "win32":
                     raise SettingsError("tests cannot be isolated on Windows")
                 if options.isolate != "off":
@@ -67,7 +67,8 @@ class Refusals:
 
 def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:
     """For a module or package that was skipped at import, so only its text can tell."""
-    if options.isolate == "all":
+    rules = collector.config.stash.get(RULES, None)
+    if options.isolates_all or (rules and rules.may_match_in(collector.path)):
         return True
     own = "|".join(map(re.escape, options.isolate_markers))
     pattern = re.compile(

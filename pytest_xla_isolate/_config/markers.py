@@ -1,13 +1,12 @@
 """Any process: the markers, and the one validated value that they and the options give a test."""
 
-from collections.abc import Callable
 from typing import Any
 
 import pytest
 
 from .._compat import make_mark
-from .._model.settings import DEFAULT_TIMEOUT, Options, Settings
-from . import state, values
+from .._model.settings import DEFAULT_TIMEOUT, Environment, Options, Settings
+from . import keywords, state, values
 from .options import NO_XDIST_IN_A_POD
 from .values import SettingsError
 
@@ -49,30 +48,14 @@ xla_isolated: pytest.MarkDecorator = _Marker(ISOLATED)
 xla_spawn: pytest.MarkDecorator = _Marker(SPAWN)
 
 
-_SHARED: dict[str, Callable[[object], Any]] = {
-    "timeout": values.seconds,
-    "env": values.variables,
-    "fresh": values.flag,
-    "memory_limit": values.size,
-    "scope": values.one_of("function", "class", "module"),
-    "idle_ok": values.flag,
-}
-_KEYWORDS = {
-    ISOLATED: {
-        **_SHARED,
-        "devices": values.count,
-        "exitcode": values.exit_code,
-        "resets_tpu": values.flag,
-    },
-    SPAWN: {"nprocs": values.counts, **_SHARED},
-}
-
-# On each of the tests that a list of sizes was turned into.
-CHOSEN_NPROCS = pytest.StashKey[int]()
+_KEYWORDS = {ISOLATED: keywords.OF_ISOLATED, SPAWN: keywords.OF_SPAWN}
+# On each of the tests that a list was turned into: its own value, by keyword.
+CHOSEN = pytest.StashKey[dict[str, Any]]()
 
 
 def is_marked(item: pytest.Item, options: Options) -> bool:
-    return any(
+    """Or matched by a rule."""
+    return _ruled(item) is not None or any(
         mark.name in (ISOLATED, SPAWN) or mark.name in options.isolate_markers
         for mark in item.iter_markers()
     )
@@ -80,43 +63,61 @@ def is_marked(item: pytest.Item, options: Options) -> bool:
 
 def settings_for(item: pytest.Item, options: Options) -> Settings:
     """Raises SettingsError, naming the keyword."""
-    keywords = _merged(item)
-    if isinstance(keywords.get("nprocs"), tuple):
-        raise SettingsError("a list for nprocs works only on a Python test, as it is collected")
-    for name, most in {
-        "nprocs": MAX_RANKS * max(len(options.pod), 1),
-        "devices": MAX_RANKS,
-    }.items():
-        if keywords.get(name, 0) > most:
-            raise SettingsError(f"{name}={keywords[name]} is past the limit of {most}")
-    if keywords["spawn"] and options.pod and state.is_an_xdist_worker(item.config):
+    given = merged_keywords(item)
+    for name, value in given.items():
+        if isinstance(value, list):
+            raise SettingsError(
+                f"a list for {name} works only on a Python test, as it is collected"
+            )
+    limits = {"nprocs": MAX_RANKS * max(len(options.pod), 1), "devices": MAX_RANKS}
+    for name, most in limits.items():
+        if given.get(name, 0) > most:
+            raise SettingsError(f"{name}={given[name]} is past the limit of {most}")
+    if given["spawn"] and options.pod and state.is_an_xdist_worker(item.config):
         raise SettingsError(NO_XDIST_IN_A_POD)
-    if "timeout" not in keywords:
-        keywords |= _inherited_timeouts(item, options.timeout)
-    return Settings(marked=is_marked(item, options), **keywords)
+    if "timeout" not in given:
+        given |= _inherited_timeouts(item, options.timeout)
+    return Settings(marked=is_marked(item, options), **given)
 
 
-def listed_nprocs(item: pytest.Item) -> tuple[int, ...]:
-    try:
-        nprocs = _merged(item).get("nprocs")
-    except SettingsError:
-        return ()  # the test will fail with it
-    return nprocs if isinstance(nprocs, tuple) else ()
+def settings_for_an_import(file: pytest.File, env: Environment) -> Settings:
+    """Of the process that lists the file's tests."""
+    options, given = file.config.stash[state.OPTIONS], _ruled(file) or {}
+    kept = {name: given[name] for name in ("timeout", "fresh", "args", "devices") if name in given}
+    return Settings(env=env, **_inherited_timeouts(file, options.timeout) | kept)
 
 
-def _merged(item: pytest.Item) -> dict[str, Any]:
-    """The closest marker decides the kind, and each keyword comes from the closest that has it."""
+def environments_of(file: pytest.File) -> list[Environment]:
+    """Those that rules give the file as a whole."""
+    env = (_ruled(file) or {}).get("env", ())
+    return env if isinstance(env, list) else [env]
+
+
+def merged_keywords(item: pytest.Item) -> dict[str, Any]:
+    """Each from the closest marker that has it, or else from the rules. Raises SettingsError."""
     # pytest lists a pytest.param's marks after the function's, but they are the more specific.
     of_param = item.callspec.marks if hasattr(item, "callspec") else []
     marks = [mark for mark in (*of_param, *item.iter_markers()) if mark.name in _KEYWORDS]
-    kind = marks[0].name if marks else ISOLATED
-    keywords: dict[str, Any] = {}
-    for mark in marks:
-        keywords = _keywords(mark) | keywords
-    if CHOSEN_NPROCS in item.stash:
-        keywords["nprocs"] = item.stash[CHOSEN_NPROCS]
-    own = {name: value for name, value in keywords.items() if name in _KEYWORDS[kind]}
-    return own | {"spawn": kind == SPAWN}
+    given = dict(_ruled(item) or {})
+    kind = marks[0].name if marks else SPAWN if "nprocs" in given else ISOLATED
+    for mark in reversed(marks):
+        given |= _keywords(mark)
+    given |= item.stash.get(CHOSEN, {})
+    known = _KEYWORDS[kind] | keywords.OF_RULES_ALONE
+    return {name: value for name, value in given.items() if name in known} | {
+        "spawn": kind == SPAWN
+    }
+
+
+def names_in_file(node: pytest.Item | pytest.File) -> tuple[str, ...]:
+    """Unlike the node id, these do not depend on the command line's paths."""
+    containers = pytest.Session | pytest.Directory | pytest.File
+    return tuple(str(each.name) for each in node.listchain() if not isinstance(each, containers))
+
+
+def _ruled(node: pytest.Item | pytest.File) -> dict[str, Any] | None:
+    rules = node.config.stash.get(state.RULES, None)
+    return rules.keywords_for(node.path, names_in_file(node)) if rules else None
 
 
 def _keywords(mark: pytest.Mark) -> dict[str, Any]:
@@ -126,17 +127,17 @@ def _keywords(mark: pytest.Mark) -> dict[str, Any]:
     elif mark.args:
         takes = "nprocs once, and then keywords" if mark.name == SPAWN else "keywords only"
         raise SettingsError(f"{mark.name} takes {takes}, but got {mark.args[-1]!r}")
-    keywords = {}
+    parsed = {}
     for name, value in given.items():
         if name not in parsers:
             known = ", ".join(parsers)
             raise SettingsError(f"{mark.name} has no keyword {name!r}; it takes {known}")
         if value is not None:  # None is how a computed keyword says "the default"
-            keywords[name] = values.parse_keyword(mark.name, name, value, parsers[name])
-    return keywords
+            parsed[name] = values.parse_keyword(mark.name, name, value, parsers[name])
+    return parsed
 
 
-def _inherited_timeouts(item: pytest.Item, option: float | None) -> dict[str, float]:
+def _inherited_timeouts(item: pytest.Item | pytest.File, option: float | None) -> dict[str, Any]:
     """The first of: pytest-timeout's marker, --xla-timeout, pytest-timeout's global setting."""
     manager = item.config.pluginmanager
     plugin = manager.get_plugin("timeout") or manager.get_plugin("pytest_timeout")

@@ -26,10 +26,11 @@ class _Option(NamedTuple):
 
 _OPTIONS = {
     "isolate": _Option(
-        values.one_of("marked", "all", "off"),
-        "marked|all|off",
-        "Which tests get a process of their own (default: marked)",
+        values.one_of("marked", "all", "imports", "off"),
+        "marked|all|imports|off",
+        "Which tests get a process of their own; with imports, each module too (default: marked)",
     ),
+    "rules": _Option(values.path, "FILE", "Settings for tests whose files stay unedited, in TOML"),
     "isolate_markers": _Option(
         values.marker_names, None, "Existing markers that count as xla_isolated"
     ),

@@ -4,20 +4,27 @@ import pytest
 
 from .._fork_safety import ForkSafety
 from .._model.settings import Options
+from .rules import Rules
 
 OPTIONS = pytest.StashKey[Options]()
+RULES = pytest.StashKey[Rules]()  # if there is a file
 FORK_SAFETY = pytest.StashKey[ForkSafety]()
 _TEST_PROCESS = pytest.StashKey[bool]()
 
 
-def become_a_test_process(config: pytest.Config) -> None:
+def become_a_test_process(config: pytest.Config, imports_alone: bool = False) -> None:
     """Not by a variable, which a pytest run inside the test would inherit."""
-    config.stash[_TEST_PROCESS] = True
+    config.stash.setdefault(_TEST_PROCESS, imports_alone)
 
 
 def is_a_test_process(config: pytest.Config) -> bool:
     """A fork server counts as one."""
     return _TEST_PROCESS in config.stash
+
+
+def imports_alone(config: pytest.Config) -> bool:
+    """Whether this test process collects only its job's file, and is sent what hooks did to it."""
+    return config.stash[_TEST_PROCESS] if is_a_test_process(config) else False
 
 
 def is_an_xdist_worker(config: pytest.Config) -> bool:

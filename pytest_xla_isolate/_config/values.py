@@ -7,9 +7,12 @@ what it expected. The caller adds the setting's name.
 import math
 import os
 import re
+import shlex
 import signal
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from .._model.settings import Environment
 
 _SECONDS_PER = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES_PER = {"": 1, "b": 1} | {
@@ -147,12 +150,12 @@ def count(value: object) -> int:
     return int(value)
 
 
-def counts(value: object) -> int | tuple[int, ...]:
+def counts(value: object) -> int | list[int]:
     if not isinstance(value, list | tuple | range):
         return count(value)
     if not value:
         raise ValueError("an empty list would leave no test")
-    return tuple(dict.fromkeys(map(count, value)))
+    return list(dict.fromkeys(map(count, value)))
 
 
 def addresses(value: object) -> tuple[str, ...]:
@@ -166,7 +169,7 @@ def addresses(value: object) -> tuple[str, ...]:
 
 def path(value: object) -> str:
     if not isinstance(value, str) or "\0" in value or not (text := value.strip().strip("'\"")):
-        raise ValueError("expected the path of a directory")
+        raise ValueError("expected a path")
     return os.path.expanduser(text)
 
 
@@ -178,7 +181,23 @@ def exit_code(value: object) -> int:
     return int(value)
 
 
-def variables(value: object) -> tuple[tuple[str, str | None], ...]:
+def arguments(value: object) -> tuple[str, ...]:
+    """A list, or one string as a shell would split it."""
+    words = shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(words, list) or not all(type(word) in (str, int, float) for word in words):
+        raise ValueError("expected a list of strings")
+    return tuple(map(str, words))
+
+
+def environments(value: object) -> Environment | list[Environment]:
+    if not isinstance(value, list | tuple):
+        return variables(value)
+    if not value:
+        raise ValueError("an empty list would leave no test")
+    return list(dict.fromkeys(map(variables, value)))
+
+
+def variables(value: object) -> Environment:
     if not isinstance(value, Mapping):
         raise ValueError("expected a dict of variable names and values")
     return tuple(sorted(_variable(name, setting) for name, setting in value.items()))

@@ -71,9 +71,9 @@ class Allocator:
         if host.is_exclusive and (taken := self._fork_safety.runtime or self._node_opener):
             raise leases.LeaseError(
                 f"the pytest process holds the device itself: {taken}\n\n"
-                "A runtime keeps its chips until its process exits. Move work that runs at import"
-                " into a fixture, ask pytest_xla_isolate.host() in skipif conditions, and mark"
-                " each test that uses the device with @xla_isolated."
+                "A runtime keeps its chips until its process exits. With --xla-isolate=imports, no"
+                " test or test module runs in the pytest process. In a conftest.py, move that work"
+                " into a fixture, and ask pytest_xla_isolate.host() about the host."
             )
         lease = self.lease(job.nodeid, host, plan)
         try:

@@ -50,7 +50,7 @@ class Context:
     options: Options
     directories: Directories
     fork_safety: ForkSafety
-    prepare_fork_server: Callable[[], Work]  # called in a fork of the pytest process
+    prepare_fork_server: Callable[[bool], Work]  # in a fork of this process; for ranks, or not
     boot: Boot  # how a new interpreter gets as far as such a fork
     notify: Callable[[str], None]  # tells the user at once
     notify_on_a_terminal: Callable[[str], None]

@@ -7,25 +7,20 @@ down only itself. A server may also be unfit for just one file, or for its tests
 """
 
 import contextlib
-import dataclasses
-import os
-import subprocess
+import functools
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
+from .._devices import discovery
 from .._fork_safety import Objection
 from .._model.job import Job
-from .._model.settings import Environment, Settings
-from .._process import forking, wire
+from .._model.settings import Environment
+from .._process import forking
 from .._process.client import CannotFork, ForkServer, Program
-from .._process.fork_server import Changes
 from .context import Context
+from .interpreters import Interpreters
 
 _MOST_LIVE = 4  # that began as interpreters; each holds a framework of its own
-_LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for one to start; between them, the deadline
-# This package may have been found through a path that only the pytest process has.
-_MAIN = "import sys; sys.path += {!r}; from {}._worker.interpreter import main; main()"
 
 _Key = tuple[Environment, tuple[str, ...]]  # and the files that it collects
 _Kind = tuple[str, bool]  # a file, and whether the test has ranks
@@ -37,14 +32,17 @@ class ForkServers:
     Only the forks of the pytest process are made at once: later, it will have run tests.
     """
 
-    def __init__(self, context: Context, jobs: Sequence[Job]) -> None:
+    def __init__(self, context: Context, interpreters: Interpreters, jobs: Sequence[Job]) -> None:
         self.notes: dict[str, None] = {}  # for the summary
         self._context = context
         self._scratch = context.directories.scratch
-        self._environment = dict(os.environ)  # as collection left it
+        self._interpreters = interpreters
+        self._last_job = {(job.settings.env, job.file): job.address[0] for job in jobs}
+        self._for_ranks = discovery.host().simulated or any(
+            job.settings.spawn or job.settings.devices for job in jobs
+        )
         # Two, in turn: while one's fork runs a test, the spare forks for the next.
         self._usual: list[ForkServer] = []
-        self._executor: ForkServer | None = None
         self._others: dict[_Key, ForkServer] = {}  # the least recently used first
         self._unsafe: dict[_Key, str] = {}
         self._refused: dict[_Key, dict[_Kind, str]] = {}
@@ -53,15 +51,15 @@ class ForkServers:
         self._culprits = context.fork_safety.by_file if start == "auto" else {}
         files: dict[Environment, dict[str, None]] = {}
         # Asked now, so that the forks inherit the answers.
-        asked = {_kind(job) for job in jobs if self._forks and not job.settings.fresh}
+        asked = {kind_of(job) for job in jobs if self._forks and not job.settings.fresh}
         objections = {kind: context.fork_safety.objection(*kind) for kind in asked}
         self._objections: dict[_Kind, Objection | None] = objections if start == "auto" else {}
         usual = []
         for job in jobs:
-            objection = self._objections.get(_kind(job))
+            objection = self._objections.get(kind_of(job))
             if job.settings.fresh or job.file in self._culprits or (objection and objection.final):
                 continue
-            if is_usual(job.settings) and not objection and not self._culprits:
+            if self.is_usual(job):
                 usual.append(job)
             files.setdefault(job.settings.env, {})[job.file] = None
         self._files = {env: tuple(paths) for env, paths in files.items()}
@@ -71,13 +69,13 @@ class ForkServers:
                 {file for (file, _), each in self._objections.items() if each and not each.final}
             )
         )
-        for hazard in self._culprits.values():
+        for hazard in self._culprits.values() if jobs else ():
             self._note(f"the pytest process cannot be forked, which costs an import: {hazard}")
         if self._forks and usual:
             self._fork_this_process(sum(not job.batch for job in usual))
 
     def _fork_this_process(self, forks: int) -> None:
-        prepare = self._context.prepare_fork_server
+        prepare = functools.partial(self._context.prepare_fork_server, self._for_ranks)
         inherited = forking.prepare(many_forks=forks >= forking.MANY)
         with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
             for _ in range(2 if forks > 1 else 1):
@@ -90,13 +88,12 @@ class ForkServers:
         """With what it is to execute, if a fork will not do. Raises OSError."""
         if self._forks and not job.settings.fresh and (server := self._to_fork(job)):
             return server, None
-        if self._executor is None or not self._executor.is_alive():
-            if self._executor is not None:
-                self._executor.close()
-            # By now this process has run tests, so a copy of it is good for nothing more.
-            inherited = forking.prepare(many_forks=False)
-            self._executor = ForkServer.forked(self._scratch(), None, inherited)
-        return self._executor, self._interpreter((job.file,), as_fork_server=False)
+        return self._interpreters.test_processes(files=(job.file,))
+
+    def is_usual(self, job: Job) -> bool:
+        """Whether a fork of the pytest process can run it."""
+        plain = not (job.settings.env or job.settings.fresh or job.source or self._culprits)
+        return plain and not self._objections.get(kind_of(job))
 
     def spare(self, beside: ForkServer) -> ForkServer | None:
         """The other fork of the pytest process, if that is one."""
@@ -104,7 +101,7 @@ class ForkServers:
         return next(others, None) if beside in self._usual else None
 
     def _to_fork(self, job: Job) -> ForkServer | None:
-        env, kind = job.settings.env, _kind(job)
+        env, kind = job.settings.env, kind_of(job)
         objection = self._objections.get(kind)
         usual = next(filter(ForkServer.is_alive, self._usual), None)
         if usual and not env and not objection:
@@ -122,7 +119,7 @@ class ForkServers:
             key = env, files
             if key not in self._unsafe and kind not in self._refused.get(key, ()):
                 try:
-                    server = self._other(key, job.settings.timeout)
+                    server = self._other(key, job)
                 except CannotFork as error:
                     self._unsafe[key] = str(error)
                 else:
@@ -133,45 +130,32 @@ class ForkServers:
         self._note(f"some tests start in new interpreters, which is much slower: {reason}")
         return None
 
-    def _other(self, key: _Key, timeout: float) -> ForkServer:
+    def _other(self, key: _Key, job: Job) -> ForkServer:
         server = self._others.pop(key, None)
         if server is None or not server.is_alive():
             if server is not None:
                 server.close()
-            if len(self._others) >= _MOST_LIVE:
-                self._others.pop(next(iter(self._others))).close()
+            self._make_room(job)
             env, files = key
-            program = self._interpreter(files, as_fork_server=True)
-            patience = min(max(timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE)
-            server = ForkServer.executed(self._scratch(), program, dict(env), patience)
+            server = self._interpreters.fork_server(
+                env, job.settings.timeout, files=files, for_ranks=self._for_ranks
+            )
         self._others[key] = server
         return server
 
-    def _interpreter(self, files: tuple[str, ...], as_fork_server: bool) -> Program:
-        boot = dataclasses.replace(self._context.boot, files=files, as_fork_server=as_fork_server)
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        package = Path(__file__).parents[1]
-        main = _MAIN.format([str(package.parent)], package.name)
-        # One hash seed for all, so that they agree on the order of parameters taken from a set.
-        seed = self._environment.get("PYTHONHASHSEED", "")
-        changes: Changes = {
-            **dict.fromkeys(os.environ),
-            **self._environment,
-            "PYTHONHASHSEED": seed if seed.isdigit() else "1",
-        }
-        command = [sys.executable, *flags, "-c", main]
-        return Program(command, wire.encode(boot), changes, self._context.terminal)
+    def _make_room(self, job: Job) -> None:
+        """Never at the cost of a second import: a server that has jobs to come stays."""
+        for key in list(self._others):
+            env, files = key
+            last = max(self._last_job.get((env, file), -1) for file in files) if files else -1
+            if len(self._others) >= _MOST_LIVE and last < job.address[0]:
+                self._others.pop(key).close()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for server in filter(None, [*self._usual, self._executor, *self._others.values()]):
+            for server in [*self._usual, *self._others.values()]:
                 stack.callback(server.close)
 
 
-def _kind(job: Job) -> _Kind:
+def kind_of(job: Job) -> _Kind:
     return job.file, job.settings.spawn and job.settings.nprocs != 1
-
-
-def is_usual(settings: Settings) -> bool:
-    """Whether a fork of the pytest process can run such a job."""
-    return not (settings.env or settings.fresh)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from time import monotonic
 
 from .._model import events
@@ -17,7 +17,9 @@ from .._process.memory import MemoryLimit
 from .._process.traces import Traces
 from .allocator import Allocation
 from .context import Context
-from .fork_servers import ForkServers, is_usual
+from .fork_servers import ForkServers
+from .interpreters import Interpreters
+from .module_servers import ModuleServers
 from .waiting import WaitDetector
 
 _CHECK_MEMORY = 0.1
@@ -146,12 +148,23 @@ class LocalProcesses:
 class Launcher:
     """Starts a slot's processes, some ahead of their job, and gives each its placement."""
 
-    def __init__(self, context: Context, servers: ForkServers) -> None:
-        self.servers = servers
+    def __init__(self, context: Context) -> None:
+        self._interpreters = Interpreters(context)
+        self._servers = ForkServers(context, self._interpreters, ())
+        self._modules = ModuleServers(context, self._interpreters)
         self._context = context
         self._directories = context.directories
         self._oom = OomKills()
         self._spare: Children | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._servers.notes, *self._modules.notes]
+
+    def plan(self, jobs: Sequence[Job]) -> None:
+        """Call this before any test has run in this process: it may be forked now."""
+        imported_here = [job for job in jobs if job.source is None]
+        self._servers = ForkServers(self._context, self._interpreters, imported_here)
 
     def launch(self, job: Job, allocation: Allocation) -> LocalProcesses:
         """Raises OSError."""
@@ -162,13 +175,19 @@ class Launcher:
         nested = {LOCK_DIR_VARIABLE: os.path.join(scratch, "nested-locks")}
         changes = [nested | own | dict(job.settings.env) for own in allocation.variables]
         if (children := self._take_spare(job, len(changes))) is None:
-            server, program = self.servers.for_job(job)
+            if job.source is None:
+                server, program = self._servers.for_job(job)
+            else:
+                server, program = self._modules.for_job(job, job.source, allocation.host)
             children = Children(server, scratch, changes, program, events.Sent)
         children.server.hold(allocation.lease.descriptors)
         for index, ranks in enumerate(plan.ranks):
             placement = Placement(
                 pytest_pid=os.getpid(),
-                changes=changes[index],
+                # The rest of env= has been set before the imports, which may have changed it since.
+                changes={
+                    name: changes[index][name] for name in nested | allocation.variables[index]
+                },
                 basetemp=temporary[index],
                 junit_family=self._context.junit_family,
                 backend=allocation.host.kind,
@@ -190,7 +209,7 @@ class Launcher:
         """For the next job, while this one runs. A fork touches no device before its placement."""
         if like.size >= (os.cpu_count() or 1):
             return  # no core is idle, so it would only slow this job down
-        if not self._spare and (server := self.servers.spare(beside=like.children.server)):
+        if not self._spare and (server := self._servers.spare(beside=like.children.server)):
             with contextlib.suppress(OSError):  # the next job will meet it again
                 scratch = self._directories.scratch()
                 self._spare = Children(server, scratch, [{}] * like.size, None, events.Sent)
@@ -199,12 +218,14 @@ class Launcher:
         spare, self._spare = self._spare, None
         if spare is None:
             return None
-        if len(spare.members) == size and is_usual(job.settings) and spare.is_intact():
+        if len(spare.members) == size and self._servers.is_usual(job) and spare.is_intact():
             return spare
         spare.discard()
         return None
 
     def close(self) -> None:
-        with contextlib.closing(self.servers):
+        with contextlib.ExitStack() as stack:
+            for each in (self._interpreters, self._modules, self._servers):
+                stack.callback(each.close)
             if self._spare is not None:
                 self._spare.discard()

@@ -42,6 +42,14 @@ class Slot:
 
     def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         """If ``following`` is of the same batch, the processes may stay for it."""
+        attempt = self._attempt(job, following, peers)
+        while job.source and (found := events.each(events.SetEarly, attempt.log)):
+            self._release()
+            job = job._replace(source=job.source.given(found[0].variables))
+            attempt = self._attempt(job, following, peers)
+        return peers.agree(replace(attempt, notes=[*attempt.notes, *self._launcher.notes]))
+
+    def _attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         host = self._allocator.host_for(job.settings)
         self._last = None
         try:
@@ -62,7 +70,7 @@ class Slot:
         finally:
             if not (self._last and self._group and self._group.state is State.IDLE):
                 self._release()
-        return peers.agree(replace(attempt, notes=[*attempt.notes, *self._launcher.servers.notes]))
+        return attempt
 
     def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
         """End processes that stayed for another job. Return their last one again.
@@ -96,7 +104,7 @@ class Slot:
     def _start(self, job: Job, following: Job | None, host: Host, peers: Peers) -> Attempt:
         if job.skip is not None:  # it should wait for no device
             return self._not_started(job, host, Kind.SKIP, Skipped(job.skip))
-        if refusal := self._context.options.refuse_host(host):
+        if not job.lists and (refusal := self._context.options.refuse_host(host)):
             return self._not_started(job, host, Kind.FAILURE, Refused(refusal))
         self._allocation = self._allocator.allocate(job, host)
         allocation, others = peers.meet(job, self._allocation)
@@ -129,9 +137,11 @@ class Slot:
             test=job.address,
             then=following.address if following and job.shares_with(following) else None,
             tmp_path=self._context.directories.temporary() if settings.spawn else None,
-            expects_exit=settings.exitcode is not None,
+            expects_exit=settings.expected_exit is not None,
             has_a_memory_limit=settings.memory_limit is not None,
             execution_count=job.execution_count,
+            args=settings.args,
+            edits=job.edits,
         )
         group.run(job, command)
         if command.then is None and following and following.settings == settings:
@@ -152,7 +162,7 @@ class Slot:
 
     def _judge(self, group: WorkerGroup, job: Job) -> Outcome[Cause]:
         exits = group.state is not State.IDLE
-        expected = Expected(job.settings.exitcode, self._context.setup_only, exits)
+        expected = Expected(job.settings.expected_exit, self._context.setup_only, job.lists, exits)
         return combine(judge(group.log, index, expected) for index in range(group.local.size))
 
     def _conclude(self, group: WorkerGroup, job: Job, began: float) -> Attempt:
@@ -180,7 +190,7 @@ class Slot:
     def _keep_logs(self, attempt: Attempt, group: WorkerGroup) -> Attempt:
         root = self._context.options.logs
         try:
-            if root is None and not diagnosis.is_ordinary(attempt):
+            if root is None and attempt.outcome.failures and not diagnosis.is_ordinary(attempt):
                 root = self._context.directories.temporary("logs")  # for what the report leaves out
             if root is None:
                 return attempt

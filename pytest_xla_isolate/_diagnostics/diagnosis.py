@@ -42,9 +42,11 @@ def was_busy(attempt: Attempt) -> bool:
                 when != "teardown" and report.status == "failed"
             ):
                 said.append(message if known_errors.is_from_a_runtime(classes) else "")
-            case Broken("start", reason):
+            case Broken("start" | "import", reason):
                 said.append(reason)
-            case Died("start" | "setup" | "call", code) if code > 0 or code == -signal.SIGABRT:
+            case Died("start" | "import" | "setup" | "call", code) if (
+                code > 0 or code == -signal.SIGABRT
+            ):
                 said.append(attempt.evidence[finding.participant].stderr[-_LAST_WORDS:])
             case _:
                 return False

@@ -14,6 +14,8 @@ from .._model.outcome import Finding, Kind
 def headline(finding: Finding[causes.Cause]) -> str:
     """Its first line says what happened, and in which phase."""
     match finding.cause:
+        case causes.Died("call", code, 0) if code > 0:
+            return f"{describe_exit(code)} during call: expected exit code 0"
         case causes.Died(phase, code, expected):
             line = f"{describe_exit(code)} {_when(phase)}: {_meaning(phase, code)}"
             return line if expected is None else f"{line}; {_wanted(expected, code)}"
@@ -83,7 +85,7 @@ def _meaning(phase: Stage, code: int) -> str:
         return f"the process was killed ({signal.strsignal(-code)})"
     if phase == "exit":
         return "the process did not end cleanly"
-    return "the process left before the test finished"
+    return f"the process left before the {'import' if phase == 'import' else 'test'} finished"
 
 
 def _wanted(expected: int, code: int) -> str:

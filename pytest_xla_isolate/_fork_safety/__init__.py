@@ -48,6 +48,12 @@ class ForkSafety:
             self.excuse_descriptors()
             self._randomness.watch()
 
+    def finish(self) -> None:
+        """Call this once the imports are over."""
+        self.excuse_descriptors()
+        self.check()
+        self.stop_watching()
+
     def stop_watching(self) -> None:
         self._watching = False
         self._randomness.stop_watching()

@@ -106,7 +106,7 @@ class Randomness:
         self._by_path: dict[str, ModuleType] | None = None
 
     def watch(self) -> None:
-        self._patches = Patches()
+        self._patches, self._watchers = Patches(), {}
         self._modules = len(sys.modules)
         self._held.watch(self._patches)
         for each in generators.ALL:
@@ -149,7 +149,7 @@ class Randomness:
 
     def set_generators(self, file: str) -> None:
         states = self._plan(file).states
-        for generator in self._watchers:
+        for generator in (each for each in self._watchers if each.module in sys.modules):
             if generator not in states:
                 generator.seed_from_the_os()
             elif states[generator] is not _UNKNOWN:

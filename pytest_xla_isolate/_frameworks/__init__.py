@@ -1,5 +1,6 @@
 """Any process: the frameworks that drive a device. No other part of the plugin names one."""
 
+import importlib.machinery
 import re
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,19 @@ ALL: tuple[Framework, ...] = (DEFAULT, Jax())
 
 def imported() -> list[Framework]:
     return [framework for framework in ALL if sys.modules.get(framework.module)]
+
+
+def by_module(name: str) -> Framework:
+    return next(framework for framework in ALL if framework.module == name)
+
+
+def named_in(source: str) -> str | None:
+    """The installed framework that a file's text speaks of. A guess, which saves only time."""
+    for framework in ALL:
+        is_named = re.search(rf"\b({'|'.join(framework.packages)})\b", source)
+        if is_named and importlib.machinery.PathFinder.find_spec(framework.module):
+            return framework.module
+    return None
 
 
 def cpu_variables(devices: int | None) -> dict[str, str]:

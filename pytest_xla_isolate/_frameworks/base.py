@@ -57,6 +57,8 @@ class Framework(abc.ABC):
     """A library that drives a device."""
 
     module: str
+    packages: tuple[str, ...]  # its import brings these, each after those before it
+    read_at_import: tuple[str, ...] = ()  # how the variables begin that its native code reads
     tested: tuple[Release, Release] | None = None  # the oldest that works, and the newest tried
     known_errors: tuple[KnownError, ...] = ()
     waits_for_peers_in: str  # part of the path of the code in which a rank waits for the others

@@ -13,6 +13,8 @@ class Jax(Framework):
     """No range of releases is claimed: there is one every month, and we ask little of it."""
 
     module = "jax"
+    packages = ("jax",)
+    read_at_import = ("JAX_", "XLA_", "TF_")
     waits_for_peers_in = "jax/_src/distributed"
 
     def __init__(self) -> None:
@@ -47,6 +49,7 @@ class Jax(Framework):
     def prepare_fork_server(self, for_ranks: bool) -> None:
         # It waits for effects, such as jax.debug.print, that are still on their way.
         if handler := getattr(sys.modules.get("jax._src.dispatch"), "wait_for_tokens", None):
+            atexit.unregister(handler)
             atexit.register(handler)
 
     def device(self) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
 When: TypeAlias = Literal["setup", "call", "teardown"]
-Stage: TypeAlias = When | Literal["start", "exit"]
+Stage: TypeAlias = When | Literal["start", "import", "exit"]
 # "xpassed" is a strict unexpected pass, which fails. "stopped" is our own doing.
 Status: TypeAlias = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "stopped"]
 Classes: TypeAlias = tuple[tuple[str, str], ...]  # an exception's: module and name, along the MRO
@@ -36,9 +36,23 @@ class MemoryUsed:
 
 @dataclass(frozen=True)
 class Phase:
-    """Setup, call or teardown began."""
+    """The file's import, setup, call or teardown began."""
 
-    name: When
+    name: Stage
+
+
+@dataclass(frozen=True)
+class SetEarly:
+    """The file set these before it imported its framework, which we had imported without them."""
+
+    variables: tuple[tuple[str, str | None], ...]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The file has been collected."""
+
+    data: bytes  # a ``Listing``
 
 
 @dataclass(frozen=True)
@@ -209,6 +223,8 @@ Sent: TypeAlias = (
     Renumbered
     | MemoryUsed
     | Phase
+    | SetEarly
+    | Listed
     | Entered
     | Used
     | Raised

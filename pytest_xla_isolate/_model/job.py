@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from .settings import Settings
+from .settings import Environment, Settings
 
 # Digests of a test's parameters: with the contents of their arrays, and without.
 Fingerprint: TypeAlias = tuple[str, str]
@@ -12,8 +12,23 @@ Fingerprint: TypeAlias = tuple[str, str]
 Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None]
 
 
+class Source(NamedTuple):
+    """How a job's processes get its file, where the pytest process has not imported it."""
+
+    framework: str | None = None  # to import ahead of it
+    early: Environment = ()  # what the file sets before it imports that, and the import reads
+    hazard: str | None = None  # why each process must import the file itself
+
+    def given(self, early: Environment) -> "Source":
+        """For another try. If the variables do not settle, the file imports its own framework."""
+        settles = len(early) > len(self.early) and set(self.early) <= set(early)
+        return self._replace(
+            framework=self.framework if settles else None, early=early or self.early
+        )
+
+
 class Job(NamedTuple):
-    """One test to run. It holds nothing of pytest's, and none of the test's code."""
+    """One test to run, or one file to list. It holds nothing of pytest's, and no test's code."""
 
     nodeid: str
     address: Address
@@ -21,6 +36,12 @@ class Job(NamedTuple):
     batch: Hashable = None  # consecutive jobs share their processes if this is equal, and not None
     skip: str | None = None  # the reason, if a mark is known to skip it
     execution_count: int | None = None  # which try this is, where a plugin reruns tests
+    source: Source | None = None
+    edits: bytes | None = None  # what hooks have done to the test's item, for the worker to repeat
+
+    @property
+    def lists(self) -> bool:
+        return not self.address[2]
 
     @property
     def file(self) -> str:
@@ -45,6 +66,9 @@ class Boot:
     for_ranks: bool = False
     files: tuple[str, ...] = ()  # all that it collects
     as_fork_server: bool = False  # or as a test's process
+    imports_alone: bool = False  # it collects nothing yet, and later the one file of its job
+    framework: str | None = None  # as in ``Source``
+    early: Environment = ()
 
 
 @dataclass(frozen=True)
@@ -68,7 +92,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Run:
-    """Run a test. Without a ``then``, exit afterwards."""
+    """Run a test, or list a file if the address has no names. Without ``then``, exit afterwards."""
 
     test: Address
     then: Address | None  # the test that is likely to follow in this process
@@ -76,6 +100,8 @@ class Run:
     expects_exit: bool
     has_a_memory_limit: bool
     execution_count: int | None
+    args: tuple[str, ...] = ()
+    edits: bytes | None = None
 
 
 @dataclass(frozen=True)

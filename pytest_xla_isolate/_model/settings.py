@@ -1,6 +1,7 @@
 """What the user asked for, validated: of the whole run, and of one test."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from .._devices.hosts import Host
@@ -14,8 +15,9 @@ Environment = tuple[tuple[str, str | None], ...]  # sorted; None unsets
 class Options(NamedTuple):
     """The command line and the ini file."""
 
-    isolate: Literal["marked", "all", "off"] = "marked"
+    isolate: Literal["marked", "all", "imports", "off"] = "marked"
     isolate_markers: tuple[str, ...] = ()
+    rules: str | None = None  # the file
     start: Literal["auto", "fork", "fresh"] = "auto"
     timeout: float | None = None
     lock_dir: str | None = None
@@ -39,12 +41,16 @@ class Options(NamedTuple):
         """A lock directory or a pod may be set for the whole machine, so those do not count."""
         return self._replace(lock_dir=None, pod=(), pod_index=None) != Options()
 
+    @property
+    def isolates_all(self) -> bool:
+        return self.isolate in ("all", "imports")
+
     def allows_skip(self, reason: str) -> bool:
         return not self.strict or any(re.search(each, reason) for each in self.allow_skip)
 
     def refuse_unproved(self, nodeid: str, doubt: str) -> str | None:
         """The reason, if a test may not pass without proof that it ran."""
-        if not self.strict or any(selects(each, nodeid) for each in self.allow_unproved):
+        if not self.strict or selector(self.allow_unproved).match(nodeid):
             return None
         return (
             f"not proved to have run, which --xla-strict forbids: {doubt}\n\n"
@@ -75,12 +81,20 @@ class Settings(NamedTuple):
     memory_limit: int | None = None  # bytes
     exitcode: int | None = None
     resets_tpu: bool = False
+    script: bool = False
+    args: tuple[str, ...] = ()  # in ``sys.argv``, where the file is imported alone
+
+    @property
+    def expected_exit(self) -> int | None:
+        """The code that the body must end its process with."""
+        return 0 if self.script and self.exitcode is None else self.exitcode
 
 
-def selects(glob: str, nodeid: str) -> bool:
-    """Whether the glob matches a test, or the directory, file, class or function that holds it.
+def selector(globs: Iterable[str]) -> re.Pattern[str]:
+    """Matches the id of a test if a glob names it, or its directory, file, class or function.
 
     ``*`` and ``?`` are the only wildcards, since ids have brackets of their own.
     """
-    pattern = re.escape(glob.rstrip("/")).replace(r"\*", ".*").replace(r"\?", ".")
-    return bool(re.match(rf"{pattern}($|/|::|\[)", nodeid, re.DOTALL))
+    either = "|".join(re.escape(glob.rstrip("/")) for glob in globs) or "(?!)"
+    either = either.replace(r"\*", ".*").replace(r"\?", ".")
+    return re.compile(rf"({either})($|/|::|\[)", re.DOTALL)

@@ -1,6 +1,7 @@
 """The pytest process: its side of a fork server. It starts one, and follows its children."""
 
 import contextlib
+import functools
 import os
 import selectors
 import shutil
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from . import fork_server, forking, guardian, tree
-from .fork_server import Changes, NotStarted, Reaped, Reply, Start, Started, Swept, Work
+from .fork_server import Branch, Changes, NotStarted, Reaped, Reply, Start, Started, Swept, Work
 from .traces import Traces
 from .wire import Channel, Garbled
 
@@ -45,6 +46,29 @@ class CannotFork(Exception):
 class ForkServer:
     """The pytest process's connection to a fork server, and to the guardian above it."""
 
+    def __init__(
+        self,
+        start: Callable[[socket.socket, socket.socket], int | None],
+        parent: "ForkServer | None" = None,
+    ) -> None:
+        """``start`` gets the server's and the guardian's sockets, and returns our child's pid."""
+        self.pid: int | None = None  # known once it has started something
+        self.refused: dict[tuple[str, bool], str] = {}  # as in ``Ready``
+        self._parent = parent
+        self._closed = False
+        self._shuts_down = False
+        with _starting, contextlib.ExitStack() as on_error:
+            ours, theirs = map(on_error.enter_context, socket.socketpair())
+            self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
+            _our_ends.update((ours, self._lifeline))
+            self._guardian = start(theirs, lifeline)
+            on_error.pop_all()
+            theirs.close()
+            lifeline.close()
+        self.channel = Channel(ours, Reply)
+        ours.settimeout(_SEND_LIMIT)
+        self._lifeline.setblocking(False)
+
     @classmethod
     def forked(
         cls, scratch: str, prepare: Callable[[], Work] | None, inherited: forking.InheritedState
@@ -58,7 +82,7 @@ class ForkServer:
 
             return forking.fork(be_server)
 
-        return cls(scratch, start)
+        return cls(functools.partial(_start_guardian, scratch, start))
 
     @classmethod
     def executed(
@@ -73,7 +97,17 @@ class ForkServer:
             environment = program.changes | changes
             return fork_server.execute(program.command, traces, environment, descriptors).pid
 
-        self = cls(scratch, start)
+        return cls(functools.partial(_start_guardian, scratch, start))._once_ready(patience)
+
+    def branch(self, request: Branch, patience: float) -> "ForkServer":
+        """A server that this one forks, with a guardian of its own, once it is ready."""
+
+        def ask(connection: socket.socket, lifeline: socket.socket) -> None:
+            self.channel.send(request, [connection.fileno(), lifeline.fileno()])
+
+        return ForkServer(ask, parent=self)._once_ready(patience)
+
+    def _once_ready(self, patience: float) -> "ForkServer":
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             if not _readable(self.channel.socket, patience):
@@ -89,44 +123,15 @@ class ForkServer:
             on_error.pop_all()
         return self
 
-    def __init__(self, scratch: str, start: Callable[[socket.socket, socket.socket], int]) -> None:
-        """``scratch`` is removed if this process dies."""
-        self.pid: int | None = None  # known once it has started something
-        self.refused: dict[tuple[str, bool], str] = {}  # as in ``Ready``
-        self._closed = False
-        self._shuts_down = False
-        parent = os.getpid()
-
-        def start_server() -> int:
-            with theirs:
-                return start(theirs, lifeline)
-
-        def be_guardian() -> None:
-            _starting.release()  # a test may run pytest in its own process
-            for end in (ours, self._lifeline, *_our_ends):
-                end.close()
-            guardian.guard(parent, lifeline, scratch, start_server)
-
-        with _starting, contextlib.ExitStack() as on_error:
-            ours, theirs = map(on_error.enter_context, socket.socketpair())
-            self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
-            self._guardian = forking.fork(be_guardian)
-            on_error.pop_all()
-            theirs.close()
-            lifeline.close()
-            _our_ends.update((ours, self._lifeline))
-        self.channel = Channel(ours, Reply)
-        ours.settimeout(_SEND_LIMIT)
-        self._lifeline.setblocking(False)
-
     def is_alive(self) -> bool:
         """Between groups a fork server says nothing, so anything to read is its end."""
         return not self._closed and not _readable(self.channel.socket, 0)
 
     def hold(self, descriptors: list[int]) -> None:
         """Keep these open for as long as any process lives, even if this one is killed."""
+        outermost = self._parent or self  # whose guardian is the last to go
         with contextlib.suppress(OSError):  # the guardian was killed
-            socket.send_fds(self._lifeline, [guardian.HOLD], descriptors)
+            socket.send_fds(outermost._lifeline, [guardian.HOLD], descriptors)
 
     def processes(self) -> list[psutil.Process]:
         """All that the fork server started, and their descendants."""
@@ -143,13 +148,39 @@ class ForkServer:
             self._lifeline.send(
                 guardian.DISMISSED_GENTLY if self._shuts_down else guardian.DISMISSED
             )
-        if not _readable(self._lifeline, tree.KILL_LIMIT + guardian.GENTLE_WAIT + 2):
-            stuck = [*tree.descendants(self._guardian), psutil.Process(self._guardian)]
-            tree.send(stuck, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):  # an in-process test may have reaped it
-            os.waitpid(self._guardian, 0)
+        is_stuck = not _readable(self._lifeline, tree.KILL_LIMIT + guardian.GENTLE_WAIT + 2)
+        if self._guardian is not None:
+            if is_stuck:
+                stuck = [*tree.descendants(self._guardian), psutil.Process(self._guardian)]
+                tree.send(stuck, signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):  # an in-process test may have reaped it
+                os.waitpid(self._guardian, 0)
+        elif is_stuck and self._parent is not None:
+            self._parent.close()
         self.channel.close()
         self._lifeline.close()
+
+
+def _start_guardian(
+    scratch: str,
+    start: Callable[[socket.socket, socket.socket], int],
+    connection: socket.socket,
+    lifeline: socket.socket,
+) -> int:
+    """It calls ``start`` for its server, and removes ``scratch`` if this process dies."""
+    parent = os.getpid()
+
+    def start_server() -> int:
+        with connection:
+            return start(connection, lifeline)
+
+    def be_guardian() -> None:
+        _starting.release()  # a test may run pytest in its own process
+        for end in list(_our_ends):
+            end.close()
+        guardian.guard(parent, lifeline, scratch, start_server)
+
+    return forking.fork(be_guardian)
 
 
 def _readable(connection: socket.socket, timeout: float) -> bool:

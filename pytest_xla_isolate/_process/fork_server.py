@@ -35,6 +35,16 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """Asks a server that has imported no test for another. It comes with that one's two sockets."""
+
+    directory: str
+    file: str | None  # for it to import first
+    args: tuple[str, ...]
+    changes: Changes
+
+
+@dataclass(frozen=True)
 class Started:
     """A member runs, as a child of the server."""
 

@@ -63,8 +63,8 @@ def _flush(files: Iterable[Any]) -> None:
 class _OpenFiles:
     """The files that are open in the pytest process when it forks the server."""
 
-    def __init__(self) -> None:
-        self.files = _open_files()
+    def __init__(self, earlier: Iterable[Any]) -> None:
+        self.files = [*earlier, *_open_files()]
         _flush(self.files)
         self._offsets = _offsets_of_readers()
 
@@ -105,12 +105,13 @@ def fork(body: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def prepare(many_forks: bool) -> InheritedState:
+def prepare(many_forks: bool, earlier: InheritedState | None = None) -> InheritedState:
+    """``earlier``: what this process has inherited itself."""
     openmp.end_pools()
     # Or the child would write what is buffered a second time.
     _flush([sys.stdout, sys.stderr])
     libc.flush()
-    inherited = InheritedState(_OpenFiles())
+    inherited = InheritedState(_OpenFiles(earlier.files.files if earlier else ()))
     if many_forks:  # it costs as much as it saves in a few dozen
         libc.use_huge_pages()
     return inherited

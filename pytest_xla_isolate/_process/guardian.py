@@ -26,7 +26,9 @@ _MAX_HELD = 64
 _PARENT_CHECK = 0.5
 
 
-def guard(parent: int, lifeline: socket.socket, scratch: str, start: Callable[[], int]) -> None:
+def guard(
+    parent: int, lifeline: socket.socket, scratch: str | None, start: Callable[[], int]
+) -> None:
     os.setsid()
     libc.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses are discarded
@@ -35,7 +37,7 @@ def guard(parent: int, lifeline: socket.socket, scratch: str, start: Callable[[]
         signal.signal(number, signal.SIG_IGN)  # `pkill pytest` matches us too
     dismissed = _wait(parent, lifeline, server)
     tree.sweep()
-    if not dismissed:
+    if scratch and not dismissed:
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -1,12 +1,13 @@
 """A process that collected for itself: finds the test that the pytest process means."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import pytest
 
 from .._config.fingerprints import Fingerprints, family, has_a_list_of_ids, is_named_by_position
-from .._config.ids import names_in_file
-from .._model.job import Address, Fingerprint
+from .._config.markers import names_in_file
+from .._model import events
+from .._model.job import Address, Fingerprint, Run
 
 _SAME_ID = "A test's id must be unique, and the same in every interpreter."
 _OTHER_VALUES = (
@@ -41,6 +42,18 @@ class Finder:
             self._families.setdefault(family(item), []).append(item)
             self._values[item] = fingerprints.of(item)
 
+    def values_of(self, item: pytest.Item) -> Fingerprint | None:
+        return self._values[item]
+
+    def begin(self, send: Callable[[events.Sent], None]) -> None:
+        """Called in each test process, once its variables are set."""
+
+    def item_for(
+        self, session: pytest.Session, command: Run, send: Callable[[events.Sent], None]
+    ) -> pytest.Item | None:
+        """None if the command needed no test to be run. Raises NotFound."""
+        return self.find(command.test)
+
     def find(self, address: Address) -> pytest.Item:
         _, path, names, values = address
         found = self._named.get((path, names), [])
@@ -69,3 +82,14 @@ class Finder:
     def _digest(self, item: pytest.Item, detail: int) -> str | None:
         values = self._values[item]
         return values[detail] if values else None
+
+
+class InheritedItems(Finder):
+    """In a fork of the pytest process, which has its very items."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        super().__init__()
+        self._items = session.items
+
+    def find(self, address: Address) -> pytest.Item:
+        return self._items[address[0]]

@@ -7,25 +7,25 @@ the files that it is told to. Like an xdist worker it runs the session's start a
 with the plugins that write the run's results switched off.
 """
 
-import functools
 import os
-import signal
 import socket
 import sys
 from collections.abc import Generator
 
-import psutil
 import pytest
 
+from .. import _frameworks
 from .._compat import capture_into, mute, terminal_descriptors
 from .._config import state
 from .._devices import discovery, hosts
 from .._model.job import Boot, Command
-from .._process import fork_server, forking, libc, tree, wire
-from .._process.fork_server import Ready
+from .._process import libc, wire
 from .._process.traces import Traces
+from . import serving
 from .finder import Finder
-from .runner import Runner, prepare_fork_server
+from .importer import Importer
+from .preload import Preloaded
+from .runner import Runner
 
 # The options whose effect belongs to the pytest process alone, where they exist.
 _OVERRIDES: dict[str, object] = {
@@ -41,6 +41,9 @@ _OVERRIDES: dict[str, object] = {
     "stepwise_skip": False,
     "stepwise_reset": False,
     "maxfail": 0,
+    "collectonly": False,
+    "showfixtures": False,
+    "show_fixtures_per_test": False,
     # Results and state on disk.
     "cacheclear": False,
     "xmlpath": None,
@@ -92,6 +95,7 @@ class _Start:
         self._traces = traces
         self._terminal = terminal
         self._finder = Finder()
+        self._has_started = False
         self.exit_code: int | None = None
 
     def _override(self, namespace: object) -> None:
@@ -104,7 +108,7 @@ class _Start:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config
     ) -> Generator[None, object, object]:
-        state.become_a_test_process(early_config)
+        state.become_a_test_process(early_config, self._boot.imports_alone)
         self._override(early_config.known_args_namespace)
         capture_into(early_config, self._traces.stdout, self._traces.stderr)
         return (yield)
@@ -122,11 +126,25 @@ class _Start:
         writers = {"terminalreporter", "lfplugin", "nfplugin", "_cov"}
         for hook in ("pytest_runtestloop", "pytest_sessionfinish"):
             mute(config, hook, lambda each: config.pluginmanager.get_name(each) in writers)
+        if self._boot.imports_alone:
+            self._finder = Importer(config)
+            for hook in ("pytest_collection", "pytest_collectreport", "pytest_collection_finish"):
+                mute(config, hook, lambda each: config.pluginmanager.get_name(each) in writers)
         return (yield)
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_collection")
+    def pytest_collection_put_off(self) -> bool | None:
+        if not isinstance(self._finder, Importer) or self._has_started:
+            return None
+        if self._boot.framework:
+            framework = _frameworks.by_module(self._boot.framework)
+            self._finder.preloaded = Preloaded(framework, self._boot.early)
+        return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        session.config.args = list(self._boot.files)
+        if not self._has_started:
+            session.config.args = list(self._boot.files)
         if self._boot.workerinput is not None:
             # For the worker_id fixture. Any earlier, plugins would look for xdist's controller.
             vars(session.config).update(workerinput=self._boot.workerinput, workeroutput={})
@@ -150,38 +168,24 @@ class _Start:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._has_started = True
         self._point_output_at(session.config, self._terminal)
         for path in (self._traces.stdout, self._traces.stderr):
             os.truncate(path, 0)  # pytest's header is not the test's output
-        if self._boot.as_fork_server:
-            self.exit_code = self._become_a_fork_server(session)
-        else:
-            runner = Runner(session, self._finder.find, forked=False)
+        session.config.stash[state.FORK_SAFETY].finish()
+        self.exit_code = 0
+        if not self._boot.as_fork_server:
+            runner = Runner(session, self._finder, forked=False)
             self.exit_code = runner.serve(self._channel, self._traces)
+        elif isinstance(self._finder, Importer):
+            serving.be_a_base(session, self._channel.socket, self._finder)
+        else:
+            serving.become_a_fork_server(
+                session, self._channel.socket, self._finder, self._boot.files, self._boot.for_ranks
+            )
         with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
             self._point_output_at(session.config, (stdout.fileno(), stderr.fileno()))
         return True
-
-    def _become_a_fork_server(self, session: pytest.Session) -> int:
-        """This process takes the pytest process's part: it is forked once, and then waits."""
-        safety = session.config.stash[state.FORK_SAFETY]
-        safety.check()
-        heeded = session.config.stash[state.OPTIONS].start == "auto"
-        hazard = next(iter(safety.by_file.values()), None) if heeded else None
-        asked = [(file, ranks) for file in self._boot.files for ranks in (False, True)]
-        refused = {key: found.reason for key in asked if (found := safety.objection(*key))}
-        self._channel.send(Ready(hazard, refused if heeded else {}))
-        if hazard is None:
-            prepare = functools.partial(
-                prepare_fork_server, session, self._boot.for_ranks, self._finder.find
-            )
-            inherited = forking.prepare(many_forks=len(self._finder) >= forking.MANY)
-            pid = forking.fork(lambda: fork_server.serve(self._channel.socket, prepare, inherited))
-            self._channel.close()
-            server = psutil.Process(pid)
-            while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # it could report no exit
-                tree.send([server], signal.SIGCONT)
-        return 0
 
     def _point_output_at(self, config: pytest.Config, targets: tuple[int, int]) -> None:
         """Choose where the output goes that pytest does not capture."""

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
 
 import pytest
 
@@ -26,13 +25,13 @@ from .._compat import (
 from .._config import state
 from .._frameworks.base import when_imported
 from .._model import events
-from .._model.job import Address, Command, Placement, Quit, Run
+from .._model.job import Command, Placement, Quit, Run
 from .._process import wire
 from .._process.fork_server import Work, change_environment
 from .._process.traces import STOP_SIGNAL, Traces
 from . import descendants
 from .debugger import Debugger
-from .finder import NotFound
+from .finder import Finder, InheritedItems, NotFound
 from .fixtures import RUNTIME
 from .phases import COMMAND, METER, Phases
 from .reporter import EventReporter
@@ -41,16 +40,15 @@ from .usage import UsageMeter
 # These would fork or retry in this process, and keep its module's fixtures up for that retry.
 # Each attempt gets a new process instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
-Find = Callable[[Address], pytest.Item]
 
 
 class Runner:
     """Turns a copy of the pytest run into a process that runs the tests it is sent."""
 
-    def __init__(self, session: pytest.Session, find: Find, forked: bool) -> None:
+    def __init__(self, session: pytest.Session, finder: Finder, forked: bool) -> None:
         self._session = session
         self._config = config = session.config
-        self._find = find
+        self._finder = finder
         self._has_inherited_generators = forked
         self._reporter = EventReporter(config)
         self._phases = Phases(self._reporter, forked)
@@ -71,6 +69,7 @@ class Runner:
             return 0
         with contextlib.ExitStack() as stack:
             change_environment(placement.changes)
+            self._finder.begin(self._reporter.send)
             meter = descendants.follow(traces, placement.pytest_pid, stack)
             if placement.basetemp:
                 set_basetemp(self._config, placement.basetemp)
@@ -110,7 +109,9 @@ class Runner:
     def _run(self, command: Run, meter: UsageMeter) -> None:
         send, session = self._reporter.send, self._session
         try:
-            item = self._find(command.test)
+            if (item := self._finder.item_for(session, command, send)) is None:
+                send(events.Finished())
+                return
             item.stash[COMMAND], item.stash[METER] = command, meter
             if self._has_inherited_generators:
                 self._has_inherited_generators = False
@@ -148,7 +149,7 @@ class Runner:
 
     def _following(self, command: Run) -> pytest.Item | None:
         with contextlib.suppress(NotFound):  # that test will say so
-            return self._find(command.then) if command.then else None
+            return self._finder.find(command.then) if command.then else None
         return None
 
     def _tear_down_the_rest(self) -> None:
@@ -178,11 +179,13 @@ def _save_coverage() -> None:
         measuring.save()
 
 
-def prepare_fork_server(session: pytest.Session, for_ranks: bool, find: Find | None = None) -> Work:
+def prepare_fork_server(
+    session: pytest.Session, for_ranks: bool, finder: Finder | None = None
+) -> Work:
     """Do once, in the fork server, what each of its forks would otherwise repeat."""
     for framework in _frameworks.ALL:
         framework.prepare_fork_server(for_ranks)
-    runner = Runner(session, find or (lambda address: session.items[address[0]]), forked=True)
+    runner = Runner(session, InheritedItems(session) if finder is None else finder, forked=True)
 
     def work(connection: socket.socket, traces: Traces) -> int:
         traces.record_stacks()

@@ -3,12 +3,16 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_xla_isolate._config import markers, options, values
+from pytest_xla_isolate._config import keywords, options, values
 from tests.process.test_wire import plain
 
 PARSERS = [
     *(option.parse for option in options._OPTIONS.values()),
-    *(parse for keywords in markers._KEYWORDS.values() for parse in keywords.values()),
+    *(
+        parse
+        for each in (keywords.OF_ISOLATED, keywords.OF_SPAWN, keywords.OF_RULES_ALONE)
+        for parse in each.values()
+    ),
 ]
 typed = st.text("0123456789.,eE-+_ kmgibs'\"[(#\n\0²", max_size=8)
 

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pytest_xla_isolate._controller.allocator import Allocator
 from pytest_xla_isolate._controller.context import Context, Directories
-from pytest_xla_isolate._controller.fork_servers import ForkServers
 from pytest_xla_isolate._controller.local import Launcher
 from pytest_xla_isolate._controller.remote import Peers
 from pytest_xla_isolate._controller.slot import Slot
@@ -38,10 +37,13 @@ def work(connection, traces):
 
 discovery.settle(hosts.simulate("v4-8"))
 options, safety = Options(lock_dir="locks"), ForkSafety()
-context = Context(options, Directories(lambda: None), safety, lambda: work, None, print, print)
-jobs = [Job(name, (0, name, (), None), Settings(devices=1)) for name in ("good", "bad")]
+context = Context(options, Directories(lambda: None), safety, lambda _: work, None, print, print)
+jobs = [Job(name, (0, name, (name,), None), Settings(devices=1)) for name in ("good", "bad")]
 allocator = Allocator(options, safety, print)
-slots = [Slot(context, allocator, Launcher(context, ForkServers(context, jobs))) for _ in jobs]
+launchers = [Launcher(context) for _ in jobs]
+for launcher in launchers:
+    launcher.plan(jobs)
+slots = [Slot(context, allocator, launcher) for launcher in launchers]
 os.umask = None
 with ThreadPoolExecutor(2) as pool:
     for attempt in pool.map(lambda slot, job: slot.run(job, None, Peers()), slots, jobs):

@@ -51,6 +51,8 @@ class TorchXla(Framework):
     """Asks the native module, since most of torch_xla's Python functions start the runtime."""
 
     module = "torch_xla"
+    packages = ("torch", "torch_xla")
+    read_at_import = ("XLA_", "PT_XLA_", "TF_", "TORCH", "PYTORCH_", "ATEN_", "C10_")
     tested = (2, 6), (2, 9)
     known_errors = _KNOWN_ERRORS
     waits_for_peers_in = "torch/distributed/"
@@ -107,6 +109,7 @@ class TorchXla(Framework):
             from . import bindings, spawn  # noqa: F401
         # It waits for the device, and exits 1 on an error from a computation nobody looked at.
         if handler := getattr(sys.modules.get(self.module), "_prepare_to_exit", None):
+            atexit.unregister(handler)
             atexit.register(handler)
 
     def device(self) -> Any:

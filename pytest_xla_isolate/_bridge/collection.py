@@ -1,0 +1,189 @@
+"""The pytest process: collects the files that it must not import.
+
+A script is one test, and needs no look inside. With ``--xla-isolate=imports`` every other file is
+listed by a job, once under each environment that the rules give it, since its tests may depend on
+that. The listings are merged into one tree of stand-ins.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from .. import _frameworks
+from .._config import state
+from .._config.markers import CHOSEN, environments_of, merged_keywords, settings_for_an_import
+from .._config.values import SettingsError
+from .._config.variants import describe_env, one_per_value
+from .._devices import discovery
+from .._diagnostics.report import failure_text
+from .._model import events, listing
+from .._model.job import Job, Source
+from .._model.listing import Node
+from .._model.settings import Environment
+from . import replay
+from .controller import scheduler_of
+from .stand_ins import Absent, ListedCollector, ListedItem, look_alike
+
+# That a file imported without naming it, as through a helper. The next is likely to do the same.
+_LIKELY_FRAMEWORK = pytest.StashKey[str]()
+
+
+def source_of(path: Path, otherwise: str | None = None) -> Source:
+    text = ""
+    with contextlib.suppress(OSError):  # its process will say so
+        text = path.read_text(errors="replace")
+    return Source(_frameworks.named_in(text) or otherwise)
+
+
+class Listings:
+    """A plugin that puts a ``ListedFile`` in the place of each file's collectors."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+        collectors = yield
+        if not collectors:
+            return collectors
+        first = collectors[-1]
+        role = "module" if isinstance(first, pytest.Module) else "collector"
+        return [
+            look_alike(ListedFile, type(first).__name__, role).from_parent(parent, path=file_path)
+        ]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, ListedCollector):
+            report.sections += collector.sections
+            if report.skipped and collector.skip:
+                report.longrepr = collector.skip  # with the line that skipped
+        return report
+
+
+class _Listed(NamedTuple):
+    """A collector, as one environment has it."""
+
+    env: Environment
+    source: Source
+    node: Node
+
+
+class ListedFile(ListedCollector, pytest.File):
+    """Has its file listed when it is collected."""
+
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        envs = environments_of(self)
+        _Merger(envs).fill(self, [self._list(env) for env in envs])
+        return super().collect()
+
+    def _list(self, env: Environment) -> _Listed:
+        known = self.session.stash.setdefault(_LISTINGS, {})  # pytest may collect a file again
+        if (self.path, env) not in known:
+            known[self.path, env] = self._run_a_job(env)
+        return known[self.path, env]
+
+    def _run_a_job(self, env: Environment) -> _Listed:
+        session, settings = self.session, settings_for_an_import(self, env)
+        if discovery.host().is_exclusive:  # its import may take every chip
+            settings = settings._replace(devices=None)
+        source = source_of(self.path, session.stash.get(_LIKELY_FRAMEWORK, None))
+        scheduler = scheduler_of(session)
+        job = Job(self.nodeid, (0, str(self.path), (), None), settings, source=source)
+        attempt = scheduler.run(job, None)
+        replay.replay_warnings(self, attempt)
+        source = attempt.job.source or source
+        whole = Node(self.name, "", "module", [], [], [], {})
+        under = f" under [{describe_env(env)}]" if env else ""
+        if attempt.outcome.failures:
+            text = failure_text(attempt, scheduler.context.style)
+            return _Listed(
+                env,
+                source,
+                whole._replace(error=f"{text}\n\nIt was importing {self.nodeid}{under}."),
+            )
+        found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)
+        self.sections = found.sections
+        if found.framework and not (source.framework or source.early):
+            session.stash[_LIKELY_FRAMEWORK] = found.framework
+            source = source._replace(framework=found.framework)
+        heeded = self.config.stash[state.OPTIONS].start == "auto"
+        source = source._replace(hazard=found.hazard if heeded else None)
+        for node in found.collectors:  # such as a module and its doctests
+            if node.error and under:
+                node = node._replace(
+                    error=f"{node.error}\n\nIt was importing {self.nodeid}{under}."
+                )
+            if node.error or node.skip:
+                return _Listed(env, source, node)
+            whole = node._replace(children=[*whole.children, *node.children])
+        return _Listed(env, source, whole)
+
+
+_LISTINGS = pytest.StashKey[dict[tuple[Path, Environment], _Listed]]()
+
+
+class _Merger:
+    """Makes the stand-ins below one file. Each test comes from its own environment's listing."""
+
+    def __init__(self, envs: Sequence[Environment]) -> None:
+        self._envs = envs
+
+    def fill(self, collector: ListedCollector, listed: Sequence[_Listed]) -> None:
+        collector.error = next((each.node.error for each in listed if each.node.error), None)
+        imported = [each for each in listed if not each.node.skip]
+        if not imported:
+            collector.skip = listed[0].node.skip
+        if collector.error or collector.skip:
+            return
+        collector.resemble(imported[0].node)
+        skips = {each.env: each.node.skip[2] for each in listed if each.node.skip}
+        # By name, and by how many of that name came before.
+        children: dict[tuple[str, int], list[_Listed]] = {}
+        for each in imported:
+            seen: Counter[str] = Counter()
+            for node in each.node.children:
+                seen[node.name] += 1
+                children.setdefault((node.name, seen[node.name]), []).append(
+                    each._replace(node=node)
+                )
+        made: list[pytest.Item | pytest.Collector] = []
+        for alike in children.values():
+            node = alike[0].node
+            if node.role in ("function", "item"):
+                made += self._items(collector, alike, skips)
+            else:
+                kind = look_alike(ListedCollector, node.kind, node.role)
+                made.append(child := kind.from_parent(collector, name=node.name))
+                self.fill(child, [*alike, *(each for each in listed if each.node.skip)])
+        collector.children = made
+
+    def _items(
+        self, parent: pytest.Collector, alike: Sequence[_Listed], skips: dict[Environment, str]
+    ) -> list[pytest.Item]:
+        items: dict[str, pytest.Item] = {}
+        for env, source, node in alike:
+            exact = env if len(self._envs) == 1 else None
+            original = ListedItem.of(parent, node, node.name, source=source, env=exact)
+            for item in one_per_value([original]):
+                own = _env_of(item)
+                if own in skips:
+                    item.skipped_at_import = skips[own].removeprefix("Skipped: ")
+                # A test's own env= may be one of the file's, under which it does not exist.
+                is_own = "env" not in item.stash.get(CHOSEN, {})
+                if own == env or own in skips or own not in self._envs or is_own:
+                    items.setdefault(item.name, item)
+        return list(items.values())
+
+
+def _env_of(item: pytest.Item) -> object:
+    with contextlib.suppress(SettingsError):  # the test will fail with it
+        env = merged_keywords(item).get("env", ())
+        return None if isinstance(env, list) else env
+    return None

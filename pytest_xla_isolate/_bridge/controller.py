@@ -1,0 +1,70 @@
+"""The pytest process: describes the run to the controller, of which it has one."""
+
+import functools
+import os
+import sys
+
+import pytest
+
+from .._compat import get_basetemp, junit_writer, terminal_descriptors
+from .._config import state
+from .._controller.context import Context, Directories
+from .._controller.scheduler import Scheduler
+from .._devices import discovery, hosts
+from .._diagnostics.report import Style
+from .._model.job import Boot
+from .._process import wire
+from .._worker.runner import prepare_fork_server
+from . import summary
+
+_SCHEDULER = pytest.StashKey[Scheduler]()
+
+
+def scheduler_of(session: pytest.Session) -> Scheduler:
+    """Made for the first job: to list a file, or to run a test."""
+    if _SCHEDULER not in session.stash:
+        scheduler = session.stash[_SCHEDULER] = Scheduler(_context(session))
+        session.config.add_cleanup(scheduler.close)
+    return session.stash[_SCHEDULER]
+
+
+def _context(session: pytest.Session) -> Context:
+    config = session.config
+    junit = junit_writer(config)
+
+    def notify_on_a_terminal(text: str) -> None:
+        if os.isatty(2 if state.is_an_xdist_worker(config) else 1):
+            summary.say(config, text)
+
+    return Context(
+        options=config.stash[state.OPTIONS],
+        directories=Directories(functools.partial(get_basetemp, config)),
+        fork_safety=config.stash[state.FORK_SAFETY],
+        prepare_fork_server=functools.partial(prepare_fork_server, session),
+        boot=_boot(config),
+        notify=functools.partial(summary.say, config),
+        notify_on_a_terminal=notify_on_a_terminal,
+        terminal=tuple(terminal_descriptors(config)),
+        style=Style(
+            root=config.invocation_params.dir,
+            full_trace=bool(config.getoption("fulltrace", False)),
+        ),
+        junit_family=junit and junit.family,
+        setup_only=bool(config.getoption("setuponly", False)),
+        stops_at_failures=bool(config.getoption("maxfail", 0)),
+    )
+
+
+def _boot(config: pytest.Config) -> Boot:
+    invocation, options = config.invocation_params, vars(config.option)
+    return Boot(
+        args=[os.fspath(argument) for argument in invocation.args],
+        plugins=[plugin for plugin in invocation.plugins or () if isinstance(plugin, str)],
+        argv=[str(argument) for argument in sys.argv],
+        sys_path=[str(entry) for entry in sys.path],
+        directory=str(invocation.dir),
+        host=hosts.to_plain(discovery.host()),
+        # Plugins such as pytest-randomly draw one when they start.
+        seeds={k: v for k, v in options.items() if k.endswith("seed") and type(v) is int},
+        workerinput=wire.plain(getattr(config, "workerinput", None)),
+    )

@@ -1,0 +1,213 @@
+"""The pytest process: collectors and items that stand in for those of a file it has not imported.
+
+They have names, marks, keywords and plain parameters, so selection and most hooks work as ever.
+Of a function, a class or any other value they know only an outline. Asking for more is an error
+that says so: a made-up answer could deselect or skip a test.
+"""
+
+import functools
+import pickle
+import sys
+import types
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from .._compat import exact_id, is_pytests_own, settled_skip
+from .._model.job import Source
+from .._model.listing import Node, Outline
+from .._model.settings import Environment
+
+# We have read what these do with an item's function in the pytest process: nothing that matters.
+_CONTENT_WITH_LESS = ("_hypothesis_pytestplugin", "hypothesis", "pytest_asyncio")
+_ROLES = {"module": pytest.Module, "class": pytest.Class, "function": pytest.Function}
+
+
+class Absent:
+    """A value that lives in another process."""
+
+    def __init__(self, outline: Outline) -> None:
+        object.__setattr__(self, "_outline", outline)
+
+    def __getattribute__(self, name: str) -> Any:
+        outline: Outline = object.__getattribute__(self, "_outline")
+        if name in outline.told:
+            return outline.told[name]
+        if outline.names is not None and name not in (*outline.names, "__class__"):
+            raise AttributeError(name)
+        _refuse_unless_content(outline, f"read {name} of")
+        return (
+            dict.fromkeys(outline.own)
+            if name == "__dict__"
+            else object.__getattribute__(self, name)
+        )
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        _refuse(f"set {name} of {self!r}")
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        _refuse(f"call {self!r}")
+
+    def __bool__(self) -> bool:
+        outline: Outline = object.__getattribute__(self, "_outline")
+        if outline.names is None:
+            _refuse_unless_content(outline, "test the truth of")
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self and other is not None:
+            _refuse_unless_content(object.__getattribute__(self, "_outline"), "compare")
+        return other is self
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return str(object.__getattribute__(self, "_outline").description)
+
+    def __str__(self) -> str:
+        _refuse_unless_content(object.__getattribute__(self, "_outline"), "make text of")
+        return repr(self)
+
+
+def _refuse_unless_content(outline: Outline, what: str) -> None:
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame and _package(frame) in sys.stdlib_module_names:
+        frame = frame.f_back
+    if not (frame and (is_pytests_own(frame) or _package(frame) in _CONTENT_WITH_LESS)):
+        _refuse(f"{what} {outline.description}", frame)
+
+
+def _package(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _refuse(what: str, frame: types.FrameType | None = None) -> NoReturn:
+    frame = frame or sys._getframe(2)
+    raise pytest.UsageError(
+        f"{frame.f_code.co_filename}:{frame.f_lineno}: cannot {what}: with --xla-isolate=imports it"
+        " lives in another process. Go by the test's marks or names, or do this in a fixture."
+    )
+
+
+class _StandIn:
+    """What the stand-ins for files, classes and tests have in common."""
+
+    own_markers: list[pytest.Mark]
+    keywords: Any
+    extra_keyword_matches: set[str]
+
+    def resemble(self, node: Node) -> None:
+        self.listed_marks = list(node.marks)
+        self.own_markers[:] = node.marks
+        self.keywords.update(dict.fromkeys(node.keywords, True))
+        self.keywords.update({mark.name: mark for mark in node.marks})
+        self.extra_keyword_matches.update(node.extra_keywords)
+        vars(self).update({k: v for k, v in node.attributes.items() if k not in _SET_APART})
+
+
+_SET_APART = ("reportinfo", "callspec", "user_properties", "fixturenames")
+
+
+class ListedCollector(_StandIn, pytest.Collector):
+    """A class, say. Whoever makes it gives it its children, or its problem."""
+
+    children: Sequence[pytest.Item | pytest.Collector] = ()
+    error: str | None = None
+    skip: tuple[str, int, str] | None = None
+    sections: Sequence[tuple[str, str]] = ()
+
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        if self.error is not None:
+            raise self.CollectError(self.error)
+        if self.skip is not None:
+            pytest.skip(self.skip[2].removeprefix("Skipped: "), allow_module_level=True)
+        return self.children
+
+
+class ListedItem(_StandIn, pytest.Item):
+    """A test. It is only ever run as a job."""
+
+    def __init__(
+        self, *, node: Node, source: Source, env: Environment | None, **kwargs: Any
+    ) -> None:
+        """``env``: that it was listed under, if its collectors were too."""
+        super().__init__(**kwargs)
+        self.source = source
+        self.fingerprint = node.fingerprint
+        self.skipped_at_import: str | None = None
+        self.node, self._env = node, env
+        self.resemble(node)
+        self.user_properties = list(node.attributes["user_properties"])
+        if "fixturenames" in node.attributes:
+            self.fixturenames = list(node.attributes["fixturenames"])
+        if fields := node.attributes["callspec"]:
+            self.callspec = types.SimpleNamespace(**fields)
+        self._is_made = True
+
+    @classmethod
+    def of(cls, parent: pytest.Collector, node: Node, name: str, **kwargs: Any) -> "ListedItem":
+        kind: type[ListedItem] = look_alike(cls, node.kind, node.role)
+        return kind.from_parent(
+            parent, name=name, nodeid=exact_id(parent, name), node=node, **kwargs
+        )
+
+    def renamed(self, name: str) -> "ListedItem":
+        assert isinstance(self.parent, pytest.Collector)
+        copy = ListedItem.of(self.parent, self.node, name, source=self.source, env=self._env)
+        copy.own_markers[:] = self.own_markers
+        copy.keywords.update({mark.name: mark for mark in self.own_markers})
+        return copy
+
+    def settled_skip(self, env: Environment) -> str | None:
+        return self.skipped_at_import or (settled_skip(self) if env == self._env else None)
+
+    def reportinfo(self) -> tuple[Path, int | None, str]:
+        path, line, domain = self.node.attributes["reportinfo"]
+        if domain.endswith(self.node.name):
+            domain = domain.removesuffix(self.node.name) + self.name
+        return Path(path), line, domain
+
+    def runtest(self) -> NoReturn:
+        pytest.fail(f"{self.nodeid} was not imported here, so it cannot run here", pytrace=False)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("obj", "_obj", "runtest") and "_is_made" in vars(self):
+            _refuse(f"set {name} of {self.nodeid}")
+        super().__setattr__(name, value)
+
+    @property
+    def instance(self) -> object:
+        is_a_method = vars(self).get("cls") is not None
+        return (
+            Absent(Outline(f"<the instance of {self.name}>", {}, (), None)) if is_a_method else None
+        )
+
+
+@functools.cache
+def look_alike(base: type, name: str, role: str) -> Any:
+    """A class that shows as the real one does in ``--collect-only``, and passes for its kind."""
+    kind = type(base)(name, (base,), {})
+    if role in _ROLES:
+        _ROLES[role].register(kind)
+    return kind
+
+
+def edits_of(item: pytest.Item) -> bytes:
+    """What hooks have made of an item, for the process that has the real one."""
+    places = {id(mark): place for place, mark in enumerate(getattr(item, "listed_marks", ()))}
+    marks = [places.get(id(mark), mark) for mark in item.own_markers]
+    for node in reversed(item.listchain()[:-1]):
+        listed = set(map(id, getattr(node, "listed_marks", ())))
+        marks += [mark for mark in node.own_markers if id(mark) not in listed]
+    fixturenames = getattr(item, "fixturenames", None)
+    edits = {"name": item.name, "marks": marks, "user_properties": list(item.user_properties)}
+    try:
+        return pickle.dumps(edits | {"fixturenames": fixturenames})
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise pytest.UsageError(
+            f"{item.nodeid}: a hook added a mark or a property that cannot be pickled, so it cannot"
+            f" reach the test's process: {error}"
+        ) from None

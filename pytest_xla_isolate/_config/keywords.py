@@ -1,0 +1,26 @@
+"""Any process: the keywords that markers and rules take, each with its parser."""
+
+from collections.abc import Callable
+from typing import Any
+
+from . import values
+
+_SHARED: dict[str, Callable[[object], Any]] = {
+    "timeout": values.seconds,
+    "env": values.environments,
+    "fresh": values.flag,
+    "memory_limit": values.size,
+    "scope": values.one_of("function", "class", "module"),
+    "idle_ok": values.flag,
+}
+OF_ISOLATED = {
+    **_SHARED,
+    "devices": values.count,
+    "exitcode": values.exit_code,
+    "resets_tpu": values.flag,
+}
+OF_SPAWN = {"nprocs": values.counts, **_SHARED}
+OF_RULES_ALONE: dict[str, Callable[[object], Any]] = {
+    "script": values.flag,
+    "args": values.arguments,
+}

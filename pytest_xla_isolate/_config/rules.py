@@ -1,0 +1,123 @@
+"""Any process: the rules file, which gives settings to tests whose own files stay unedited."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from .._model.settings import selector
+from . import keywords
+
+_PARSERS = keywords.OF_ISOLATED | keywords.OF_SPAWN | keywords.OF_RULES_ALONE
+
+
+class _Rule(NamedTuple):
+    """One ``[[rule]]``."""
+
+    pattern: re.Pattern[str]
+    files: re.Pattern[str]  # the same, without what follows '::'
+    keywords: dict[str, Any]
+
+
+class Rules:
+    """All of one file's, in order. Their paths are relative to that file."""
+
+    def __init__(self, path: str, check_paths: bool) -> None:
+        """Raises UsageError."""
+        self._directory = os.path.dirname(path)
+        self._check_paths = check_paths
+        self._rules: list[_Rule] = []
+        self._spellings: dict[Path, set[str]] = {}
+        where = f"--xla-rules: {path}"
+        try:
+            for number, table in enumerate(_read(path), start=1):
+                where = f"--xla-rules: {path}, rule {number}"
+                self._rules.append(self._parse(table))
+        except (OSError, ValueError) as error:
+            raise pytest.UsageError(f"{where}: {error}") from None
+
+    def keywords_for(self, file: Path, names: tuple[str, ...] = ()) -> dict[str, Any] | None:
+        """Those of every rule that matches a test, or a whole file. None if none does."""
+        ids = ["::".join([each, *names]) for each in self._relative(file)]
+        found = [rule for rule in self._rules if any(map(rule.pattern.match, ids))]
+        return {k: v for rule in found for k, v in rule.keywords.items()} if found else None
+
+    def may_match_in(self, file: Path) -> bool:
+        return any(rule.files.match(each) for rule in self._rules for each in self._relative(file))
+
+    def _relative(self, file: Path) -> set[str]:
+        if file not in self._spellings:  # either path may lead through a link
+            self._spellings[file] = {
+                os.path.relpath(resolve(file), resolve(self._directory))
+                for resolve in (os.path.abspath, os.path.realpath)
+            }
+        return self._spellings[file]
+
+    def _parse(self, table: dict[str, Any]) -> _Rule:
+        given = dict(table)
+        match = given.pop("match", None)
+        parsed = {name: _parse_keyword(name, value) for name, value in given.items()}
+        globs = [match] if isinstance(match, str) else match
+        if not (isinstance(globs, list) and globs and all(type(each) is str for each in globs)):
+            raise ValueError("it needs a match: a glob on the test's id, or a list of them")
+        others = parsed.keys() - keywords.OF_SPAWN.keys() - keywords.OF_RULES_ALONE.keys()
+        if "nprocs" in parsed and others:
+            raise ValueError(f"nprocs makes it xla_spawn, which does not take {min(others)}")
+        if parsed.get("script") and any("::" in glob for glob in globs):
+            raise ValueError("a script is a whole file, so its match cannot have '::'")
+        globs = list(map(self._checked, globs))
+        return _Rule(selector(globs), selector(each.partition("::")[0] for each in globs), parsed)
+
+    def _checked(self, glob: str) -> str:
+        file, separator, test = glob.strip().partition("::")
+        if file:
+            file = os.path.relpath(os.path.join(self._directory, file), self._directory)
+            file = "*" if file == os.curdir else file
+        if self._check_paths and not any(map(selector([file]).match, self._files_for(file))):
+            raise ValueError(f"match = {glob!r} names no file in {self._directory}")
+        return file + separator + test
+
+    def _files_for(self, glob: str) -> Iterator[str]:
+        """Those that it could match."""
+        fixed, *wild = re.split(r"[*?]", glob, maxsplit=1)
+        start = os.path.join(self._directory, os.path.dirname(fixed) if wild else fixed)
+        if os.path.isfile(start):
+            yield fixed
+        for directory, _, names in os.walk(start):
+            relative = os.path.relpath(directory, self._directory)
+            yield from (os.path.normpath(os.path.join(relative, name)) for name in names)
+
+
+def _read(path: str) -> list[dict[str, Any]]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    rules = document.pop("rule", [])
+    if document:
+        raise ValueError(f"unknown key {min(document)!r}: every setting belongs under [[rule]]")
+    if not isinstance(rules, list) or not all(isinstance(each, dict) for each in rules):
+        raise ValueError("each rule begins with [[rule]], in double brackets")
+    return rules
+
+
+def _parse_keyword(name: str, value: Any) -> Any:
+    if name not in _PARSERS:
+        raise ValueError(f"unknown key {name!r}; a rule takes match, {', '.join(_PARSERS)}")
+    try:
+        return _PARSERS[name](_with_unsets(value) if name == "env" else value)
+    except ValueError as error:
+        raise ValueError(f"{name} = {value!r}: {error}") from None
+
+
+def _with_unsets(env: Any) -> Any:
+    """TOML has no None."""
+    if isinstance(env, dict):
+        return {name: None if value is False else value for name, value in env.items()}
+    return list(map(_with_unsets, env)) if isinstance(env, list) else env

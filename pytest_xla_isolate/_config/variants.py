@@ -1,0 +1,77 @@
+"""Any process: one test for each value, where ``nprocs`` or ``env`` is a list.
+
+pytest's parametrization reaches neither unittest cases nor markers that a hook adds, so the
+collected item is copied instead.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import pytest
+
+from .._compat import copy_function
+from .._model.settings import Environment
+from . import state
+from .markers import CHOSEN, ISOLATED, SPAWN, merged_keywords
+from .values import SettingsError
+
+Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
+
+ORIGINAL_NAME = pytest.StashKey[str]()  # on a copy
+_ENV_PLACE = pytest.StashKey[
+    int
+]()  # on a copy that is to share its process: its env's, in the list
+
+
+def one_per_value(nodes: Sequence[Node]) -> list[Node]:
+    result: list[Any] = []
+    for node in nodes:
+        may_have_lists = isinstance(node, pytest.Item) and (
+            SPAWN in node.keywords or ISOLATED in node.keywords or state.RULES in node.config.stash
+        )
+        result += (may_have_lists and _copies(node)) or [node]  # type: ignore[arg-type]
+    return result
+
+
+def grouped_by_env(items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    """Within each file, so that tests which share their processes follow one another."""
+    files = itertools.groupby(items, lambda item: item.path)
+    return [
+        item
+        for _, of_a_file in files
+        for item in sorted(of_a_file, key=lambda item: item.stash.get(_ENV_PLACE, 0))
+    ]
+
+
+def renamed(item: pytest.Item, name: str) -> pytest.Item | None:
+    """A copy. None for a kind of item that we cannot copy."""
+    if copy := getattr(item, "renamed", None):  # our own kinds
+        return copy(name)  # type: ignore[no-any-return]
+    return copy_function(item, name) if isinstance(item, pytest.Function) else None
+
+
+def describe_env(env: Environment) -> str:
+    text = ",".join(f"{name}={'unset' if value is None else value}" for name, value in env)
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text) or "default"
+
+
+def _copies(item: pytest.Item) -> list[pytest.Item]:
+    given = {}
+    with contextlib.suppress(SettingsError):  # the test will fail with it
+        given = merged_keywords(item)
+    lists = {name: given[name] for name in ("nprocs", "env") if isinstance(given.get(name), list)}
+    stem = item.name[:-1] + "-" if item.name.endswith("]") else item.name + "["
+    copies = []
+    for values in itertools.product(*lists.values()) if lists else ():
+        chosen = dict(zip(lists, values, strict=True))
+        labels = [describe_env(v) if name == "env" else f"nprocs{v}" for name, v in chosen.items()]
+        if (copy := renamed(item, f"{stem}{'-'.join(labels)}]")) is None:
+            return []
+        copy.stash[CHOSEN] = item.stash.get(CHOSEN, {}) | chosen
+        copy.stash[ORIGINAL_NAME] = item.stash.get(ORIGINAL_NAME, item.name)
+        if "env" in chosen and given.get("scope", "function") != "function":
+            copy.stash[_ENV_PLACE] = lists["env"].index(chosen["env"])
+        copies.append(copy)
+    return copies
