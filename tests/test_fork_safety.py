@@ -50,7 +50,7 @@ def test_a_seed_reaches_its_own_file_only(suite, keywords):
         "e": "random.seed(1); random.seed()",
         "f": "saved = random.getstate(); random.seed(1); random.random(); random.setstate(saved)",
         "g": "import helper",
-        "h": "OWN = random.Random(3)",
+        "h": "from random import choice; OWN = [random.Random(3)]; random.seed()",
         "i": "from helper import VALUE",
         "j": "import test_a",
     }
@@ -95,6 +95,10 @@ def test_tests_that_share_a_process_share_its_generator(suite):
     [
         ("X = random.random()", "test_a.py drew from random at import without a seed"),
         ("X = random.Random()", "helper.py holds the unseeded generator X"),
+        ("X = random.Random().random", "holds the unseeded generator X"),
+        ("X = {'a': [random.Random()]}", "holds the unseeded generator X"),
+        ("def X(rng=random.Random()): pass", "holds the unseeded generator X"),
+        ("class C: pass\nX = C(); X.rng = random.Random()", "holds the unseeded generator X"),
     ],
 )
 def test_unseeded_values_from_an_import_cost_only_its_ranks_their_fork(suite, source, says):
@@ -184,7 +188,7 @@ def test_torch_and_numpy(suite):
         "c": "torch.manual_seed(0); np.random.seed(0); OWN = np.random.RandomState(1)",
         "d": "with torch.random.fork_rng(devices=[]): torch.manual_seed(1); torch.rand(1)",
         "e": "torch.default_generator.manual_seed(3); np.random.seed(3)",
-        "f": "torch.manual_seed(0); torch.seed()",
+        "f": "torch.manual_seed(0); torch.seed(); OWN = torch.default_generator, torch.Generator()",
     }
     test = """
         IMPORTER = os.getpid()
@@ -203,6 +207,8 @@ def test_torch_and_numpy(suite):
             assert not safety.objection(__file__, ranks=False)
     """
     unseeded = {
+        "v": "torch.Generator(); X.seed()",
+        "w": "[np.random.default_rng().normal]",
         "x": "torch.nn.Linear(4, 1)",
         "y": "np.random.default_rng()",
         "z": "np.random.RandomState()",

@@ -40,6 +40,13 @@ def seen_in(module: ModuleType) -> set[str]:
     return set(filter(None, map(_path, [*values, *map(sys.modules.get, defined)])))
 
 
+def defines(kind: type) -> bool:
+    """Whether one of the suite's modules defines the class."""
+    name = vars(kind).get("__module__")
+    path = _path(sys.modules.get(name)) if isinstance(name, str) else None
+    return path is not None and _is_the_suites(path)
+
+
 def _path(module: object) -> str | None:
     if not issubclass(type(module), ModuleType):
         return None
