@@ -177,10 +177,12 @@ def tear_down(session: pytest.Session, nextitem: pytest.Item | None) -> None:
 # Reports
 
 
-def failure_repr(item: pytest.Item, text: str) -> code.ExceptionChainRepr:
-    """Unlike a str, this gives the short summary and junit XML its first line alone."""
-    path, line, _ = item.location
-    crash = code.ReprFileLocation(path, (line or 0) + 1, text.partition("\n")[0])
+def failure_repr(
+    node: pytest.Item | pytest.Collector, text: str, message: str | None = None
+) -> code.ExceptionChainRepr:
+    """Unlike a str, this gives the short summary and junit XML a message: its first line."""
+    path, line, _ = node.location if isinstance(node, pytest.Item) else (str(node.path), 0, "")
+    crash = code.ReprFileLocation(path, (line or 0) + 1, (message or text).partition("\n")[0])
     traceback = code.ReprTraceback([code.ReprEntryNative([text + "\n"])], None, "native")
     return code.ExceptionChainRepr([(traceback, crash, None)])
 
@@ -229,6 +231,10 @@ def crash_of(data: dict[str, Any]) -> tuple[str, int, str]:
         path, line, text = str(longrepr), 0, marked[1] if marked else str(longrepr).strip()
     # Without its module, the exception leaves room for its message in the short summary.
     return path, line, re.sub(r"^(\w+\.)+(?=\w+: )", "", text.partition("\n")[0])[:400]
+
+
+def crash_message(report: pytest.CollectReport) -> str | None:
+    return getattr(getattr(report.longrepr, "reprcrash", None), "message", None)
 
 
 def traceback_text(report: pytest.TestReport) -> str:

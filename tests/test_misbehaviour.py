@@ -99,6 +99,7 @@ MODES = {
     "fresh": ("xla_isolated(", ["--xla-start=fresh"]),
     "reused": ("xla_isolated(scope='module', ", []),
     "ranks": ("xla_spawn(2, ", []),
+    "imports": ("xla_isolated(", ["--xla-isolate=imports"]),
     "xdist": ("xla_isolated(", ["-p", "xdist", "-n2"]),
 }
 

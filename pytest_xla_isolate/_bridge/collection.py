@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from .. import _frameworks
+from .._compat import failure_repr
 from .._config import state
 from .._config.markers import CHOSEN, environments_of, merged_keywords, settings_for_an_import
 from .._config.values import SettingsError
@@ -62,8 +63,9 @@ class Listings:
         report = yield
         if isinstance(collector, ListedCollector):
             report.sections += collector.sections
-            if report.skipped and collector.skip:
-                report.longrepr = collector.skip  # with the line that skipped
+            if problem := collector.problem:  # as it was raised there, and not here
+                error = failure_repr(collector, problem.error or "", problem.message)
+                report.longrepr = problem.skip or error
         return report
 
 
@@ -136,11 +138,10 @@ class _Merger:
         self._envs = envs
 
     def fill(self, collector: ListedCollector, listed: Sequence[_Listed]) -> None:
-        collector.error = next((each.node.error for each in listed if each.node.error), None)
+        failed = [each for each in listed if each.node.error]
         imported = [each for each in listed if not each.node.skip]
-        if not imported:
-            collector.skip = listed[0].node.skip
-        if collector.error or collector.skip:
+        if failed or not imported:
+            collector.problem = (failed or listed)[0].node
             return
         collector.resemble(imported[0].node)
         skips = {each.env: each.node.skip[2] for each in listed if each.node.skip}

@@ -115,15 +115,14 @@ class ListedCollector(_StandIn, pytest.Collector):
     """A class, say. Whoever makes it gives it its children, or its problem."""
 
     children: Sequence[pytest.Item | pytest.Collector] = ()
-    error: str | None = None
-    skip: tuple[str, int, str] | None = None
+    problem: Node | None = None  # that has an error or a skip
     sections: Sequence[tuple[str, str]] = ()
 
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
-        if self.error is not None:
-            raise self.CollectError(self.error)
-        if self.skip is not None:
-            pytest.skip(self.skip[2].removeprefix("Skipped: "), allow_module_level=True)
+        if self.problem and self.problem.skip:
+            pytest.skip(self.problem.skip[2].removeprefix("Skipped: "), allow_module_level=True)
+        if self.problem:
+            raise self.CollectError(self.problem.error)
         return self.children
 
 

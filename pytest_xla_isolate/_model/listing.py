@@ -60,6 +60,7 @@ class Node(NamedTuple):
     attributes: dict[str, Any]  # that its stand-in is to have too
     children: Sequence["Node"] = ()
     error: str | None = None  # of its collection
+    message: str | None = None  # of that error, if not its first line
     skip: tuple[str, int, str] | None = None
     fingerprint: Fingerprint | None = None
 

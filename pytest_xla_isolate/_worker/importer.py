@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from .. import _frameworks
-from .._compat import PLAIN_CLASSES, callspec_fields, mute
+from .._compat import PLAIN_CLASSES, callspec_fields, crash_message, mute
 from .._config import state
 from .._config.variants import renamed
 from .._model import events, listing
@@ -122,7 +122,8 @@ class Importer(Finder):
         if report.skipped and isinstance(report.longrepr, tuple):
             return described._replace(skip=wire.plain(report.longrepr))
         if not report.passed:
-            return described._replace(error=wire.text(report.longreprtext))
+            error = wire.text(report.longreprtext)
+            return described._replace(error=error, message=wire.plain(crash_message(report)))
         return described._replace(
             attributes={"obj": node.obj} if isinstance(node, pytest.Module | pytest.Class) else {},
             children=[self._describe(each) for each in report.result],

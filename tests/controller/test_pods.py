@@ -104,7 +104,7 @@ def test_collectives_span_the_hosts(suite):
         """,
         xla=True,
     )
-    for run in start(suite, "", "", host="v4-8"):
+    for run in start(suite, "", "--xla-isolate=imports", host="v4-8"):
         run.wait().expect(test_it="passed")
 
 
