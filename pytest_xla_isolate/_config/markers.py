@@ -75,6 +75,8 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
             raise SettingsError(f"{name}={given[name]} is past the limit of {most}")
     if given["spawn"] and options.pod and state.is_an_xdist_worker(item.config):
         raise SettingsError(NO_XDIST_IN_A_POD)
+    if "args" in given and not given.get("script") and options.isolate in ("marked", "all"):
+        raise SettingsError("a rule's args need script = true, or --xla-isolate=imports")
     if "timeout" not in given:
         given |= _inherited_timeouts(item, options.timeout)
     return Settings(marked=is_marked(item, options), **given)

@@ -94,7 +94,7 @@ class ModuleServers:
     def _branch(
         self, base_key: _BaseKey, base: ForkServer, job: Job, file: str | None, changes: Changes
     ) -> ForkServer:
-        args = job.settings.args if file else ()
+        args = job.settings.args if file else None
         key = base_key, file, (args, tuple(changes.items()))
         server = self._branches.pop(key, None)
         if server is None or not server.is_alive():

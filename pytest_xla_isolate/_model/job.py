@@ -100,7 +100,7 @@ class Run:
     expects_exit: bool
     has_a_memory_limit: bool
     execution_count: int | None
-    args: tuple[str, ...] = ()
+    args: tuple[str, ...] | None = None
     edits: bytes | None = None
 
 

@@ -82,7 +82,7 @@ class Settings(NamedTuple):
     exitcode: int | None = None
     resets_tpu: bool = False
     script: bool = False
-    args: tuple[str, ...] = ()  # in ``sys.argv``, where the file is imported alone
+    args: tuple[str, ...] | None = None  # of a script, or of a module that expects to be one
 
     @property
     def expected_exit(self) -> int | None:

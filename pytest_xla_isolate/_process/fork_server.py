@@ -40,7 +40,7 @@ class Branch:
 
     directory: str
     file: str | None  # for it to import first
-    args: tuple[str, ...]
+    args: tuple[str, ...] | None
     changes: Changes
 
 

@@ -23,6 +23,7 @@ from .._model.settings import Environment
 from .._process import wire
 from .finder import Finder, NotFound
 from .preload import Preloaded
+from .script import start_as_a_program
 
 Send = Callable[[events.Sent], None]
 
@@ -52,10 +53,12 @@ class Importer(Finder):
         if self.preloaded:
             self.preloaded.expect(give_up)
 
-    def collect(self, session: pytest.Session, file: str, args: tuple[str, ...]) -> None:
-        """Raises NotFound if the import ends the interpreter."""
+    def collect(self, session: pytest.Session, file: str, args: tuple[str, ...] | None) -> None:
+        """With ``args``, as a program is started. Raises NotFound if the import exits."""
         self._file = Path(file)
-        sys.argv[:] = [os.path.relpath(file), *args]
+        sys.argv[:] = [os.path.relpath(file)]
+        if args is not None:
+            start_as_a_program(file, args)
         self._config.args = [file]
         try:
             self._config.hook.pytest_collection(session=session)
@@ -63,6 +66,10 @@ class Importer(Finder):
             code = error.code if isinstance(error.code, int) else int(error.code is not None)
             said = "" if isinstance(error.code, int | None) else f"\n\n{error.code}"
             raise NotFound(f"exit code {code}: the module called sys.exit{said}") from None
+        # absltest.main() would parse them, and its cases cannot make files until somebody has.
+        flags = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
+        if args is not None and flags is not None and not flags.is_parsed():
+            flags(sys.argv, known_only=True)
         self._config.stash[state.FORK_SAFETY].finish()
 
     def item_for(self, session: pytest.Session, command: Run, send: Send) -> pytest.Item | None:

@@ -38,8 +38,9 @@ class Script(pytest.Item):
     def runtest(self) -> None:
         given = merged_keywords(self)
         results = _note_unittest_results()
+        start_as_a_program(str(self.path), given.get("args", ()))
         try:
-            _run_as_main(str(self.path), given.get("args", ()))
+            _run_as_main(str(self.path))
             sys.exit(0)
         except SystemExit as leaving:
             if not isinstance(leaving.code, int | None):
@@ -59,10 +60,13 @@ class Script(pytest.Item):
         return excinfo.getrepr(style="short")
 
 
-def _run_as_main(path: str, args: tuple[str, ...]) -> None:
-    """Unlike runpy, this leaves ``__main__`` in place for its threads and exit handlers."""
+def start_as_a_program(path: str, args: tuple[str, ...]) -> None:
     sys.argv[:] = [os.path.relpath(path), *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+
+
+def _run_as_main(path: str) -> None:
+    """Unlike runpy, this leaves ``__main__`` in place for its threads and exit handlers."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)

@@ -110,6 +110,28 @@ def test_an_import_that_fails_under_one_environment_names_it(suite):
     assert "importing test_it.py under [BAD=1]" in run.output
 
 
+def test_with_args_a_module_is_imported_as_a_program_is_started(suite):
+    (suite.path / "package").mkdir()
+    for name in ("__init__", "beside"):
+        (suite.path / f"package/{name}.py").touch()
+    suite.write(
+        """
+        from absl import flags
+        from absl.testing import absltest
+        SIZE = flags.DEFINE_integer("size", 0, "")
+        class Case(absltest.TestCase):
+            def test_it(self):
+                import beside
+                assert (sys.argv, SIZE.value) == (["package/test_it.py", "--size=3"], 3)
+                self.create_tempdir()
+        """,
+        name="package/test_it",
+    )
+    option = rules(suite, '[[rule]]\nmatch = "package"\nargs = ["--size=3"]')
+    suite.run(option, "--xla-isolate=imports").expect(test_it="passed")
+    assert "--xla-isolate=imports" in suite.run(option).expect(test_it="error").text("test_it")
+
+
 CASE = "import unittest\nclass Case(unittest.TestCase):\n  {}\nunittest.main()"
 SCRIPTS = {
     "returns.py": (
