@@ -8,7 +8,13 @@ import pytest
 
 from . import _frameworks
 from ._bridge import summary
-from ._bridge.selection import Refusals, meets_other_hosts, select, would_have_held_one
+from ._bridge.selection import (
+    Refusals,
+    meets_other_hosts,
+    select,
+    warn_of_idle_rules,
+    would_have_held_one,
+)
 from ._config import state
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
@@ -141,6 +147,8 @@ def pytest_make_collect_report(
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, object, object]:
+    if not state.is_a_test_process(config):
+        warn_of_idle_rules(config, items)
     result = yield
     if not state.imports_alone(config):
         items[:] = grouped_by_env(one_per_value(items))  # also for markers that hooks have added

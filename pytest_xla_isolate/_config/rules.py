@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Rules:
         self._directory = os.path.dirname(path)
         self._check_paths = check_paths
         self._rules: list[_Rule] = []
+        self._of_tests: list[str] = []  # the globs with a part after '::'
         self._spellings: dict[Path, set[str]] = {}
         where = f"--xla-rules: {path}"
         try:
@@ -48,6 +49,19 @@ class Rules:
 
     def may_match_in(self, file: Path) -> bool:
         return any(rule.files.match(each) for rule in self._rules for each in self._relative(file))
+
+    def unmatched(self, tests: Iterable[tuple[Path, tuple[str, ...]]]) -> list[str]:
+        """The globs that name tests in one of these files, which it does not have."""
+        ids: dict[str, list[str]] = {}
+        for file, names in tests if self._of_tests else ():
+            for each in self._relative(file):
+                ids.setdefault(each, []).append("::".join([each, *names]))
+        return [
+            glob
+            for glob in self._of_tests
+            if (of_its_file := ids.get(glob.partition("::")[0]))
+            and not any(map(selector([glob]).match, of_its_file))
+        ]
 
     def _relative(self, file: Path) -> set[str]:
         if file not in self._spellings:  # either path may lead through a link
@@ -70,6 +84,7 @@ class Rules:
         if parsed.get("script") and any("::" in glob for glob in globs):
             raise ValueError("a script is a whole file, so its match cannot have '::'")
         globs = list(map(self._checked, globs))
+        self._of_tests += [glob for glob in globs if "::" in glob]
         return _Rule(selector(globs), selector(each.partition("::")[0] for each in globs), parsed)
 
     def _checked(self, glob: str) -> str:

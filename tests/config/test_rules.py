@@ -231,3 +231,12 @@ def test_a_file_as_windows_saves_it_and_from_the_ini_file(suite):
     (suite.path / "rules.toml").write_bytes(text.encode("utf-8-sig"))
     suite.ini("xla_rules = rules.toml")
     suite.run().expect(test_it="passed")
+
+
+def test_a_rule_for_a_test_that_its_file_lacks_is_a_warning(suite):
+    suite.write("def test_one(): pass\ndef test_two(): pass")
+    option = rules(suite, '[[rule]]\nmatch = ["test_it.py::test_one", "test_it.py::test_tow"]')
+    output = suite.run(option, "-k", "two").output
+    assert "'test_it.py::test_tow' matches no test" in output
+    assert "test_one" not in output
+    assert "matches no test" not in suite.run(option, "test_it.py::test_two").output
