@@ -107,6 +107,12 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
         from ._bridge.collection import Listings
 
+        if config.option.showfixtures or config.option.show_fixtures_per_test:
+            raise pytest.UsageError(
+                "a module's fixtures cannot be shown with --xla-isolate=imports, since it lives in"
+                " another process. Add --xla-isolate=all."
+            )
+
         config.pluginmanager.register(Listings(), "xla-isolate-listings")
 
 

@@ -75,6 +75,7 @@ class _Listed(NamedTuple):
     env: Environment
     source: Source
     node: Node
+    marks: Sequence[pytest.Mark] = ()  # of the collectors above, where the environments differ
 
 
 class ListedFile(ListedCollector, pytest.File):
@@ -122,9 +123,12 @@ class ListedFile(ListedCollector, pytest.File):
                 node = node._replace(
                     error=f"{node.error}\n\nIt was importing {self.nodeid}{under}."
                 )
-            if node.error or node.skip:
+            if not (node.error or node.skip):
+                whole = node._replace(children=[*whole.children, *node.children])
+            elif node.error or all(each.skip for each in found.collectors):
                 return _Listed(env, source, node)
-            whole = node._replace(children=[*whole.children, *node.children])
+            else:
+                whole = whole._replace(children=[*whole.children, node])
         return _Listed(env, source, whole)
 
 
@@ -143,7 +147,13 @@ class _Merger:
         if failed or not imported:
             collector.problem = (failed or listed)[0].node
             return
-        collector.resemble(imported[0].node)
+        if len({repr(each.node.marks) for each in imported}) == 1:
+            collector.resemble(imported[0].node)
+        else:  # no one set of marks is the collector's, so each test gets its own environment's
+            names = {mark.name for each in imported for mark in each.node.marks}
+            keywords = [each for each in imported[0].node.keywords if each not in names]
+            collector.resemble(imported[0].node._replace(marks=[], keywords=keywords))
+            imported = [each._replace(marks=[*each.node.marks, *each.marks]) for each in imported]
         skips = {each.env: each.node.skip[2] for each in listed if each.node.skip}
         # By name, and by how many of that name came before.
         children: dict[tuple[str, int], list[_Listed]] = {}
@@ -169,9 +179,8 @@ class _Merger:
         self, parent: pytest.Collector, alike: Sequence[_Listed], skips: dict[Environment, str]
     ) -> list[pytest.Item]:
         items: dict[str, pytest.Item] = {}
-        for env, source, node in alike:
-            exact = env if len(self._envs) == 1 else None
-            original = ListedItem.of(parent, node, node.name, source=source, env=exact)
+        for env, source, node, marks in alike:
+            original = ListedItem.of(parent, node, node.name, source=source, env=env, above=marks)
             for item in one_per_value([original]):
                 own = _env_of(item)
                 if own in skips:

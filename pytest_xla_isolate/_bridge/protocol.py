@@ -15,7 +15,6 @@ from .._compat import settled_skip
 from .._config import state
 from .._config.fingerprints import Fingerprints
 from .._config.markers import names_in_file
-from .._config.variants import ORIGINAL_NAME
 from .._controller.remote import CannotMeet
 from .._controller.scheduler import Scheduler
 from .._diagnostics.report import Style
@@ -23,6 +22,7 @@ from .._model import events
 from .._model.attempt import Attempt
 from .._model.job import Job
 from .._model.settings import Options, Settings
+from .._worker.script import MAIN
 from . import replay, reports, summary
 from .collection import source_of
 from .controller import scheduler_of
@@ -153,11 +153,11 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
     names, source = names_in_file(item), None
     if isinstance(item, ListedItem):
         source, values = item.source, item.fingerprint
+        names = (*names[:-1], item.node.name)  # that process makes no copies of its own
+    elif settings.script:
+        source, values, names = source_of(item.path), None, (MAIN,)
     else:
-        source = source_of(item.path) if settings.script else None
         values = fingerprints.of(item)
-    if source is not None:  # that process makes no copies of its own
-        names = (*names[:-1], item.stash.get(ORIGINAL_NAME, names[-1]))
     batch = _batch(item, settings, item.config.stash[state.OPTIONS])
     return Job(item.nodeid, (index, str(item.path), names, values), settings, batch, source=source)
 

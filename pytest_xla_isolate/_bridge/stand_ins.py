@@ -92,6 +92,18 @@ def _refuse(what: str, frame: types.FrameType | None = None) -> NoReturn:
     )
 
 
+class _Unchangeable(dict[str, Any]):
+    """Parameters, or a mark's keywords. A change would not reach the test."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        _refuse("change a test's parameters, or a mark in place")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class _StandIn:
     """What the stand-ins for files, classes and tests have in common."""
 
@@ -100,6 +112,8 @@ class _StandIn:
     extra_keyword_matches: set[str]
 
     def resemble(self, node: Node) -> None:
+        for mark in node.marks:
+            object.__setattr__(mark, "kwargs", _Unchangeable(mark.kwargs))
         self.listed_marks = list(node.marks)
         self.own_markers[:] = node.marks
         self.keywords.update(dict.fromkeys(node.keywords, True))
@@ -130,20 +144,31 @@ class ListedItem(_StandIn, pytest.Item):
     """A test. It is only ever run as a job."""
 
     def __init__(
-        self, *, node: Node, source: Source, env: Environment | None, **kwargs: Any
+        self,
+        *,
+        node: Node,
+        source: Source,
+        env: Environment,
+        above: Sequence[pytest.Mark],
+        **kwargs: Any,
     ) -> None:
-        """``env``: that it was listed under, if its collectors were too."""
+        """``env``: that it was listed under. ``above``: marks that the real one's parents have."""
         super().__init__(**kwargs)
         self.source = source
         self.fingerprint = node.fingerprint
         self.skipped_at_import: str | None = None
         self.node, self._env = node, env
         self.resemble(node)
+        self.marks_from_above = above
+        self.own_markers += above
+        self.keywords.update({mark.name: mark for mark in above})
         self.user_properties = list(node.attributes["user_properties"])
         if "fixturenames" in node.attributes:
             self.fixturenames = list(node.attributes["fixturenames"])
         if fields := node.attributes["callspec"]:
-            self.callspec = types.SimpleNamespace(**fields)
+            self.callspec = types.SimpleNamespace(
+                **fields | {"params": _Unchangeable(fields["params"])}
+            )
         self._is_made = True
 
     @classmethod
@@ -155,7 +180,14 @@ class ListedItem(_StandIn, pytest.Item):
 
     def renamed(self, name: str) -> "ListedItem":
         assert isinstance(self.parent, pytest.Collector)
-        copy = ListedItem.of(self.parent, self.node, name, source=self.source, env=self._env)
+        copy = ListedItem.of(
+            self.parent,
+            self.node,
+            name,
+            source=self.source,
+            env=self._env,
+            above=self.marks_from_above,
+        )
         copy.own_markers[:] = self.own_markers
         copy.keywords.update({mark.name: mark for mark in self.own_markers})
         return copy
@@ -197,10 +229,17 @@ def look_alike(base: type, name: str, role: str) -> Any:
 def edits_of(item: pytest.Item) -> bytes:
     """What hooks have made of an item, for the process that has the real one."""
     places = {id(mark): place for place, mark in enumerate(getattr(item, "listed_marks", ()))}
-    marks = [places.get(id(mark), mark) for mark in item.own_markers]
+    above = set(map(id, getattr(item, "marks_from_above", ())))
+    marks = [places.get(id(mark), mark) for mark in item.own_markers if id(mark) not in above]
     for node in reversed(item.listchain()[:-1]):
         listed = set(map(id, getattr(node, "listed_marks", ())))
         marks += [mark for mark in node.own_markers if id(mark) not in listed]
+        above |= listed
+    if not above <= set(map(id, item.iter_markers())):
+        raise pytest.UsageError(
+            f"{item.nodeid}: a hook took a mark off its class or module, which with"
+            " --xla-isolate=imports lives in another process"
+        )
     fixturenames = getattr(item, "fixturenames", None)
     edits = {"name": item.name, "marks": marks, "user_properties": list(item.user_properties)}
     try:

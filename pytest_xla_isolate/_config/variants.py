@@ -19,7 +19,6 @@ from .values import SettingsError
 
 Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 
-ORIGINAL_NAME = pytest.StashKey[str]()  # on a copy
 _ENV_PLACE = pytest.StashKey[
     int
 ]()  # on a copy that is to share its process: its env's, in the list
@@ -70,7 +69,6 @@ def _copies(item: pytest.Item) -> list[pytest.Item]:
         if (copy := renamed(item, f"{stem}{'-'.join(labels)}]")) is None:
             return []
         copy.stash[CHOSEN] = item.stash.get(CHOSEN, {}) | chosen
-        copy.stash[ORIGINAL_NAME] = item.stash.get(ORIGINAL_NAME, item.name)
         if "env" in chosen and given.get("scope", "function") != "function":
             copy.stash[_ENV_PLACE] = lists["env"].index(chosen["env"])
         copies.append(copy)

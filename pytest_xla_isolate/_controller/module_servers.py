@@ -4,15 +4,18 @@
                +- guardian - plain server       its forks import their file themselves
                +- guardian - module server      has imported one file; its forks run the tests
 
-There is one base for each environment, for the whole run, so the framework is imported once for
-each. Module servers come and go, so memory does not grow with the number of modules. The plain
-server lists files, runs scripts, and serves a module that a fork would not do justice to.
+There is one base for each environment, for the whole run if memory allows, so the framework is
+imported once for each. Module servers come and go, so memory does not grow with the number of
+modules. The plain server lists files, runs scripts, and serves a module that a fork would not do
+justice to.
 """
 
 import contextlib
 import sys
 import tempfile
 from collections.abc import Hashable
+
+import psutil
 
 from .. import _frameworks
 from .._devices.hosts import Host
@@ -25,6 +28,7 @@ from .fork_servers import kind_of
 from .interpreters import Interpreters, patience
 
 _OTHER_MODULES = 2  # that stay, beside the present one
+_SPARE_MEMORY = 2 << 30  # with less, bases give way to a new one
 _OWN_BASES = 3  # for modules that set variables before they import the framework
 
 _BaseKey = tuple[Environment, str | None, Environment]  # and a ``Source``'s first two fields
@@ -67,6 +71,9 @@ class ModuleServers:
             env, framework, early = key
             for old in [each for each in self._bases if each[2]][:-_OWN_BASES] if early else ():
                 self._close_base(old)
+            while self._bases and psutil.virtual_memory().available < _SPARE_MEMORY:
+                self._close_base(next(iter(self._bases)))
+                self.notes["memory was short, so some environments were started twice"] = None
             self._bases[key] = self._interpreters.fork_server(
                 env, job.settings.timeout, imports_alone=True, framework=framework, early=early
             )

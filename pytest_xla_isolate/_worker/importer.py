@@ -59,7 +59,8 @@ class Importer(Finder):
         sys.argv[:] = [os.path.relpath(file)]
         if args is not None:
             start_as_a_program(file, args)
-        self._config.args = [file]
+        # pytest takes a bracket in an argument for the start of parameters, so let it search.
+        self._config.args = [os.path.dirname(file.partition("[")[0]) if "[" in file else file]
         try:
             self._config.hook.pytest_collection(session=session)
         except SystemExit as error:
@@ -88,8 +89,8 @@ class Importer(Finder):
             mute(self._config, "pytest_collection_modifyitems", lambda each: each is plugin)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_ignore_collect(self) -> bool:
-        return True  # pytest does not ask about the file itself, or the way to it
+    def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        return not (self._file and self._file.is_relative_to(collection_path))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(

@@ -42,8 +42,6 @@ _OVERRIDES: dict[str, object] = {
     "stepwise_reset": False,
     "maxfail": 0,
     "collectonly": False,
-    "showfixtures": False,
-    "show_fixtures_per_test": False,
     # Results and state on disk.
     "cacheclear": False,
     "xmlpath": None,

@@ -1,11 +1,13 @@
 """Any process: a file that is one test, and runs as ``python file.py ARGS`` would run it."""
 
 import builtins
+import contextlib
 import os
 import sys
+import traceback
 import types
 import unittest
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,14 @@ import pytest
 from .._compat import exact_id
 from .._config.markers import merged_keywords
 
+MAIN = "__main__"
+
 
 class ScriptFile(pytest.File):
     """Collected without being read."""
 
     def collect(self) -> Iterator["Script"]:
-        yield Script.from_parent(self, name="__main__")
+        yield Script.from_parent(self, name=MAIN)
 
 
 class Script(pytest.Item):
@@ -37,23 +41,27 @@ class Script(pytest.Item):
 
     def runtest(self) -> None:
         given = merged_keywords(self)
-        results = _note_unittest_results()
         start_as_a_program(str(self.path), given.get("args", ()))
+        unittests = _UnittestWatch()
         try:
-            _run_as_main(str(self.path))
+            with _standard_streams():
+                _run_as_main(str(self.path))
             sys.exit(0)
         except SystemExit as leaving:
             if not isinstance(leaving.code, int | None):
                 print(leaving.code, file=sys.stderr)
             # Since Python 3.12, unittest itself exits with 5 then.
-            if leaving.code in (None, 0, 5) and results and not any(map(_ran_a_test, results)):
-                reasons = sorted({why for result in results for _, why in result.skipped})
-                pytest.skip(": ".join(["unittest.main() ran no test", *reasons[:1]]))
+            if leaving.code in (None, 0, 5) and (reason := unittests.why_none_ran()):
+                pytest.skip(reason)
             raise
-        except Exception:
-            if given.get("exitcode") != 1:  # which is how Python ends then
+        except (Exception, pytest.skip.Exception, pytest.xfail.Exception) as error:
+            ends_pytests_way = isinstance(error, unittest.SkipTest) or not isinstance(
+                error, Exception
+            )
+            if not (ends_pytests_way or given.get("exitcode") == 1):
                 raise
-            sys.exit(1)
+            traceback.print_exc()
+            sys.exit(1)  # as Python does
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         excinfo.traceback = excinfo.traceback.cut(path=self.path)
@@ -73,24 +81,56 @@ def _run_as_main(path: str) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def _note_unittest_results() -> list[unittest.TestResult]:
-    results = []
-    run_tests = unittest.TestProgram.runTests
-
-    def noting(program: unittest.TestProgram) -> None:
-        try:
-            run_tests(program)
-        finally:
-            if hasattr(program, "result"):
-                results.append(program.result)
-
-    unittest.TestProgram.runTests = noting  # type: ignore[method-assign,assignment]
-    return results
-
-
-def _ran_a_test(result: unittest.TestResult) -> bool:
-    # A skipped subtest, class or module is in the list too, but has not been counted.
-    skipped = [
-        test for test, _ in result.skipped if type(test).__module__.split(".")[0] != "unittest"
+@contextlib.contextmanager
+def _standard_streams() -> Iterator[None]:
+    """In place of pytest's, which cannot be read or closed. Their descriptors stay captured."""
+    pytests = sys.stdin, sys.stdout, sys.stderr
+    own = sys.stdin, sys.stdout, sys.stderr = [
+        open(fd, mode, buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for fd, mode in enumerate("rww")
     ]
-    return result.testsRun > len(skipped) or not result.wasSuccessful()
+    try:
+        yield
+    finally:
+        sys.stdin, sys.stdout, sys.stderr = pytests
+        for stream in own:
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+
+
+class _UnittestWatch:
+    """Sees what each ``unittest.main()`` of this process comes to."""
+
+    def __init__(self) -> None:
+        self._results: list[unittest.TestResult] = []
+        self._passes = 0
+        self._after(unittest.TestProgram, "runTests", self._note_program)
+        self._after(unittest.TestResult, "addSuccess", self._note_pass)
+        self._after(unittest.TestResult, "addSubTest", self._note_pass)  # never for a skipped one
+
+    def why_none_ran(self) -> str | None:
+        results = self._results
+        if not results or self._passes:
+            return None
+        if any(each.expectedFailures or not each.wasSuccessful() for each in results):
+            return None
+        reasons = sorted({why for each in results for _, why in each.skipped})
+        return ": ".join(["unittest.main() ran no test", *reasons[:1]])
+
+    def _note_program(self, program: Any) -> None:
+        self._results += [program.result] if hasattr(program, "result") else []
+
+    def _note_pass(self, _: object) -> None:
+        self._passes += 1
+
+    @staticmethod
+    def _after(cls: type, name: str, note: Callable[[Any], None]) -> None:
+        method = getattr(cls, name)
+
+        def noting(instance: object, *arguments: Any) -> Any:
+            try:
+                return method(instance, *arguments)
+            finally:
+                note(instance)
+
+        setattr(cls, name, noting)

@@ -211,6 +211,8 @@ def test_what_hooks_do_to_the_whole_list_reaches_the_test(suite):
         "item.callspec.params['value'] == 1",
         "bool(item.callspec.params['value'])",
         "item.obj = print",
+        "item.callspec.params['value'] = 2",
+        "item.own_markers[0].kwargs.update(strict=True)",
     ],
 )
 def test_what_a_hook_cannot_know_is_an_error(suite, use):
@@ -227,6 +229,39 @@ def test_what_a_hook_cannot_know_is_an_error(suite, use):
     run = suite.run(IMPORTS)
     assert (run.code, suite.notes("ran")) == (pytest.ExitCode.USAGE_ERROR, [])
     assert re.search(r"conftest.py:\d+: cannot .* lives in another process", run.output)
+
+
+def test_nor_can_a_modules_mark_be_taken_off_or_its_fixtures_be_shown(suite):
+    hook = "def pytest_collection_modifyitems(items): items[0].parent.own_markers.clear()"
+    suite.write(hook, name="conftest")
+    suite.write("pytestmark = pytest.mark.skip\ndef test_it(): pass")
+    for run in (suite.run(IMPORTS), suite.run(IMPORTS, "--fixtures-per-test")):
+        assert run.code == pytest.ExitCode.USAGE_ERROR
+        assert "lives in another process" in run.output
+
+
+def test_other_collectors_odd_paths_and_new_names(suite):
+    suite.write(
+        """
+        class Lint(pytest.Item):
+            def runtest(self): assert False
+        class Linted(pytest.File):
+            def collect(self): yield Lint.from_parent(self, name="lint")
+        def pytest_collect_file(file_path, parent):
+            if file_path.name == "test_skips.py": return Linted.from_parent(parent, path=file_path)
+        def pytest_collection_modifyitems(items): items[0].name = "renamed"
+        """,
+        name="conftest",
+    )
+    suite.write("pytest.importorskip('absent')", name="test_skips")
+    (suite.path / "a[1]").mkdir()
+    suite.write("def test_it(): pass", name="a[1]/test_[x] y")
+    outcomes = suite.run(IMPORTS).outcomes
+    assert (outcomes.pop("test_it"), outcomes.pop("lint"), *outcomes.values()) == (
+        "passed",
+        "failed",
+        "skipped",
+    )
 
 
 def test_coverage_and_reruns(suite):

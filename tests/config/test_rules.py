@@ -80,6 +80,18 @@ def test_one_server_and_one_shared_process_for_each_environment(suite, mode):
     assert suite.notes("start") == ["None", *"012345"]
 
 
+def test_environments_give_way_when_memory_is_short(suite):
+    short = (
+        "from pytest_xla_isolate._controller import module_servers as m; m._SPARE_MEMORY = 2**60"
+    )
+    suite.write(short, "note('start', os.environ.get('N'))", name="conftest")
+    suite.write("def test_it(): pass")
+    option = rules(suite, '[[rule]]\nmatch = "*"\nenv = [{N = 0}, {N = 1}]')
+    run = suite.run(option, "--xla-isolate=imports")
+    assert (run.code, suite.notes("start")) == (0, ["None", *"0101"])
+    assert "memory was short" in run.output
+
+
 def test_each_environment_has_the_tests_that_it_defines(suite):
     suite.write("""
         MODE = os.environ.get("MODE")
@@ -100,6 +112,18 @@ def test_each_environment_has_the_tests_that_it_defines(suite):
         }
     )
     assert "not here" in run.text("test_always[MODE=absent]")
+
+
+def test_each_environment_has_its_own_module_marks(suite):
+    suite.ini("markers = slow")
+    suite.write("""
+        pytestmark = xla_isolated(timeout=1) if "A" in os.environ else pytest.mark.slow
+        class TestIt:
+            def test_it(self): hang()
+    """)
+    option = rules(suite, '[[rule]]\nmatch = "*"\nenv = [{}, {A = 1}]')
+    run = suite.run(option, "--xla-isolate=imports", "-m", "not slow")
+    assert "timed out after 1 s" in run.expect(**{"test_it[A=1]": "failed"}).text("test_it[A=1]")
 
 
 def test_an_import_that_fails_under_one_environment_names_it(suite):
@@ -148,6 +172,15 @@ SCRIPTS = {
     ),
     "expected.py": ("raise KeyError", "passed"),
     "test_good.py": (CASE.format("def test_it(self): pass"), "passed"),
+    "streams.py": ("import sys; assert not sys.stdin.read(); sys.stdout.close()", "passed"),
+    "raises_a_skip.py": (
+        "import unittest; raise unittest.SkipTest",
+        "failed: unittest.case.SkipTest",
+    ),
+    "test_subtests.py": (
+        CASE.format("def test_it(self):\n    with self.subTest(): self.skipTest('odd')"),
+        "skipped: ran no test: odd",
+    ),
     "code.py": ("raise SystemExit(3)", "failed: exit code 3 during call"),
     "message.py": ("raise SystemExit('wh' + 'y')", "failed: why"),
     "raises.py": ("def f(): 1 / 0\nf()", "failed: raises.py:1: in f"),
