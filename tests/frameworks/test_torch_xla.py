@@ -136,3 +136,16 @@ def test_inductors_compile_pool_is_no_excuse(suite):
     assert "never ran" in run.text("test_forgotten")
     assert "never used the device" in run.text("test_idle")
     assert "left processes behind" not in run.output
+
+
+def test_each_fork_has_its_own_debug_file(suite):
+    suite.write(
+        """
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n): note("file", os.environ["XLA_FNTRACKER_FILE"])
+        """,
+        xla=True,
+    )
+    run = suite.run("--xla-isolate=imports", PT_XLA_DEBUG="1")
+    assert (run.code, len(set(suite.notes("file")))) == (0, 2), run.output
+    assert not list(suite.tmp.glob("*.ptxla"))

@@ -3,6 +3,7 @@
 import atexit
 import importlib
 import operator
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -59,6 +60,7 @@ class TorchXla(Framework):
 
     def __init__(self) -> None:
         self._cleared = Work()
+        self._was_imported_ahead = False  # of this process, in a fork server
 
     @property
     def _native(self) -> Any:
@@ -74,6 +76,19 @@ class TorchXla(Framework):
         return str(devices[0]).partition(":")[0] if devices else None
 
     def attach(self) -> None:
+        self._keep_count_across_resets()
+        if self._was_imported_ahead:
+            self._take_a_debug_file()
+
+    def _take_a_debug_file(self) -> None:
+        """With PT_XLA_DEBUG the import makes one, which the first fork to exit would delete."""
+        module: Any = sys.modules[self.module]
+        if isinstance(shared := getattr(module, "_tmp_fname", None), str) and shared:
+            if os.environ.get("XLA_FNTRACKER_FILE") == shared:
+                del os.environ["XLA_FNTRACKER_FILE"]
+            module._fd, module._tmp_fname = module._setup_debug_env()
+
+    def _keep_count_across_resets(self) -> None:
         """Many tests reset the metrics, which must not make them look idle."""
 
         def keeping_count(clear: Callable[[], None]) -> Callable[[], None]:
@@ -105,6 +120,7 @@ class TorchXla(Framework):
         # So that each fork need not import them. This starts and changes nothing.
         from . import ranks  # noqa: F401
 
+        self._was_imported_ahead |= bool(sys.modules.get(self.module))
         if for_ranks and sys.modules.get(self.module):
             from . import bindings, spawn  # noqa: F401
         # It waits for the device, and exits 1 on an error from a computation nobody looked at.
