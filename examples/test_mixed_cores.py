@@ -1,6 +1,6 @@
 """1-core and 8-core tests, taking turns. In one process, each would spoil the TPU for the next.
 
-They pass in any order. To rehearse a TPU's layout and ownership without one:
+They pass in any order. To simulate a TPU's layout and ownership without one:
 
     pytest examples/test_mixed_cores.py --xla-simulate=v3-8
 """
