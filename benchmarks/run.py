@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 PLUGIN = ("-p", "pytest_xla_isolate")
@@ -175,6 +176,19 @@ def measure(python: Path, workload: Workload, contender: Contender) -> tuple[flo
             if passed == contender.tests:
                 return 1000 * seconds / passed, grown / 1e6
     sys.exit(f"{contender.name}: not every test passed\n{run.stdout[-3000:]}{run.stderr}")
+
+
+def recorded(python: Path, source: str, *options: str) -> dict[str, float]:
+    """The figures that a suite gives to `record_property`. Exits unless every test passed."""
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "test_it.py").write_text(source)
+        command = [python, "-m", "pytest", "-q", *PLUGIN, "--junitxml=junit.xml", *options]
+        run = subprocess.run(command, cwd=directory, env=environment(), capture_output=True)
+        if run.returncode:
+            sys.exit(run.stdout.decode(errors="replace"))
+        found = ElementTree.parse(Path(directory, "junit.xml")).iter("property")
+    pairs = ((each.attrib["name"], each.attrib["value"]) for each in found)
+    return {name: float(value) for name, value in pairs if not name.startswith("xla_")}
 
 
 def compare(python: Path, name: str, repeats: int) -> None:

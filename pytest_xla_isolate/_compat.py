@@ -217,8 +217,8 @@ def is_strict_xpass(report: pytest.TestReport) -> bool:
     return isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
 
 
-def crash_of(data: dict[str, Any]) -> tuple[str, int, str]:
-    """From a serializable report: where it was raised, and the skip's reason or error's line."""
+def crash_of(data: dict[str, Any], whole: str) -> tuple[str, int, str]:
+    """From a serializable report and its text: where it was raised, and its reason or error."""
     longrepr = data["longrepr"]
     if longrepr is None:
         return "", 0, ""
@@ -226,9 +226,9 @@ def crash_of(data: dict[str, Any]) -> tuple[str, int, str]:
         return longrepr[0], longrepr[1], str(longrepr[2]).removeprefix("Skipped: ")
     if crash := isinstance(longrepr, dict) and longrepr.get("reprcrash"):
         path, line, text = crash["path"], crash["lineno"], str(crash["message"]).strip()
-    else:  # only text, as for a missing fixture, with the error marked
-        marked = re.search(r"(?m)^E +(.*)", str(longrepr))
-        path, line, text = str(longrepr), 0, marked[1] if marked else str(longrepr).strip()
+    else:  # only text, as for a missing fixture, or no frame to show. The error is marked
+        marked = re.search(r"(?m)^E +(.*)", whole)
+        path, line, text = whole, 0, marked[1] if marked else whole.strip()
     # Without its module, the exception leaves room for its message in the short summary.
     return path, line, re.sub(r"^(\w+\.)+(?=\w+: )", "", text.partition("\n")[0])[:400]
 

@@ -144,7 +144,8 @@ class IsolatedProtocol:
         replay.replay(item, attempt)
         made = reports.build(item, attempt, self._style)
         replay.tear_down_here(item, nextitem, made[-1])
-        notes = [*attempt.notes, *_frameworks.untested_releases()]
+        noted = (each.text for each in events.each(events.Noted, attempt.log))
+        notes = [*attempt.notes, *noted, *_frameworks.untested_releases()]
         summary.attach(attempt.facts._replace(notes=notes), made[-1])
         return made
 

@@ -54,6 +54,11 @@ _OPTIONS = {
     "simulate": _Option(
         values.host_name(*SIMULATED), "HOST", "Simulate a TPU host, such as v3-8, on the CPU"
     ),
+    "collectives": _Option(
+        values.one_of("lazy", "eager"),
+        "lazy|eager",
+        "CPU ranks run a collective with its graph, as a TPU does, or at once (default: lazy)",
+    ),
     "require": _Option(
         values.one_of("TPU", "CPU"),
         "TPU",

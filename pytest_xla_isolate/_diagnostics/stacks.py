@@ -12,7 +12,7 @@ _THREAD = re.compile(r"(Current thread|Thread|Stack)\b.*\(most recent call first
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
 _OURS = str(Path(__file__).parents[1])
-_RUNNER = re.compile(r"/(_pytest|pluggy)/|^<frozen importlib|/importlib/__init__")
+_RUNNER = re.compile(r"/(_pytest|pluggy)/|^<frozen importlib|/importlib/__init__|/contextlib\.py$")
 # And these begin a worker, whose older frames are its parent's, or multiprocessing's own.
 _WORKER_ROOT = re.compile(r"/multiprocessing/process\.py$")
 # Frames older than one in these files belong to the pytest process that was forked.

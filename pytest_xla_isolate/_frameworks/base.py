@@ -42,9 +42,14 @@ class RankRuntime:
     def __init__(self, placement: "Placement") -> None:
         self.ranks = placement.ranks  # a real runtime may number them otherwise
         self.size = placement.size
+        self.notes: list[str] = []  # for the summary
 
     def enter_thread(self, rank: int) -> None:
         """Give the calling thread that rank's device."""
+
+    def end_phase(self, rank: int, error: BaseException | None) -> BaseException | None:
+        """The error to report, given the one that was raised: a collective's may come late."""
+        return error
 
     def leave(self, rank: int) -> None:
         """This rank's thread is done, while another of the process may go on."""

@@ -137,6 +137,13 @@ class Warned:
 
 
 @dataclass(frozen=True)
+class Noted:
+    """Something for the summary of the run."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Debugging:
     """Somebody is at a pdb prompt, or has left it. Meanwhile nothing is stopped."""
 
@@ -232,6 +239,7 @@ Sent: TypeAlias = (
     | Expects
     | Recorded
     | Warned
+    | Noted
     | Debugging
     | XFailing
     | EndsRun

@@ -87,6 +87,7 @@ class Placement:
     processes: int
     hosts: int
     devices: int | None  # what an isolated test asked for
+    collectives: str | None  # as the option says
     directory: str  # shared by all
 
 

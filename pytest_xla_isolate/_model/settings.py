@@ -23,6 +23,7 @@ class Options(NamedTuple):
     lock_dir: str | None = None
     lock_timeout: float = 3600.0
     simulate: str | None = None
+    collectives: Literal["lazy", "eager"] | None = None  # None: lazy, where that is possible
     require: str | None = None
     strict: bool = False
     allow_skip: tuple[str, ...] = ()

@@ -127,6 +127,20 @@ class Phases:
             self.exit_code = _code_of(error)
             self._reporter.send(events.Leaving(self.exit_code))
             call.excinfo = None
+        if call.when != "call" or ends_the_call:
+            self._end_phase(item, call)
+
+    def _end_phase(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        __tracebackhide__ = True
+        runtime = item.config.stash[RUNTIME]
+        error = raised = call.excinfo.value if call.excinfo else None
+        for rank in runtime.ranks if call.when != "call" or len(runtime.ranks) == 1 else ():
+            error = runtime.end_phase(rank, error)  # in a call, each of several threads does this
+        if error is not None and error is not raised:
+            try:
+                raise error
+            except BaseException:
+                call.excinfo = pytest.ExceptionInfo.from_current()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_timeout_set_timer(self) -> bool:

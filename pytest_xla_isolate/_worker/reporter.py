@@ -114,8 +114,8 @@ class EventReporter:
             report.longrepr = wire.text(report.longrepr)
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
         data, status = wire.plain(data), self._status(report)
-        path, line, message = crash_of(data)
         text = traceback_text(report) if report.failed else ""
+        path, line, message = crash_of(data, wire.text(text))
         if report.failed and self._in_place_of_a_traceback:
             path, line, text = self._in_place_of_a_traceback, 0, self._in_place_of_a_traceback
         event = events.Report(

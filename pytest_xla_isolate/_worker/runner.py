@@ -135,6 +135,8 @@ class Runner:
                 send(events.EndsRun("shouldfail", wire.text(session.shouldfail)))
             if session.shouldstop:
                 send(events.EndsRun("shouldstop", wire.text(session.shouldstop)))
+            for note in self._config.stash[RUNTIME].notes:
+                send(events.Noted(note))
             send(meter.read())
             send(events.Finished())
             self._config.stash[RUNTIME].end_round()

@@ -104,6 +104,8 @@ class ThreadPerRank:
             errors.append(error)
         errors += [*unittest_errors(clone), *THREAD.values.finalize()]
         try:
+            if first := self._runtime.end_phase(rank, errors[0] if errors else None):
+                errors[:1] = [first]
             self._runtime.leave(rank)  # first: once all have ended, the round is over
         finally:
             ended.put((rank, errors))

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(120)
 
 
 def call(rank, *members):
-    return Call(rank, members, "what", "where", "", 0)
+    return Call(rank, members, "what", "where")
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -106,7 +106,7 @@ def test_an_interrupted_call_is_withdrawn(tmp_path):
 
 def test_a_deserted_call_of_many_tensors_stays_readable():
     matcher = CollectiveMatcher()
-    matcher.apply(Call(0, (0, 1), f"all_reduce({'float32[8], ' * 500})", "train.py:7", "", 0))
+    matcher.apply(Call(0, (0, 1), f"all_reduce({'float32[8], ' * 500})", "train.py:7"))
     [error] = matcher.apply(Departure(1, "died")).values()
     assert str(error).endswith("float32[8], ...)\n  at train.py:7")
     assert len(str(error)) < 200

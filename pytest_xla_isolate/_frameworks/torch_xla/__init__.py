@@ -123,6 +123,8 @@ class TorchXla(Framework):
         self._was_imported_ahead |= bool(sys.modules.get(self.module))
         if for_ranks and sys.modules.get(self.module):
             from . import bindings, spawn  # noqa: F401
+
+            bindings.can_be_lazy(None, [])  # which searches the native library
         # It waits for the device, and exits 1 on an error from a computation nobody looked at.
         if handler := getattr(sys.modules.get(self.module), "_prepare_to_exit", None):
             atexit.unregister(handler)

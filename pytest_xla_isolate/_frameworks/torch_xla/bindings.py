@@ -17,18 +17,44 @@ from torch_xla import _XLAC
 from torch_xla._internal import pjrt, rendezvous
 
 from ..._errors import CollectiveError, Unsupported
-from . import RENDEZVOUS_COUNTER
+from . import RENDEZVOUS_COUNTER, eager, lazy
 from .exchange import Link
-from .natives import Natives, fetch, interpret_graphs_with_collectives, register_kernels, untraced
-from .operations import Operations, Tensors, require_device
+from .natives import Natives, register_kernels, untraced
+from .operations import Collective, Operations, Tensors, require_device
 
 __tracebackhide__ = True
 
 _local_device_index = _XLAC._xla_get_default_device_ordinal
 
 
-def install(links: Sequence[Link], directory: str, hosts: int) -> None:
-    operations = Operations(links, fetch)
+def can_be_lazy(asked: str | None, notes: list[str]) -> bool:
+    """Raises Unsupported only if ``lazy`` was asked for by name."""
+    if asked == "eager":
+        return False
+    try:
+        lazy.registry()
+    except Unsupported as error:
+        why = f"torch_xla {torch_xla.__version__} cannot have lazy collectives: {error}"
+        if asked:
+            raise Unsupported(f"--xla-collectives=lazy, but {why}") from None
+        notes.append(f"CPU ranks ran their collectives eagerly, and may miss a hang: {why}")
+        return False
+    return True
+
+
+def install(links: Sequence[Link], directory: str, hosts: int, is_lazy: bool) -> list[lazy.Graphs]:
+    """Returns the graphs of each link's device, if collectives are lazy."""
+    graphs = [lazy.Graphs(device) for device in range(len(links)) if is_lazy]
+
+    def submit(collective: Collective, tensors: Tensors) -> Tensors:
+        run = graphs[int(tensors[0].device.index)].submit if graphs else eager.submit
+        return run(collective, tensors)
+
+    if graphs:
+        _follow_launches(graphs)
+    else:
+        eager.interpret_graphs_with_collectives()
+    operations = Operations(links, submit)
     _answer_queries(links, hosts)
     natives = Natives(operations)
     for name in vars(Natives):
@@ -37,12 +63,12 @@ def install(links: Sequence[Link], directory: str, hosts: int) -> None:
     register_kernels(operations, links[0].size)
     _replace_rendezvous(links)
     _guard_broadcast()
-    interpret_graphs_with_collectives()
     _replace(pjrt, "run_multiprocess", _refuse_to_launch)
     if links[0].size > 1:
         xr.use_spmd = _refuse_spmd
     # Left alone, "xla://" listens on every interface, and waits for the others uninterruptibly.
     _replace(rendezvous, "_store", dist.FileStore(os.path.join(directory, "store"), -1))
+    return graphs
 
 
 def replace_launcher(run: Callable[[Callable[[], Any], str], dict[int, Any]]) -> None:
@@ -64,6 +90,21 @@ def _replace(owner: Any, name: str, value: object) -> None:
             f" {owner.__name__} has no {name}"
         )
     setattr(owner, name, value)
+
+
+def _follow_launches(graphs: Sequence[lazy.Graphs]) -> None:
+    def launch(original: Any, ends_the_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, *args, **kwargs)
+        return graphs[_local_device_index()].launch(run, ends_the_graph)
+
+    def clear_pending_irs(device: str, original: Any = _XLAC._clear_pending_irs) -> None:
+        graphs[_local_device_index()].drop_tokens()  # which would be left without a value
+        original(device)
+
+    for name, ends_the_graph in lazy.LAUNCHERS.items():
+        follow = functools.partial(launch, getattr(_XLAC, name), ends_the_graph)
+        setattr(_XLAC, name, untraced(follow))
+    _XLAC._clear_pending_irs = clear_pending_irs
 
 
 def _answer_queries(links: Sequence[Link], hosts: int) -> None:

@@ -12,20 +12,19 @@ interrupts. A rank may be tests ahead of the others, or not have started yet.
 import contextlib
 import errno
 import json
-import linecache
 import os
 import select
 import shutil
-import sys
 import threading
-import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..._errors import CollectiveError
+from ..user_lines import call_site
 from .matching import FINISHED, Call, CollectiveMatcher, Departure, Match
 
 # A rank that dies wakes nobody, so one that waits looks this often.
-_CHECK_PEERS_MS = 500
+_CHECK_PEERS_MS = 100
 
 
 class Link:
@@ -46,17 +45,28 @@ class Link:
     def exchange(self, members: Iterable[int], what: str, data: bytes) -> dict[int, bytes]:
         """Wait for all members to make the same call, and return the data of each."""
         __tracebackhide__ = True
+        call = Call(self.rank, tuple(sorted(members)), what, call_site())
+        with self.meet(call, [memoryview(data)]) as payloads:
+            found = {self.rank: data} | {rank: each.read() for rank, each in payloads.items()}
+        return dict(sorted(found.items()))
+
+    @contextlib.contextmanager
+    def meet(self, call: Call, data: Sequence[memoryview]) -> Iterator[dict[int, "Payload"]]:
+        """The same without copies: the other members' data can be read until the block ends."""
+        __tracebackhide__ = True
         if self._fifo is None:
-            raise CollectiveError(f"{what} was called in a fork of rank {self.rank}, not a rank.")
-        group = tuple(sorted(members))
-        if group == (self.rank,):
-            return {self.rank: data}
-        where = call_site()
+            raise CollectiveError(
+                f"{call.what} was called in a fork of rank {self.rank}, not a rank."
+            )
+        if call.members == (self.rank,):
+            yield {}
+            return
         with self._one_call:
             journal = self._journal
             try:
-                payload = journal.store(self.rank, group, data)
-                self._post(journal, Call(self.rank, group, what, where, payload, len(data)))
+                name = journal.store(self.rank, call.members, data)
+                length = sum(each.nbytes for each in data)
+                self._post(journal, call._replace(payload=name, length=length))
                 matched = self._wait(journal, self._fifo)
             except BaseException:
                 # The open call must not be paired with whatever the others do next.
@@ -64,7 +74,7 @@ class Link:
                 raise
             if isinstance(matched, CollectiveError):
                 raise matched
-            return {c.rank: data if c.rank == self.rank else journal.load(c) for c in matched}
+            yield {each.rank: journal.payload(each) for each in matched if each.rank != self.rank}
 
     def leave(self) -> None:
         if self._fifo is not None:
@@ -119,6 +129,25 @@ class Link:
             self._fifo = None
 
 
+class Payload(NamedTuple):
+    """The data of another rank's call."""
+
+    path: str
+    length: int
+
+    def read(self) -> bytes:
+        data = bytearray(self.length)
+        self.read_into(memoryview(data))
+        return bytes(data)
+
+    def read_into(self, buffer: memoryview, offset: int = 0) -> None:
+        if buffer.nbytes:
+            with open(self.path, "rb") as file:
+                file.seek(offset)
+                if offset + buffer.nbytes > self.length or file.readinto(buffer) != buffer.nbytes:
+                    raise CollectiveError("Another rank sent less data than its tensors have.")
+
+
 class _Journal:
     """One rank's view of one test's files."""
 
@@ -132,7 +161,7 @@ class _Journal:
         self._groups: dict[tuple[int, ...], tuple[int, int]] = {}
 
     def append(self, event: Call | Departure) -> None:
-        self._write("journal", json.dumps(event).encode() + b"\n", os.O_APPEND)
+        self._write("journal", [json.dumps(event).encode() + b"\n"], os.O_APPEND)
 
     def catch_up(self, me: int) -> set[int]:
         """Replay what is new in the journal. Returns the other ranks whose wait has ended."""
@@ -153,38 +182,36 @@ class _Journal:
         with self._reading:
             return self._matcher.awaited(rank)
 
-    def store(self, rank: int, group: tuple[int, ...], data: bytes) -> str:
+    def store(self, rank: int, group: tuple[int, ...], data: Sequence[memoryview]) -> str:
         # Two files per group, in turn: a member that has joined call n+1 has read those of call n.
         index, calls = self._groups.get(group, (len(self._groups), 0))
         self._groups[group] = index, calls + 1
         # An interrupted call may have left a match behind.
         self.matches.clear()
         name = f"{rank}-{index}-{calls % 2}"
-        if data:
+        if any(each.nbytes for each in data):
             self._write(name, data)
         return name
 
-    def load(self, call: Call) -> bytes:
-        if not call.length:
-            return b""
-        with open(os.path.join(self._path, call.payload), "rb") as file:
-            return file.read(call.length)
+    def payload(self, call: Call) -> Payload:
+        return Payload(os.path.join(self._path, call.payload), call.length)
 
     def close(self, size: int) -> None:
         """The last rank to get here removes the files."""
-        if self._write("closed", b".", os.O_APPEND) == size:
+        if self._write("closed", [b"."], os.O_APPEND) == size:
             shutil.rmtree(self._path, ignore_errors=True)
 
-    def _write(self, name: str, data: bytes, flags: int = 0) -> int:
+    def _write(self, name: str, data: Iterable[bytes | memoryview], flags: int = 0) -> int:
         """Returns the offset at which the data ends."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._path)
         # No O_TRUNC: ext4 writes a truncated file to disk when it is closed.
         file = os.open(os.path.join(self._path, name), os.O_WRONLY | os.O_CREAT | flags, 0o600)
         try:
-            rest = memoryview(data)
-            while rest:
-                rest = rest[os.write(file, rest) :]
+            for each in data:
+                rest = memoryview(each)
+                while rest:
+                    rest = rest[os.write(file, rest) :]
             return os.lseek(file, 0, os.SEEK_CUR)
         finally:
             os.close(file)
@@ -196,22 +223,3 @@ def _parse(line: bytes) -> Call | Departure:
         return Departure(*fields)
     fields[1] = tuple(fields[1])
     return Call(*fields)
-
-
-_START = os.path.join(os.getcwd(), "")
-_LIBRARIES = {"torch", "torch_xla", "contextlib", "pytest_xla_isolate"}
-
-
-def call_site() -> str:
-    entry = ""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        module, code = str(frame.f_globals.get("__name__")), frame.f_code
-        package = module.partition(".")[0]
-        # Graphs that torch.compile generated have names in angle brackets, and no source.
-        if package not in _LIBRARIES and not code.co_filename.startswith("<eval_with_key>"):
-            source = linecache.getline(code.co_filename, line).strip()
-            return f"{code.co_filename.removeprefix(_START)}:{line}: {source}"
-        if package == "torch_xla":
-            entry = f"{module}.{code.co_name}"
-    # Autograd runs hooks in a thread of its own, whose stack has nothing of the user's.
-    return f"{entry or 'torch'}, in a backward pass or another thread of torch's"

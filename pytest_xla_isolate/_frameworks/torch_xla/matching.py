@@ -6,13 +6,17 @@ one of two things: a wait for a rank that has left, or a cycle of waits.
 """
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..._errors import CollectiveError, RankLeft
 
 FINISHED = "finished its test"
 _UNEVEN = "Likely cause: an uneven number of batches, or a call under `if rank == 0`."
+_READ_ALONE = (
+    "Likely cause: a read that not every rank makes. It runs the graph, collectives and all, and\n"
+    "on a TPU that hangs. Call torch_xla.sync() on every rank before the read."
+)
 
 
 class Call(NamedTuple):
@@ -22,8 +26,13 @@ class Call(NamedTuple):
     members: tuple[int, ...]  # sorted
     what: str  # all that the members must agree on
     where: str
-    payload: str  # a file's name
-    length: int
+    runs: Sequence[str] = ()  # in a graph: the line that first ran it, and any that ran it again
+    payload: str = ""  # a file's name
+    length: int = 0
+
+    @property
+    def is_repeated(self) -> bool:
+        return len(self.runs) > 1
 
 
 class Departure(NamedTuple):
@@ -74,12 +83,12 @@ class CollectiveMatcher:
 
     def _met(self, last: Call) -> Settled:
         calls = [self._waiting[member] for member in last.members]
-        if all(call.what == last.what for call in calls):
+        repeats = {call.is_repeated for call in calls}
+        if len(repeats) == 1 and all(call.what == last.what for call in calls):
             return dict.fromkeys(last.members, calls)
-        error = CollectiveError(
-            f"The ranks disagree on a collective.\n{_listing(calls)}", says_where=True
-        )
-        return dict.fromkeys(last.members, error)
+        text = f"The ranks disagree on a collective.\n{_listing(calls)}"
+        text += f"\n{_READ_ALONE}" if len(repeats) > 1 else ""
+        return dict.fromkeys(last.members, CollectiveError(text, says_where=True))
 
     def _deserted(self) -> Settled:
         settled: Settled = {}
@@ -87,9 +96,9 @@ class CollectiveMatcher:
             if gone := [f"rank {m} {self._gone[m]}" for m in call.members if m in self._gone]:
                 what = textwrap.shorten(call.what, 45, placeholder=" ...)")  # a model's gradients
                 lines = [f"{', '.join(gone)}, but rank {rank} needs it for {what}"]
-                lines.append(f"  at {call.where}")
+                lines += (f"  {line}" for line in _sites(call))
                 if all(self._gone.get(member, FINISHED) == FINISHED for member in call.members):
-                    lines.append(_UNEVEN)
+                    lines.append(_READ_ALONE if call.is_repeated else _UNEVEN)
                 settled[rank] = RankLeft("\n".join(lines), says_where=True)
         return settled
 
@@ -114,6 +123,11 @@ def _listing(calls: Iterable[Call], members: bool = False) -> str:
     return "\n".join(
         f"  rank {call.rank}: {call.what}"
         + (f" among ranks {list(call.members)}" if members else "")
-        + f"\n    at {call.where}"
+        + "".join(f"\n    {line}" for line in _sites(call))
         for call in sorted(calls)
     )
+
+
+def _sites(call: Call) -> list[str]:
+    runs = zip(("run by", "and again by"), call.runs, strict=False)
+    return [f"at {call.where}", *(f"{words} {line}" for words, line in runs)]

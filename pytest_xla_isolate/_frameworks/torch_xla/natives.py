@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch_xla import _XLAC
-from torch_xla._dynamo import dynamo_bridge
 
 from ..._errors import CollectiveError
 from .operations import Groups, Operations, Tensor, Tensors, require_device
@@ -26,48 +25,17 @@ def untraced(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)
 
 
-def interpret_graphs_with_collectives() -> None:
-    """The openxla backend replays one recorded computation, and ours end at each collective.
-
-    So a graph that has a collective is run on lazy tensors each time. Others compile as usual.
-    """
-    original = dynamo_bridge.extract_compiled_graph_helper
-
-    def extract(module: Any, args: Any) -> Any:
-        graphs = [each.graph for each in module.modules() if hasattr(each, "graph")]
-        if not any("c10d" in str(node.target) for graph in graphs for node in graph.nodes):
-            return original(module, args)
-
-        def run(*args: Any) -> Any:
-            results = module(*args)
-            # A compiled graph leaves nothing pending, so a loop around it need not sync.
-            leaves = torch.utils._pytree.tree_leaves(results)
-            tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.device.type == "xla"]
-            _XLAC._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=False)
-            return results
-
-        return run
-
-    dynamo_bridge.extract_compiled_graph_helper = extract
-
-
-def fetch(tensors: Tensors) -> list[Tensor]:
-    # One computation for all. `sync_xla_data` would donate buffers that other graphs still need.
-    _XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=False)
-    return [tensor.detach() for tensor in _XLAC._xla_get_cpu_tensors(list(tensors))]
-
-
 def _leaves(results: Tensors, inputs: Tensors) -> list[Tensor]:
     """The natives' results require a gradient if the input does, but pass none back to it."""
     return [
-        result.to(source.device).requires_grad_(source.requires_grad)
+        result.requires_grad_(source.requires_grad)
         for result, source in zip(results, inputs, strict=True)
     ]
 
 
 def _overwrite(outputs: Tensors, results: Tensors) -> None:
     for output, result in zip(outputs, results, strict=True):
-        value = result.to(output.dtype).to(output.device)
+        value = result.to(output.dtype)
         if output.shape == value.shape:
             # Through `data`, because autograd does not see the natives' writes either.
             output.data.copy_(value)
@@ -98,7 +66,7 @@ class Natives:
             _overwrite(tensors, self._run.all_reduce(kind, tensors, scale, groups))
 
     def _xla_all_gather(self, tensor: Tensor, *terms: Any) -> Tensor:
-        return self._run.all_gather([tensor], *terms[:3])[0].to(tensor.device)
+        return self._run.all_gather([tensor], *terms[:3])[0]
 
     def _xla_all_gather_out(self, output: Tensor, tensor: Tensor, *terms: Any) -> Any:
         return self._xla_all_gather_coalesced_out([output], [tensor], *terms)
@@ -160,28 +128,27 @@ def register_kernels(run: Operations, size: int) -> None:
                 "get a wrong result on a TPU. Use the `groups` argument of the `xm` collectives."
             )
 
-    def deliver(result: Tensor, source: Tensor) -> Tensor:
+    def deliver(value: Tensor) -> Tensor:
         # These kernels run below functionalization, which wraps their result itself.
-        value = result.to(source.device)
         return torch._from_functional_tensor(value) if torch._is_functional_tensor(value) else value
 
     def all_reduce(tensor: Tensor, kind: str, group: str) -> Tensor:
         whole_world("all_reduce", group)
-        return deliver(run.all_reduce(kind, [tensor], 1, [])[0], tensor)
+        return deliver(run.all_reduce(kind, [tensor], 1, [])[0])
 
     def all_gather_into_tensor(tensor: Tensor, count: int, group: str) -> Tensor:
         whole_world("all_gather", group)
-        return deliver(run.all_gather([tensor], 0, count, [])[0], tensor)
+        return deliver(run.all_gather([tensor], 0, count, [])[0])
 
     def reduce_scatter_tensor(tensor: Tensor, kind: str, count: int, group: str) -> Tensor:
         whole_world("reduce_scatter", group)
-        return deliver(run.reduce_scatter(kind, [tensor], 1, 0, count, [])[0], tensor)
+        return deliver(run.reduce_scatter(kind, [tensor], 1, 0, count, [])[0])
 
     def all_to_all_single(tensor: Tensor, into: list[int], out_of: list[int], group: str) -> Tensor:
         whole_world("all_to_all", group)
         if any(length != len(tensor) // size for length in (*into, *out_of)):
             raise CollectiveError("torch_xla's all_to_all takes equal split sizes only.")
-        return deliver(run.all_to_all(tensor, 0, 0, size, []), tensor)
+        return deliver(run.all_to_all(tensor, 0, 0, size, []))
 
     def all_reduce_on_host(tensor: Tensor, kind: str, group: str) -> Tensor:
         # Only xm.all_reduce names no group. Any other call is for a backend such as gloo.

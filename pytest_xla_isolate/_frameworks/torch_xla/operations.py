@@ -1,21 +1,30 @@
-"""A CPU rank's process: the collectives, from device tensors to results on the host.
+"""A CPU rank's process: what each collective takes, and how a rank works out its result.
 
 torch_xla's own CPU ranks are threads whose collectives never meet. Here a rank has the real
-runtime to itself, and a collective leaves it: the inputs are computed and copied to the host, the
-ranks swap them, and each works out its own result, by XLA's rules. Arguments that XLA's compiler
-would refuse are refused here, before any rank waits.
+runtime to itself. The ranks swap their inputs, and each computes its own result, by XLA's rules.
+Arguments that XLA's compiler would refuse are refused at the call, before any rank waits.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any, ParamSpec, TypeVar
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._errors import CollectiveError
-from .exchange import Link, call_site
+from ..user_lines import call_site
+from .exchange import Link, Payload
+from .matching import Call
 
 Tensor = Any
+Tensors = Sequence[Tensor]
+Groups = Sequence[Sequence[int]]
+# Fills a result from each member's input, in the group's order. One is valid until the next.
+Combine = Callable[[Iterator[Tensor], Tensor], None]
+
+__tracebackhide__ = True
 
 _REDUCTIONS = {
     "sum": torch.add,
@@ -35,16 +44,22 @@ def _check_reduction(kind: str, tensors: Sequence[Tensor]) -> None:
             raise CollectiveError(f"The reduction {kind!r} cannot take {tensor.dtype}.")
 
 
-def _reduce(kind: str, parts: Sequence[Tensor], scale: float) -> Tensor:
+def _reduce(kind: str, scale: float, parts: Iterator[Tensor], result: Tensor) -> None:
     """Always in the group's order, so that every rank gets the same bits."""
-    dtype = parts[0].dtype
-    # torch has next to no arithmetic for these.
-    wide = torch.int64 if dtype in (torch.uint16, torch.uint32) else dtype
-    total = reduce(_REDUCTIONS[kind], (part.to(wide) for part in parts))
+    total = result.copy_(next(parts))
+    if result.dtype in (torch.uint16, torch.uint32):  # torch has next to no arithmetic for these
+        total = total.to(torch.int64)
+    for part in parts:
+        _REDUCTIONS[kind](total, part.to(total.dtype), out=total)
     if scale != 1:
         # torch_xla rounds the scale to float32 and then to the tensor's type: 0.5 is 0 for ints.
-        total = total * torch.tensor(scale, dtype=torch.float32, device="cpu").to(wide)
-    return total.to(dtype)
+        total *= torch.tensor(scale, dtype=torch.float32, device="cpu").to(total.dtype)
+    result.copy_(total)
+
+
+def _concatenate(dim: int, count: int, parts: Iterator[Tensor], result: Tensor) -> None:
+    for index, part in enumerate(parts):
+        _share(result, dim, index, count).copy_(part)
 
 
 def _share(tensor: Tensor, dim: int, index: int, count: int) -> Tensor:
@@ -52,27 +67,37 @@ def _share(tensor: Tensor, dim: int, index: int, count: int) -> Tensor:
     return tensor.narrow(dim, index * length, length)
 
 
-def _pack(tensors: Sequence[Tensor]) -> bytes:
-    flat = (t.new_empty(t.numel()).copy_(t.reshape(-1)) for t in tensors if t.numel())
-    return b"".join(tensor.view(torch.uint8).numpy().data for tensor in flat)
+def _resized(shape: Sequence[int], dim: int, times: int = 1, over: int = 1) -> list[int]:
+    return [length * times // over if i == dim else length for i, length in enumerate(shape)]
 
 
-def _unpack(data: bytes, like: Sequence[Tensor]) -> list[Tensor]:
-    tensors = [tensor.new_empty(tensor.shape) for tensor in like]
-    rest = memoryview(data)
-    for tensor in tensors:
-        if length := tensor.nbytes:
-            tensor.view(-1).view(torch.uint8).numpy().data[:] = rest[:length]
-            rest = rest[length:]
-    return tensors
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """Valid while the tensor lives, which must be contiguous and on the host."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-Groups = Sequence[Sequence[int]]
-Tensors = Sequence[Tensor]
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+class Collective(NamedTuple):
+    """One rank's call, checked. It holds none of the tensors."""
 
-__tracebackhide__ = True
+    link: Link
+    group: list[int]
+    call: Call
+    shapes: list[list[int]]  # of the results, one for each input
+    combine: Combine
+
+    def run(self, inputs: Tensors, results: Tensors, by: Sequence[str] = ()) -> None:
+        """Wait for the group, and fill the results. All tensors are contiguous, on the host."""
+        with self.link.meet(self.call._replace(runs=by), [*map(_bytes_of, inputs)]) as others:
+            offsets = itertools.accumulate((each.nbytes for each in inputs), initial=0)
+            for own, result, offset in zip(inputs, results, offsets, strict=False):
+                self.combine(self._parts(own, others, offset), result)
+
+    def _parts(self, own: Tensor, others: dict[int, Payload], offset: int) -> Iterator[Tensor]:
+        other = torch.empty_like(own)  # one for all, so that memory does not grow with the group
+        for rank in self.group:
+            if rank in others:
+                others[rank].read_into(_bytes_of(other), offset)
+            yield other if rank in others else own
 
 
 def require_device(name: str, tensors: Tensors) -> None:
@@ -88,39 +113,32 @@ def require_device(name: str, tensors: Tensors) -> None:
             )
 
 
-def _no_autocast(operation: Callable[_P, _R]) -> Callable[_P, _R]:
-    """The caller's CPU autocast does not apply to device tensors, so not to our copies either."""
-
-    # Not torch's own decorator, whose frame a report would show, computing each tensor in it.
-    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with torch.autocast("cpu", enabled=False):
-            return operation(*args, **kwargs)
-
-    return run
-
-
 class Operations:
-    """Runs each kind of collective for the ranks of this process."""
+    """Each kind of collective, for the ranks of this process. Results are on the device."""
 
-    def __init__(self, links: Sequence[Link], fetch: Callable[[Tensors], list[Tensor]]) -> None:
+    def __init__(
+        self, links: Sequence[Link], submit: Callable[[Collective, Tensors], Tensors]
+    ) -> None:
+        """``submit`` runs a collective, or puts it into the graph."""
         self._links = links
-        self._fetch = fetch
+        self._submit = submit
 
-    @_no_autocast
     def all_reduce(self, kind: str, tensors: Tensors, scale: float, groups: Groups) -> Tensors:
         link, group = self._place("all_reduce", tensors, groups)
         _check_reduction(kind, tensors)
-        columns = self._swap(link, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
-        return [_reduce(kind, parts, scale) for parts in columns]
+        call = _call(link, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
+        shapes = [list(tensor.shape) for tensor in tensors]
+        combine = functools.partial(_reduce, kind, scale)
+        return self._submit(Collective(link, group, call, shapes, combine), tensors)
 
-    @_no_autocast
     def all_gather(self, tensors: Tensors, dim: int, count: int, groups: Groups) -> Tensors:
         link, group = self._place("all_gather", tensors, groups, count)
         _check_dimension("all_gather", tensors, dim)
-        columns = self._swap(link, group, "all_gather", tensors, dim=dim)
-        return [torch.cat(parts, dim) for parts in columns]
+        call = _call(link, group, "all_gather", tensors, dim=dim)
+        shapes = [_resized(tensor.shape, dim, times=count) for tensor in tensors]
+        combine = functools.partial(_concatenate, dim, count)
+        return self._submit(Collective(link, group, call, shapes, combine), tensors)
 
-    @_no_autocast
     def reduce_scatter(
         self, kind: str, tensors: Tensors, scale: float, dim: int, count: int, groups: Groups
     ) -> Tensors:
@@ -128,22 +146,29 @@ class Operations:
         link, group = self._place(name, tensors, groups, count)
         _check_reduction(kind, tensors)
         _check_dimension(name, tensors, dim, count)
-        columns = self._swap(link, group, name, tensors, reduce=kind, scale=float(scale), dim=dim)
+        call = _call(link, group, name, tensors, reduce=kind, scale=float(scale), dim=dim)
+        shapes = [_resized(tensor.shape, dim, over=count) for tensor in tensors]
         index = group.index(link.rank)
-        return [
-            _reduce(kind, [_share(p, dim, index, count) for p in parts], scale) for parts in columns
-        ]
 
-    @_no_autocast
+        def combine(parts: Iterator[Tensor], result: Tensor) -> None:
+            _reduce(kind, scale, (_share(part, dim, index, count) for part in parts), result)
+
+        return self._submit(Collective(link, group, call, shapes, combine), tensors)
+
     def all_to_all(
         self, tensor: Tensor, split: int, concat: int, count: int, groups: Groups
     ) -> Tensor:
         link, group = self._place("all_to_all", [tensor], groups, count)
         _check_dimension("all_to_all", [tensor], split, count)
         _check_dimension("all_to_all", [tensor], concat)
-        [parts] = self._swap(link, group, "all_to_all", [tensor], split=split, concat=concat)
+        call = _call(link, group, "all_to_all", [tensor], split=split, concat=concat)
+        shape = _resized(_resized(tensor.shape, split, over=count), concat, times=count)
         index = group.index(link.rank)
-        return torch.cat([_share(part, split, index, count) for part in parts], concat)
+
+        def combine(parts: Iterator[Tensor], result: Tensor) -> None:
+            _concatenate(concat, count, (_share(p, split, index, count) for p in parts), result)
+
+        return self._submit(Collective(link, group, call, [shape], combine), [tensor])[0]
 
     def collective_permute(self, tensor: Tensor, pairs: Groups) -> Tensor:
         name = "collective_permute"
@@ -157,11 +182,16 @@ class Operations:
             connected |= more
         group = sorted(connected)
         edges = [edge for edge in edges if edge[0] in connected]
-        [parts] = self._swap(link, group, name, [tensor], pairs=edges)
-        for source, target in edges:
-            if target == link.rank:
-                return parts[group.index(source)]
-        return torch.zeros_like(parts[0])
+        call = _call(link, group, name, [tensor], pairs=edges)
+
+        def combine(parts: Iterator[Tensor], result: Tensor) -> None:
+            result.zero_()
+            for source, part in zip(group, parts, strict=True):
+                if (source, link.rank) in edges:
+                    result.copy_(part)
+
+        shapes = [list(tensor.shape)]
+        return self._submit(Collective(link, group, call, shapes, combine), [tensor])[0]
 
     def _place(
         self, name: str, tensors: Tensors, groups: Groups, count: int | None = None
@@ -181,17 +211,12 @@ class Operations:
             raise CollectiveError(f"{name}: {count} shards do not fit the groups {lists}.")
         return link, group
 
-    def _swap(
-        self, link: Link, group: list[int], name: str, tensors: Tensors, **terms: object
-    ) -> list[Tensors]:
-        """For each tensor, every member's, in the group's order."""
-        if group != sorted(group):
-            terms["group"] = group
-        words = [*map(_describe, tensors), *(f"{key}={value}" for key, value in terms.items())]
-        mine = self._fetch(tensors)
-        data = link.exchange(group, f"{name}({', '.join(words)})", _pack(mine))
-        rows = [_unpack(data.pop(rank), mine) for rank in group]
-        return list(zip(*rows, strict=True))
+
+def _call(link: Link, group: list[int], name: str, tensors: Tensors, **terms: object) -> Call:
+    if group != sorted(group):
+        terms["group"] = group
+    words = [*map(_describe, tensors), *(f"{key}={value}" for key, value in terms.items())]
+    return Call(link.rank, tuple(sorted(group)), f"{name}({', '.join(words)})", call_site())
 
 
 def _describe(tensor: Tensor) -> str:

@@ -3,19 +3,24 @@
 import functools
 import importlib.util
 import os
+from typing import TYPE_CHECKING
 
 from ..._model.job import Placement
 from ..base import RankRuntime, when_imported
 from .exchange import Link
+
+if TYPE_CHECKING:
+    from .lazy import Graphs
 
 _MODULE = "torch_xla"
 
 
 def start(placement: Placement) -> RankRuntime:
     if not placement.spawned:
-        if placement.backend == "CPU" and (count := placement.devices):
-            when_imported(_MODULE, functools.partial(_provide_spawn, count, placement.directory))
-        return RankRuntime(placement)
+        runtime = RankRuntime(placement)
+        if placement.backend == "CPU" and placement.devices:
+            when_imported(_MODULE, functools.partial(_provide_spawn, placement, runtime.notes))
+        return runtime
     if placement.backend == "CPU":
         return CpuRanks(placement)
     return TpuRanks(placement) if importlib.util.find_spec(_MODULE) else RankRuntime(placement)
@@ -55,21 +60,28 @@ class CpuRanks(RankRuntime):
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
         self._links = [Link(placement.directory, rank, self.size) for rank in self.ranks]
+        self._graphs: list[Graphs] = []
         when_imported(_MODULE, functools.partial(self._redirect_collectives, placement))
 
     def _redirect_collectives(self, placement: Placement) -> None:
         from . import bindings
 
-        bindings.install(self._links, placement.directory, placement.hosts)
+        is_lazy = bindings.can_be_lazy(placement.collectives, self.notes)
+        self._graphs = bindings.install(self._links, placement.directory, placement.hosts, is_lazy)
 
     def enter_thread(self, rank: int) -> None:
         if importlib.util.find_spec(_MODULE):  # before the body can import it
             _use_device(self.ranks.index(rank))
 
+    def end_phase(self, rank: int, error: BaseException | None) -> BaseException | None:
+        return self._graphs[self.ranks.index(rank)].end_phase(error) if self._graphs else error
+
     def leave(self, rank: int) -> None:
         self._links[self.ranks.index(rank)].leave()
 
     def end_round(self) -> None:
+        for graphs in self._graphs:
+            graphs.end_round()
         for link in self._links:
             link.end_test()
 
@@ -83,8 +95,8 @@ def _use_device(index: int) -> None:
     torch_xla.runtime._init_world_size_ordinal()  # constants, so that dynamo can trace them
 
 
-def _provide_spawn(count: int, directory: str) -> None:
-    """Give this process's `xmp.spawn` and `torch_xla.launch` `count` ranks."""
+def _provide_spawn(placement: Placement, notes: list[str]) -> None:
+    """Give this process's `xmp.spawn` and `torch_xla.launch` a rank for each of its devices."""
     from . import bindings, spawn
 
-    bindings.replace_launcher(functools.partial(spawn.run, count, directory))
+    bindings.replace_launcher(functools.partial(spawn.run, placement, notes))

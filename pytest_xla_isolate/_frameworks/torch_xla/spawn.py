@@ -15,9 +15,11 @@ from typing import Any
 import torch.multiprocessing
 
 from ..._errors import RankLeft
+from ..._model.job import Placement
 from ..._model.outcome import Finding, Kind, Outcome, combine, decide
 from . import bindings
 from .exchange import Link
+from .lazy import Graphs
 
 # A rank's pipe stays open after its death if a child of its own holds it.
 _CHECK_RANKS = 0.5
@@ -27,18 +29,22 @@ class RankTraceback(Exception):
     """The cause attached to a rank's exception, whose own traceback does not survive pickling."""
 
 
-def run(count: int, directory: str, work: Callable[[], Any], start_method: str) -> dict[int, Any]:
+def run(
+    placement: Placement, notes: list[str], work: Callable[[], Any], start_method: str
+) -> dict[int, Any]:
     """Each rank's result. Raises the first failure, once the other ranks have been stopped."""
     __tracebackhide__ = True
+    count, is_lazy = placement.devices or 1, bindings.can_be_lazy(placement.collectives, notes)
     context = torch.multiprocessing.get_context(start_method)
     ranks: dict[int, tuple[Any, Connection]] = {}
-    with tempfile.TemporaryDirectory(dir=directory, ignore_cleanup_errors=True) as world:
+    with tempfile.TemporaryDirectory(dir=placement.directory, ignore_cleanup_errors=True) as world:
         try:
             for rank in range(count):
                 # Pickled even for a fork, as torch_xla does: a lambda must not pass here only.
                 job = bytes(ForkingPickler.dumps(work))
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_rank, args=(world, rank, count, job, writer))
+                arguments = world, rank, count, is_lazy, job, writer
+                process = context.Process(target=_rank, args=arguments)
                 with writer, _one_device():
                     process.start()
                 ranks[rank] = process, reader
@@ -113,13 +119,15 @@ def _one_device() -> Iterator[None]:
             os.environ["CPU_NUM_DEVICES"] = before
 
 
-def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) -> None:
+def _rank(
+    directory: str, rank: int, size: int, is_lazy: bool, job: bytes, parent: Connection
+) -> None:
     # Again, because a fork server may be older than the call.
     os.environ["CPU_NUM_DEVICES"] = "1"
     link = Link(directory, rank, size)
     try:
-        bindings.install([link], directory, hosts=1)
-        report = pickle.dumps((pickle.loads(job)(), None))
+        graphs = bindings.install([link], directory, 1, is_lazy)
+        report = pickle.dumps((_work(job, graphs), None))
     except BaseException as error:
         trace = "" if getattr(error, "says_where", False) else traceback.format_exc()
         try:
@@ -133,3 +141,16 @@ def _rank(directory: str, rank: int, size: int, job: bytes, parent: Connection) 
             stream.flush()
     parent.send_bytes(report)
     link.end_test()
+
+
+def _work(job: bytes, graphs: list[Graphs]) -> Any:
+    result, error = None, None
+    try:
+        result = pickle.loads(job)()
+    except BaseException as raised:
+        error = raised
+    for each in graphs:
+        error = each.end_phase(error)
+    if error is not None:
+        raise error
+    return result

@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
 
 from pytest_xla_isolate import xla_spawn
@@ -14,15 +15,15 @@ from pytest_xla_isolate import xla_spawn
 def test_mismatch(xla_rank, xla_device):
     value = torch.ones(2).to(xla_device)
     if xla_rank:
-        xm.collective_permute(value, [[0, 1], [1, 0]])
+        xm.collective_permute(value, [[0, 1], [1, 0]]).cpu()
     else:
-        xm.all_reduce("sum", value)
+        xm.all_reduce("sum", value).cpu()
 
 
 @xla_spawn(2)
 def test_deserter(xla_rank, xla_device):
     if xla_rank == 0:
-        xm.all_reduce("sum", torch.ones(2).to(xla_device))
+        xm.all_reduce("sum", torch.ones(2).to(xla_device)).cpu()
 
 
 @xla_spawn(2)
@@ -33,6 +34,7 @@ def test_failure_during_backward(xla_rank, xla_device):
     if xla_rank:
         raise ValueError("the real" + " cause")
     value.sum().backward()
+    torch_xla.sync()
 
 
 @xla_spawn(2)

@@ -15,6 +15,12 @@ def refused(pattern, function, *args, **kwargs):
         function(*args, **kwargs)
 
 
+def synced(*args, **kwargs):
+    result = all_reduce(*args, **kwargs)
+    torch_xla.sync()
+    return result
+
+
 @xla_spawn(2)
 def test_cpu_tensors():
     host = torch.ones(2)
@@ -48,9 +54,9 @@ def test_bad_arguments(xla_rank, xla_device):
 @xla_spawn(2)
 def test_disagreements(xla_rank, xla_device):
     value = torch.ones(2).to(xla_device)
-    refused(r"(?s)float32\[1\].*float32\[2\]", all_reduce, "sum", value[: xla_rank + 1])
-    refused(r"(?s)float32.*int32", all_reduce, "sum", value.int() if xla_rank else value)
-    refused(r"(?s)reduce=min.*reduce=max", all_reduce, ["min", "max"][xla_rank], value)
+    refused(r"(?s)float32\[1\].*float32\[2\]", synced, "sum", value[: xla_rank + 1])
+    refused(r"(?s)float32.*int32", synced, "sum", value.int() if xla_rank else value)
+    refused(r"(?s)reduce=min.*reduce=max", synced, ["min", "max"][xla_rank], value)
     assert all_reduce("sum", value).tolist() == [2, 2]
 
 
@@ -58,4 +64,4 @@ def test_disagreements(xla_rank, xla_device):
 def test_cycle_across_groups(xla_rank, xla_device):
     value = torch.ones(1).to(xla_device)
     groups = [[xla_rank, (xla_rank + 1) % 3], [(xla_rank + 2) % 3]]
-    refused("wait for each other", all_reduce, "sum", value, groups=groups)
+    refused("wait for each other", synced, "sum", value, groups=groups)

@@ -96,6 +96,7 @@ def test_process_group(xla_rank, xla_device, process_group):
     assert value.item() == [2, 4][xla_rank % 2]
     with pytest.raises(RuntimeError, match="ignores its process group"):
         functional.all_reduce(mine(), "sum", groups[xla_rank % 2])
+    torch_xla.sync()  # or the sync in a send would run the collectives above again, on two ranks
     if torch_xla.__version__.startswith(("2.6", "2.7", "2.8")):
         with pytest.raises(NotImplementedError):  # as on a TPU
             dist.send(mine(), (xla_rank + 1) % 4)

@@ -1,0 +1,45 @@
+"""A CPU rank's process: runs each collective when it is called, which cuts the graph there."""
+
+from typing import Any
+
+import torch
+from torch_xla import _XLAC
+from torch_xla._dynamo import dynamo_bridge
+
+from .operations import Collective, Tensors
+
+__tracebackhide__ = True
+
+
+def submit(collective: Collective, tensors: Tensors) -> Tensors:
+    # One computation for all. `sync_xla_data` would donate buffers that other graphs still need.
+    _XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=False)
+    inputs = [each.detach().contiguous() for each in _XLAC._xla_get_cpu_tensors(list(tensors))]
+    results = [each.new_empty(shape) for each, shape in zip(inputs, collective.shapes, strict=True)]
+    collective.run(inputs, results)
+    return [result.to(tensors[0].device) for result in results]
+
+
+def interpret_graphs_with_collectives() -> None:
+    """The openxla backend replays one recorded computation, and ours end at each collective.
+
+    So a graph that has a collective is run on lazy tensors each time. Others compile as usual.
+    """
+    original = dynamo_bridge.extract_compiled_graph_helper
+
+    def extract(module: Any, args: Any) -> Any:
+        graphs = [each.graph for each in module.modules() if hasattr(each, "graph")]
+        if not any("c10d" in str(node.target) for graph in graphs for node in graph.nodes):
+            return original(module, args)
+
+        def run(*args: Any) -> Any:
+            results = module(*args)
+            # A compiled graph leaves nothing pending, so a loop around it need not sync.
+            leaves = torch.utils._pytree.tree_leaves(results)
+            tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.device.type == "xla"]
+            _XLAC._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=False)
+            return results
+
+        return run
+
+    dynamo_bridge.extract_compiled_graph_helper = extract
