@@ -3,6 +3,7 @@
 PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest starts.
 """
 
+from ._budget import xla_budget
 from ._config.markers import xla_isolated, xla_spawn
 from ._devices.discovery import host
 from ._errors import CollectiveError, ProcessCrashed, ProcessHung, RankLeft
@@ -13,6 +14,7 @@ __all__ = [
     "ProcessHung",
     "RankLeft",
     "host",
+    "xla_budget",
     "xla_isolated",
     "xla_spawn",
 ]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from . import _frameworks
-from ._bridge import summary
+from ._bridge import costs, summary
 from ._bridge.selection import (
     Refusals,
     meets_other_hosts,
@@ -103,6 +103,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
+    if not state.is_a_test_process(config):
+        costs.load_baseline(config)
     config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
         from ._bridge.collection import Listings

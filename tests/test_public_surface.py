@@ -14,6 +14,7 @@ def test_names():
         "ProcessHung",
         "RankLeft",
         "host",
+        "xla_budget",
         "xla_isolated",
         "xla_spawn",
     ]
@@ -45,7 +46,7 @@ def test_keywords_and_fixtures(suite):
 
 def test_options(suite):
     text = suite.run("--help").output
-    flags = "collectives isolate lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout require rules simulate start strict timeout"
+    flags = "baseline baseline-update collectives costs isolate lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout require rules simulate start strict timeout"
     assert sorted(set(re.findall(r"(?m)^  --xla-([\w-]+)", text))) == flags.split()
     twins = {flag.replace("-", "_") for flag in flags.split()}
     assert set(re.findall(r"(?m)^  xla_(\w+)", text)) == twins | {

@@ -12,6 +12,7 @@ from .._controller.context import Context, Directories
 from .._controller.scheduler import Scheduler
 from .._devices import discovery, hosts
 from .._diagnostics.report import Style
+from .._model.baseline import Baseline
 from .._model.job import Boot
 from .._process import wire
 from .._worker.runner import prepare_fork_server
@@ -49,6 +50,7 @@ def _context(session: pytest.Session) -> Context:
             root=config.invocation_params.dir,
             full_trace=bool(config.getoption("fulltrace", False)),
         ),
+        baseline=config.stash.get(state.BASELINE, Baseline()),
         junit_family=junit and junit.family,
         setup_only=bool(config.getoption("setuponly", False)),
         stops_at_failures=bool(config.getoption("maxfail", 0)),

@@ -6,7 +6,9 @@ then aborted at exit must not get two verdicts.
 
 import contextlib
 import faulthandler
+import functools
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +19,6 @@ from .._config.fingerprints import Fingerprints
 from .._config.markers import names_in_file
 from .._controller.remote import CannotMeet
 from .._controller.scheduler import Scheduler
-from .._diagnostics.report import Style
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.job import Job
@@ -47,7 +48,7 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
         if meets_other_hosts(config, isolated):
             stack.enter_context(_in_a_pod(session, scheduler, [*jobs.values()]))
         # After the fork, so that the fork server does not have it; and last, so that it runs first.
-        protocol = IsolatedProtocol(session, jobs, scheduler, scheduler.context.style)
+        protocol = IsolatedProtocol(session, jobs, scheduler)
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
         stack.callback(protocol.end_batch)
         yield
@@ -77,12 +78,11 @@ class IsolatedProtocol:
         session: pytest.Session,
         jobs: dict[pytest.Item, Job],
         scheduler: Scheduler,
-        style: Style,
     ) -> None:
         self._items = list(session.items)
         self._jobs = jobs
         self._scheduler = scheduler
-        self._style = style
+        self._style = scheduler.context.style
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -160,7 +160,28 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
     else:
         values = fingerprints.of(item)
     batch = _batch(item, settings, item.config.stash[state.OPTIONS])
-    return Job(item.nodeid, (index, str(item.path), names, values), settings, batch, source=source)
+    return Job(
+        item.nodeid,
+        (index, str(item.path), names, values),
+        settings,
+        batch,
+        source=source,
+        in_baseline=_without_its_group(item) if settings.scope == "function" else None,
+        has_a_budget=_mentions_a_budget(item.path),
+    )
+
+
+def _without_its_group(item: pytest.Item) -> str:
+    """xdist's ``--dist=loadgroup`` adds that to an id."""
+    is_grouped = item.config.getoption("loadgroup", False) and item.get_closest_marker(
+        "xdist_group"
+    )
+    return item.nodeid.rpartition("@")[0] or item.nodeid if is_grouped else item.nodeid
+
+
+@functools.cache
+def _mentions_a_budget(file: Path) -> bool:
+    return file.is_file() and b"xla_budget" in file.read_bytes()
 
 
 def _batch(item: pytest.Item, settings: Settings, options: Options) -> object:

@@ -14,6 +14,7 @@ from .._diagnostics.report import Style, failure_text
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.causes import Failed, Skipped
+from .._model.costs import Costs
 from .._model.outcome import Verdict
 from .._model.policy import usage
 
@@ -98,9 +99,11 @@ def _recorded_properties(item: pytest.Item, attempt: Attempt) -> list[tuple[str,
 
 def _our_properties(attempt: Attempt) -> list[tuple[str, object]]:
     codes = sorted((i, event.code) for i, event in attempt.log if isinstance(event, events.Exited))
+    costs = zip(Costs._fields, attempt.facts.costs, strict=False)
     return [
         ("xla_host", attempt.facts.host),
         ("xla_backend", ",".join(usage(attempt.log).backends) or "none"),
         ("xla_ranks", attempt.rank_count if attempt.log else 0),
         ("xla_exit_codes", ",".join(str(code) for _, code in codes)),
+        *((f"xla_{name}", n) for name, n in costs if n is not None),
     ]

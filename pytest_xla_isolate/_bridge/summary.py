@@ -13,6 +13,7 @@ import pytest
 from .._config import state
 from .._devices import discovery
 from .._model.facts import Facts
+from .costs import RunCosts
 
 _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
@@ -72,12 +73,14 @@ class WholeRun:
         self._session = session
         self._options = session.config.stash[state.OPTIONS]
         self._tally = Tally()
+        self._costs = RunCosts(session.config)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if (fields := getattr(report, _FACTS, None)) is None:
             return
         facts = Facts(**fields)
         self._tally.add(report.nodeid, facts)
+        self._costs.add(report.nodeid, facts)
         if facts.hung and 0 < (most := self._options.max_hangs) <= self._tally.hangs:
             self._session.shouldfail = reason = f"stopping after {most} timeouts (--xla-max-hangs)"
             if controller := self._session.config.pluginmanager.get_plugin("dsession"):
@@ -87,10 +90,18 @@ class WholeRun:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        result = yield
         config = session.config
         sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
-        if sees_all and not config.option.collectonly and (problems := self._problems()):
+        if config.option.collectonly or not sees_all:
+            return (yield)
+        try:
+            result = yield
+        finally:  # also after -x or Ctrl-C
+            try:
+                self._costs.save()
+            except (OSError, pytest.UsageError) as error:
+                fail_the_run(session, f"the baseline could not be written: {error}")
+        if problems := self._problems():
             fail_the_run(session, "\n".join(problems))
         return result
 
@@ -113,7 +124,7 @@ class WholeRun:
         return problems
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        lines = list(_lines(self._tally, config.option.verbose > 0))
+        lines = list(_lines(self._tally, self._costs, config.option.verbose > 0))
         if lines and self._session.testsfailed:
             terminalreporter.write_line("")  # or they read as the last failure's output
         for line, stands_out in lines:
@@ -134,20 +145,21 @@ def fail_the_run(session: pytest.Session, text: str) -> None:
     hook.pytest_runtest_logfinish(nodeid=_RUN, location=location)
 
 
-def _lines(tally: Tally, verbose: bool) -> Iterator[tuple[str, bool]]:
+def _lines(tally: Tally, costs: RunCosts, verbose: bool) -> Iterator[tuple[str, bool]]:
     """Each with whether it is to stand out."""
     if tally.hosts:
         yield f"xla-isolate: {tally.describe_ran()} on {' and '.join(tally.hosts)}", False
-    for heading, entries in _lists(tally):
+    for heading, entries in _lists(tally, costs):
         yield f"xla-isolate: {heading}", True
         shown = entries if verbose else entries[:_LISTED]
         yield from ((f"  {entry}", False) for entry in shown)
         if more := len(entries) - len(shown):
             yield f"  ... and {more} more; -v lists them", False
+    yield from ((line, False) for line in costs.lines())
     yield from ((f"xla-isolate: {note}", True) for note in tally.notes)
 
 
-def _lists(tally: Tally) -> Iterator[tuple[str, list[str]]]:
+def _lists(tally: Tally, costs: RunCosts) -> Iterator[tuple[str, list[str]]]:
     each = sorted(tally.remarkable.items())
     if skips := Counter(facts.skip for _, facts in each if facts.skip is not None):
         yield f"{skips.total()} skipped", [f"{n}: {reason}" for reason, n in skips.most_common()]
@@ -163,6 +175,6 @@ def _lists(tally: Tally) -> Iterator[tuple[str, list[str]]]:
         ],
         "not proved to have run": [f"{name}: {facts.doubt}" for name, facts in each if facts.doubt],
     }
-    for heading, entries in lists.items():
+    for heading, entries in [*lists.items(), *costs.lists()]:
         if entries:
             yield f"{len(entries)} {heading}", entries

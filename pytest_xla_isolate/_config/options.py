@@ -92,6 +92,11 @@ _OPTIONS = {
     "max_hangs": _Option(values.number(0), "N", "Stop the run after this many timeouts"),
     "logs": _Option(values.path, "DIR", "Keep each process's output and stack dumps here"),
     "min_tests": _Option(values.number(0), "N", "Fail if fewer isolated tests than this ran"),
+    "costs": _Option(values.number(0), "N", "Show the N tests that compile most; 0 for all"),
+    "baseline": _Option(values.path, "FILE", "Fail a test that exceeds its counts in this file"),
+    "baseline_update": _Option(
+        values.switch, "", "Write the counts of the tests that pass into the baseline"
+    ),
 }
 
 
@@ -128,6 +133,8 @@ def read_options(config: pytest.Config, command_line: object) -> Options:
                 if option.parse is values.path:
                     parsed[name] = os.path.normpath(base / parsed[name])
                 break
+    if parsed.get("baseline_update") and "baseline" not in parsed:
+        raise pytest.UsageError("--xla-baseline-update needs --xla-baseline=FILE")
     return _with_a_pod(Options(**parsed), command_line)
 
 

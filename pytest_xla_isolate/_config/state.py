@@ -3,11 +3,13 @@
 import pytest
 
 from .._fork_safety import ForkSafety
+from .._model.baseline import Baseline
 from .._model.settings import Options
 from .rules import Rules
 
 OPTIONS = pytest.StashKey[Options]()
 RULES = pytest.StashKey[Rules]()  # if there is a file
+BASELINE = pytest.StashKey[Baseline]()  # if tests are to be held to one
 FORK_SAFETY = pytest.StashKey[ForkSafety]()
 _TEST_PROCESS = pytest.StashKey[bool]()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .._diagnostics.report import Style
 from .._fork_safety import ForkSafety
+from .._model.baseline import Baseline
 from .._model.job import Boot
 from .._model.settings import Options
 from .._process.fork_server import Work
@@ -56,6 +57,7 @@ class Context:
     notify_on_a_terminal: Callable[[str], None]
     terminal: tuple[int, ...] = (0, 1, 2)  # where uncaptured input and output go
     style: Style = Style()  # noqa: RUF009
+    baseline: Baseline = Baseline()  # noqa: RUF009
     junit_family: str | None = None
     setup_only: bool = False
     stops_at_failures: bool = False  # as with -x

@@ -198,6 +198,7 @@ class Launcher:
                 processes=len(plan.ranks),
                 devices=plan.devices,
                 hosts=plan.hosts,
+                dumps_graphs=job.has_a_budget,
                 collectives=self._context.options.collectives,
                 directory=allocation.directory or children.directory,
             )

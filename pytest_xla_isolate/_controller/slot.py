@@ -170,7 +170,11 @@ class Slot:
         log, earlier, children = list(group.log), group.jobs_run - 1, group.local.children
         options, host = self._context.options, self._allocation.host
         judged = self._judge(group, job)
-        outcome, facts = apply_policy(judged, log, job, options, host, earlier)
+        if any(len(ranks) > 1 for ranks in self._ranks):  # threads race for one compile
+            job = job._replace(in_baseline=None)
+        outcome, facts = apply_policy(
+            judged, log, job, options, host, self._context.baseline, earlier
+        )
         for index, event in log:
             if isinstance(event, events.Renumbered):
                 self._ranks[index] = event.ranks

@@ -12,10 +12,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._model.costs import Costs
+
 if TYPE_CHECKING:
     from .._model.job import Placement
 
 Release = tuple[int, int]
+# Told a field of ``Costs``, how much was spent, and on what, if that has a name.
+Spend = Callable[[str, int, str], None]
 
 
 class KnownError(NamedTuple):
@@ -68,6 +72,11 @@ class Framework(abc.ABC):
     known_errors: tuple[KnownError, ...] = ()
     waits_for_peers_in: str  # part of the path of the code in which a rank waits for the others
 
+    def release(self) -> str:
+        """Such as "torch_xla 2.9.0", without the label of a build."""
+        version = str(getattr(sys.modules[self.module], "__version__", ""))
+        return f"{self.module} {version.partition('+')[0]}"
+
     @abc.abstractmethod
     def runtime_started(self) -> bool: ...
 
@@ -82,6 +91,22 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def work(self) -> Work:
         """Asked only once the runtime has started."""
+
+    @abc.abstractmethod
+    def costs(self) -> Costs:
+        """All that it has spent since the first call of this or of ``attach``, if not before."""
+
+    @abc.abstractmethod
+    def finish_tracing(self) -> None:
+        """Run whatever has been traced and has not run. Asked only once the runtime has started."""
+
+    @abc.abstractmethod
+    def watch_costs(self, spend: Spend) -> None:
+        """From now on, call ``spend`` on the user's own stack, where it can. Called only once."""
+
+    def shares_its_counts(self) -> bool:
+        """Whether the calling thread is one of several ranks of this process."""
+        return False
 
     @abc.abstractmethod
     def cpu_variables(self, devices: int | None) -> dict[str, str]:

@@ -6,7 +6,8 @@ import os
 import sys
 from typing import Any
 
-from .base import Framework, Work
+from .._model.costs import UNKNOWN, Costs
+from .base import Framework, Spend, Work
 
 
 class Jax(Framework):
@@ -20,6 +21,8 @@ class Jax(Framework):
     def __init__(self) -> None:
         self._compiled = False
         self._readings = 0
+        self._compiles: int | None = None  # until we listen
+        self._spend: Spend | None = None
 
     def runtime_started(self) -> bool:
         ask = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
@@ -33,10 +36,29 @@ class Jax(Framework):
         self._compiled = started  # what was compiled at import, we have missed
         if not started and (count := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdigit():
             jax.config.update("jax_num_cpu_devices", int(count))  # a fork server read it too early
-        jax.monitoring.register_event_duration_secs_listener(self._note_event)
+        self._listen()
 
-    def _note_event(self, event: str, *_: object, **__: object) -> None:
-        self._compiled |= "backend_compile" in event
+    def _listen(self) -> None:
+        if self._compiles is None:
+            self._compiles = 0
+            monitoring = sys.modules[self.module].monitoring
+            monitoring.register_event_duration_secs_listener(self._note_event)
+
+    def _note_event(self, event: str, *_: object, fun_name: str = "", **__: object) -> None:
+        if "backend_compile" in event:
+            self._compiled, self._compiles = True, (self._compiles or 0) + 1
+            if self._spend:
+                self._spend("compiles", 1, fun_name)
+
+    def costs(self) -> Costs:
+        self._listen()
+        return UNKNOWN._replace(compiles=self._compiles)
+
+    def finish_tracing(self) -> None:
+        """JAX leaves nothing traced behind."""
+
+    def watch_costs(self, spend: Spend) -> None:
+        self._spend = spend
 
     def work(self) -> Work:
         """JAX tells of compiling, but not of running. What was compiled may always have run."""

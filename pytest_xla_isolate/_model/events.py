@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from .costs import Costs
+
 When: TypeAlias = Literal["setup", "call", "teardown"]
 Stage: TypeAlias = When | Literal["start", "import", "exit"]
 # "xpassed" is a strict unexpected pass, which fails. "stopped" is our own doing.
@@ -70,6 +72,8 @@ class Used:
     backends: tuple[str, ...]  # of the runtimes that started
     computed: bool | None  # None: unknown
     in_fixtures_only: bool = False  # it is known that the body computed nothing
+    runtime: str = ""  # such as "CPU torch_xla 2.9.0"
+    costs: tuple[int | None, ...] = (0, 0, 0, 0)  # ``Costs``; of several processes, the highest
 
     @staticmethod
     def total(parts: "list[Used]") -> "Used":
@@ -79,6 +83,8 @@ class Used:
             tuple(sorted({backend for part in parts for backend in part.backends})),
             True in answers or (False if answers == {False} else None),
             True in answers and all(p.in_fixtures_only or p.computed is False for p in parts),
+            max((part.runtime for part in parts), default=""),
+            tuple(Costs.highest(Costs(*part.costs) for part in parts)),
         )
 
 

@@ -37,6 +37,8 @@ class Job(NamedTuple):
     skip: str | None = None  # the reason, if a mark is known to skip it
     execution_count: int | None = None  # which try this is, where a plugin reruns tests
     source: Source | None = None
+    in_baseline: str | None = None  # its id there, unless it shares its process
+    has_a_budget: bool = False  # as far as its file's text tells
     edits: bytes | None = None  # what hooks have done to the test's item, for the worker to repeat
 
     @property
@@ -88,6 +90,7 @@ class Placement:
     hosts: int
     devices: int | None  # what an isolated test asked for
     collectives: str | None  # as the option says
+    dumps_graphs: bool
     directory: str  # shared by all
 
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from .._devices.hosts import Host
 from . import events
+from .baseline import Baseline
 from .causes import Broken, Cause, Died, Failed, Hung, Refused, Skipped
+from .costs import Costs, counted
 from .facts import Facts
 from .job import Job
 from .outcome import Finding, Kind, Outcome, Verdict, decide
@@ -22,6 +24,7 @@ def apply_policy(
     job: Job,
     options: Options,
     host: Host,
+    baseline: Baseline = Baseline(),  # noqa: B008
     earlier: int = 0,
 ) -> tuple[Outcome[Cause], Facts]:
     """The outcome to report. ``earlier``: how many tests the processes ran before this one."""
@@ -30,6 +33,9 @@ def apply_policy(
         refusal = _refusal(facts, usage(log), options)
         if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
             refusal = options.refuse_unproved(job.nodeid, facts.doubt)
+        if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
+            refusal = _excess(facts, baseline, job.in_baseline)
+            facts = facts._replace(recordable=None if refusal else job.in_baseline)
         if refusal is None:
             return judged, facts
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
@@ -74,6 +80,7 @@ def _facts(
     meant_to_compute = (used.imported or host.kind == "TPU") and settings.marked
     excused = settings.idle_ok or settings.exitcode is not None
     must_compute = judged.verdict is Verdict.PASSED and called and meant_to_compute and not excused
+    runtime = "" if used.computed is False else used.runtime
     return Facts(
         host=str(host),
         ran=bool(entries) and not skipped,
@@ -82,6 +89,8 @@ def _facts(
         idle=must_compute and used.computed is False,
         idle_body=must_compute and used.in_fixtures_only,
         doubt=next((each.doubt for each in entries if each.doubt), None),
+        runtime=runtime,
+        costs=used.costs if runtime else (),
     )
 
 
@@ -93,3 +102,19 @@ def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
     if facts.idle and options.strict:
         return _IDLE
     return None
+
+
+def _excess(facts: Facts, baseline: Baseline, test: str) -> str | None:
+    if (record := baseline.record(facts.runtime, test)) is None:
+        return None
+    costs, lines = Costs(*facts.costs), []
+    for name in costs.above(record):
+        spent = getattr(costs, name)
+        spent = f"an unknown number of {name}" if spent is None else counted(spent, name)
+        lines.append(f"{spent}, but {baseline.file} records {getattr(record, name)}")
+    if not lines:
+        return None
+    return "\n".join(lines) + (
+        "\n\nTo see the lines that spend them, put the test under xla_budget."
+        " If they are as meant, run with --xla-baseline-update."
+    )

@@ -31,6 +31,9 @@ class Options(NamedTuple):
     min_tests: int = 0
     max_hangs: int = 0
     logs: str | None = None
+    costs: int | None = None
+    baseline: str | None = None  # the file
+    baseline_update: bool = False
     pod: tuple[str, ...] = ()  # none, or two hosts and more
     pod_index: int | None = None
     pod_port: int = 29470

@@ -5,6 +5,7 @@ live in that hook's wrappers.
 """
 
 import contextlib
+import os
 import signal
 import socket
 import sys
@@ -13,6 +14,7 @@ import traceback
 import pytest
 
 from .. import _frameworks
+from .._budget import dumps
 from .._compat import (
     capture_into,
     has_fixtures_up,
@@ -71,6 +73,8 @@ class Runner:
             change_environment(placement.changes)
             self._finder.begin(self._reporter.send)
             meter = descendants.follow(traces, placement.pytest_pid, stack)
+            if placement.dumps_graphs:
+                dumps.write_into(os.path.join(traces.directory, "graphs"))
             if placement.basetemp:
                 set_basetemp(self._config, placement.basetemp)
             if placement.junit_family:
@@ -120,6 +124,7 @@ class Runner:
                 vars(item)["execution_count"] = command.execution_count
             if command.tmp_path:
                 set_tmp_path(self._config, command.tmp_path)
+            meter.begin()
             self._reporter.begin(item)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._following(command))
         except NotFound as error:

@@ -15,6 +15,7 @@ from typing import Any
 from .. import _frameworks
 from .._frameworks.base import when_imported
 from .._model import events
+from .._model.costs import UNKNOWN, Costs
 from .._process.tree import may_run_python
 
 
@@ -26,6 +27,7 @@ class UsageMeter:
         self._before = 0
         self._at_entry: int | None = None
         self._body_began_work: bool | None = None
+        self._spent = Costs()
         self._ran_a_program = False
         self._runtime_was_started = False
         for framework in _frameworks.ALL:
@@ -62,7 +64,14 @@ class UsageMeter:
         backends = {backend for each in started if (backend := each.backend())}
         computed = self._before > before or (None if ran_a_program else False)
         in_fixtures_only = bool(computed) and body_began_work is False and not ran_a_program
-        return events.Used(bool(frameworks), tuple(sorted(backends)), computed, in_fixtures_only)
+        runtime = ", ".join(f"{each.backend()} {each.release()}" for each in started)
+        costs = tuple(_spent().since(self._spent))
+        names = tuple(sorted(backends))
+        return events.Used(bool(frameworks), names, computed, in_fixtures_only, runtime, costs)
+
+    def begin(self) -> None:
+        """What an import has spent is not the test's."""
+        self._spent = _spent()
 
     def enter_body(self) -> None:
         self._at_entry = _begun()
@@ -82,9 +91,13 @@ class UsageMeter:
                     parts.append(events.Used(**json.loads(path.read_text())))
                     path.unlink()
                 except (OSError, ValueError):  # it was killed, or is still running
-                    parts.append(events.Used(False, (), None))
+                    parts.append(events.Used(False, (), None, costs=UNKNOWN))
         return events.Used.total(parts)
 
 
 def _begun() -> int:
     return sum(each.work().begun for each in _frameworks.imported() if each.runtime_started())
+
+
+def _spent() -> Costs:
+    return Costs.total(each.costs() for each in _frameworks.imported() if each.runtime_started())

@@ -46,3 +46,30 @@ def test_a_runtime_started_at_import(suite):
     assert "test_it.py started the jax runtime" in run.output
     run = suite.run("--xla-simulate=v4-8", JAX_PLATFORMS="cpu").expect(test_it="failed")
     assert "test_it.py started the jax runtime" in run.text("test_it")
+
+
+def test_budgets_count_compiles_and_refuse_the_rest(suite):
+    suite.write(
+        JAX,
+        """
+        import numpy as np
+        pytestmark = xla_isolated
+        double = jax.jit(lambda x: x * 2)
+        def test_steady():
+            with xla_budget(compiles=1) as spent:
+                for _ in range(3): double(np.ones(4))
+            assert spent.compiles == 1
+            with pytest.raises(RuntimeError, match="cannot count graphs with jax"): spent.graphs
+        def test_shape():
+            double(np.ones(4))
+            with xla_budget(compiles=0): double(np.ones(5))
+        def test_transfers():
+            with xla_budget(transfers=0): work()
+        """,
+    )
+    run = suite.run(JAX_PLATFORMS="cpu")
+    run.expect(test_steady="passed", test_shape="failed", test_transfers="failed")
+    assert "f32[4] and is now f32[5]" in run.text("test_shape")
+    assert "cannot count transfers with jax" in run.text("test_transfers")
+    assert run.properties("test_steady")["xla_compiles"] == "1"
+    assert "xla_graphs" not in run.properties("test_steady")

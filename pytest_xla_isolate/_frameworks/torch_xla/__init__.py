@@ -2,23 +2,18 @@
 
 import atexit
 import importlib
-import operator
 import os
 import sys
-from collections.abc import Callable
+import threading
 from typing import TYPE_CHECKING, Any
 
-from ..base import Framework, KnownError, RankRuntime, Work
+from ..._model.costs import Costs
+from ..base import Framework, KnownError, RankRuntime, Spend, Work
+from .counters import Counters
 
 if TYPE_CHECKING:
     from ..._model.job import Placement
 
-RENDEZVOUS_COUNTER = "CpuRankRendezvous"
-# All are counted as a computation is asked for. Its run is counted only once it is over, which
-# may be in a later phase, or a later test.
-_METRICS = ("CompileTime", "RunCachedGraphInputData", "TransferFromDeviceTime")
-_COUNTERS = ("CachedCompile", RENDEZVOUS_COUNTER)
-_RUNS = ("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
 _KNOWN_ERRORS = (
     KnownError(
         "Runtime is already initialized",
@@ -59,7 +54,7 @@ class TorchXla(Framework):
     waits_for_peers_in = "torch/distributed/"
 
     def __init__(self) -> None:
-        self._cleared = Work()
+        self._counting: Counters | None = None
         self._was_imported_ahead = False  # of this process, in a fork server
 
     @property
@@ -76,7 +71,7 @@ class TorchXla(Framework):
         return str(devices[0]).partition(":")[0] if devices else None
 
     def attach(self) -> None:
-        self._keep_count_across_resets()
+        self._counters()
         if self._was_imported_ahead:
             self._take_a_debug_file()
 
@@ -88,30 +83,28 @@ class TorchXla(Framework):
                 del os.environ["XLA_FNTRACKER_FILE"]
             module._fd, module._tmp_fname = module._setup_debug_env()
 
-    def _keep_count_across_resets(self) -> None:
-        """Many tests reset the metrics, which must not make them look idle."""
-
-        def keeping_count(clear: Callable[[], None]) -> Callable[[], None]:
-            def clear_and_count() -> None:
-                before = self.work()
-                clear()
-                lost = (had - has for had, has in zip(before, self.work(), strict=True))
-                self._cleared = Work(*map(operator.add, self._cleared, lost))
-
-            return clear_and_count
-
-        for name in ("_clear_xla_metrics", "_clear_xla_counters"):
-            if hasattr(self._native, name):
-                setattr(self._native, name, keeping_count(getattr(self._native, name)))
+    def _counters(self) -> Counters:
+        self._counting = self._counting or Counters(self._native)
+        return self._counting
 
     def work(self) -> Work:
-        native = self._native
-        begun, ended = (
-            sum((native._xla_metric_data(name) or [0])[0] for name in names)
-            for names in (_METRICS, _RUNS)
-        )
-        begun += sum(native._xla_counter_value(name) or 0 for name in _COUNTERS)
-        return Work(self._cleared.begun + begun, self._cleared.ended + ended)
+        return self._counters().work()
+
+    def costs(self) -> Costs:
+        counters = self._counters()
+        return counters.costs() if self.runtime_started() else Costs()
+
+    def finish_tracing(self) -> None:
+        sys.modules[self.module].sync()
+
+    def watch_costs(self, spend: Spend) -> None:
+        from . import spending
+
+        spending.watch(self._counters(), spend)
+
+    def shares_its_counts(self) -> bool:
+        is_main = threading.current_thread() is threading.main_thread()
+        return not is_main and self.runtime_started() and len(self._native._xla_get_devices()) > 1
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         return {"PJRT_DEVICE": "CPU"} | ({"CPU_NUM_DEVICES": str(devices)} if devices else {})

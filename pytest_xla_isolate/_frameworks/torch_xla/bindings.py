@@ -17,7 +17,7 @@ from torch_xla import _XLAC
 from torch_xla._internal import pjrt, rendezvous
 
 from ..._errors import CollectiveError, Unsupported
-from . import RENDEZVOUS_COUNTER, eager, lazy
+from . import counters, eager, lazy
 from .exchange import Link
 from .natives import Natives, register_kernels, untraced
 from .operations import Collective, Operations, Tensors, require_device
@@ -143,7 +143,7 @@ def _replace_rendezvous(links: Sequence[Link]) -> None:
         if not isinstance(payload, bytes):
             raise TypeError(f"The payload must be bytes, not {type(payload).__name__}.")
         torch_xla.sync()
-        _XLAC._xla_increment_counter(RENDEZVOUS_COUNTER, 1)  # a TPU would have computed
+        _XLAC._xla_increment_counter(counters.RENDEZVOUS, 1)  # a TPU would have computed
         # A TPU does not compare tags either.
         return list(link.exchange(range(link.size), "rendezvous", payload).values())
 

@@ -11,13 +11,13 @@ interrupts. A rank may be tests ahead of the others, or not have started yet.
 
 import contextlib
 import errno
+import io
 import json
 import os
 import select
 import shutil
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from ..._errors import CollectiveError
 from ..user_lines import call_site
@@ -46,12 +46,14 @@ class Link:
         """Wait for all members to make the same call, and return the data of each."""
         __tracebackhide__ = True
         call = Call(self.rank, tuple(sorted(members)), what, call_site())
-        with self.meet(call, [memoryview(data)]) as payloads:
-            found = {self.rank: data} | {rank: each.read() for rank, each in payloads.items()}
+        with self.meet(call, [memoryview(data)]) as others:
+            found = {self.rank: data} | {rank: file.read() for rank, file in others.items()}
         return dict(sorted(found.items()))
 
     @contextlib.contextmanager
-    def meet(self, call: Call, data: Sequence[memoryview]) -> Iterator[dict[int, "Payload"]]:
+    def meet(
+        self, call: Call, data: Sequence[memoryview]
+    ) -> Iterator[dict[int, io.BufferedIOBase]]:
         """The same without copies: the other members' data can be read until the block ends."""
         __tracebackhide__ = True
         if self._fifo is None:
@@ -65,8 +67,7 @@ class Link:
             journal = self._journal
             try:
                 name = journal.store(self.rank, call.members, data)
-                length = sum(each.nbytes for each in data)
-                self._post(journal, call._replace(payload=name, length=length))
+                self._post(journal, call._replace(payload=name))
                 matched = self._wait(journal, self._fifo)
             except BaseException:
                 # The open call must not be paired with whatever the others do next.
@@ -74,7 +75,9 @@ class Link:
                 raise
             if isinstance(matched, CollectiveError):
                 raise matched
-            yield {each.rank: journal.payload(each) for each in matched if each.rank != self.rank}
+            with contextlib.ExitStack() as files:
+                others = (each for each in matched if each.rank != self.rank)
+                yield {each.rank: files.enter_context(journal.open(each)) for each in others}
 
     def leave(self) -> None:
         if self._fifo is not None:
@@ -129,25 +132,6 @@ class Link:
             self._fifo = None
 
 
-class Payload(NamedTuple):
-    """The data of another rank's call."""
-
-    path: str
-    length: int
-
-    def read(self) -> bytes:
-        data = bytearray(self.length)
-        self.read_into(memoryview(data))
-        return bytes(data)
-
-    def read_into(self, buffer: memoryview, offset: int = 0) -> None:
-        if buffer.nbytes:
-            with open(self.path, "rb") as file:
-                file.seek(offset)
-                if offset + buffer.nbytes > self.length or file.readinto(buffer) != buffer.nbytes:
-                    raise CollectiveError("Another rank sent less data than its tensors have.")
-
-
 class _Journal:
     """One rank's view of one test's files."""
 
@@ -189,12 +173,14 @@ class _Journal:
         # An interrupted call may have left a match behind.
         self.matches.clear()
         name = f"{rank}-{index}-{calls % 2}"
-        if any(each.nbytes for each in data):
-            self._write(name, data)
+        if not any(data):
+            return ""
+        self._write(name, data)
         return name
 
-    def payload(self, call: Call) -> Payload:
-        return Payload(os.path.join(self._path, call.payload), call.length)
+    def open(self, call: Call) -> io.BufferedIOBase:
+        path = os.path.join(self._path, call.payload)
+        return open(path, "rb") if call.payload else io.BytesIO()
 
     def close(self, size: int) -> None:
         """The last rank to get here removes the files."""
@@ -205,14 +191,17 @@ class _Journal:
         """Returns the offset at which the data ends."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._path)
-        # No O_TRUNC: ext4 writes a truncated file to disk when it is closed.
+        # No O_TRUNC: ext4 writes a file that was emptied to disk when it is closed.
         file = os.open(os.path.join(self._path, name), os.O_WRONLY | os.O_CREAT | flags, 0o600)
         try:
             for each in data:
                 rest = memoryview(each)
                 while rest:
                     rest = rest[os.write(file, rest) :]
-            return os.lseek(file, 0, os.SEEK_CUR)
+            end = os.lseek(file, 0, os.SEEK_CUR)
+            if not flags & os.O_APPEND:
+                os.ftruncate(file, end)  # or a longer call's bytes would be left
+            return end
         finally:
             os.close(file)
 

@@ -38,7 +38,7 @@ from ..._errors import CollectiveError, Unsupported
 from ..user_lines import call_site, user_line
 from . import eager
 from .custom_calls import API_VERSION, Registry
-from .operations import Collective, Tensor, Tensors
+from .operations import Collective, Tensor, Tensors, memory_at
 
 __tracebackhide__ = True
 
@@ -278,11 +278,10 @@ def _layout(tensor: Tensor) -> _Layout | None:
 
 def _tensors_at(addresses: int, layouts: Sequence[_Layout]) -> list[Tensor]:
     tensors = []
-    pointers = (ctypes.c_void_p * len(layouts)).from_address(addresses)
+    pointers = memory_at(addresses, 8 * len(layouts)).cast("P")
     for address, (dtype, shape) in zip(pointers, layouts, strict=True):
         if length := math.prod(shape) * dtype.itemsize:
-            memory = (ctypes.c_char * length).from_address(address)
-            tensors.append(torch.frombuffer(memory, dtype=dtype).view(shape))
+            tensors.append(torch.frombuffer(memory_at(address, length), dtype=dtype).view(shape))
         else:
             tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
     return tensors

@@ -27,8 +27,7 @@ class Call(NamedTuple):
     what: str  # all that the members must agree on
     where: str
     runs: Sequence[str] = ()  # in a graph: the line that first ran it, and any that ran it again
-    payload: str = ""  # a file's name
-    length: int = 0
+    payload: str = ""  # a file's name, if it has data
 
     @property
     def is_repeated(self) -> bool:

@@ -160,14 +160,14 @@ def register_kernels(run: Operations, size: int) -> None:
     library = torch.library.Library("_c10d_functional", "IMPL")
     _libraries.append(library)
     kernels = (all_reduce, all_gather_into_tensor, reduce_scatter_tensor, all_to_all_single)
-    with _silence():
+    with silence():
         for kernel in kernels:
             library.impl(kernel.__name__, untraced(kernel), "XLA")
         library.impl("all_reduce", untraced(all_reduce_on_host), "CPU")
 
 
 @contextlib.contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     """The dispatcher warns of a replaced kernel, from C++, straight to the file descriptor."""
     saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:

@@ -7,7 +7,7 @@ Arguments that XLA's compiler would refuse are refused at the call, before any r
 
 import ctypes
 import functools
-import itertools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 
 from ..._errors import CollectiveError
 from ..user_lines import call_site
-from .exchange import Link, Payload
+from .exchange import Link
 from .matching import Call
 
 Tensor = Any
@@ -26,6 +26,7 @@ Combine = Callable[[Iterator[Tensor], Tensor], None]
 
 __tracebackhide__ = True
 
+_ANY_LENGTH = ctypes.c_char * (1 << 48)  # a type for each length is slow to make
 _REDUCTIONS = {
     "sum": torch.add,
     "mul": torch.mul,
@@ -71,9 +72,13 @@ def _resized(shape: Sequence[int], dim: int, times: int = 1, over: int = 1) -> l
     return [length * times // over if i == dim else length for i, length in enumerate(shape)]
 
 
+def memory_at(address: int, length: int) -> memoryview:
+    return memoryview(_ANY_LENGTH.from_address(address)).cast("B")[:length]
+
+
 def _bytes_of(tensor: Tensor) -> memoryview:
     """Valid while the tensor lives, which must be contiguous and on the host."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
 class Collective(NamedTuple):
@@ -88,15 +93,15 @@ class Collective(NamedTuple):
     def run(self, inputs: Tensors, results: Tensors, by: Sequence[str] = ()) -> None:
         """Wait for the group, and fill the results. All tensors are contiguous, on the host."""
         with self.link.meet(self.call._replace(runs=by), [*map(_bytes_of, inputs)]) as others:
-            offsets = itertools.accumulate((each.nbytes for each in inputs), initial=0)
-            for own, result, offset in zip(inputs, results, offsets, strict=False):
-                self.combine(self._parts(own, others, offset), result)
+            for own, result in zip(inputs, results, strict=True):
+                self.combine(self._parts(own, others), result)
 
-    def _parts(self, own: Tensor, others: dict[int, Payload], offset: int) -> Iterator[Tensor]:
+    def _parts(self, own: Tensor, others: dict[int, io.BufferedIOBase]) -> Iterator[Tensor]:
         other = torch.empty_like(own)  # one for all, so that memory does not grow with the group
+        buffer = _bytes_of(other)
         for rank in self.group:
-            if rank in others:
-                others[rank].read_into(_bytes_of(other), offset)
+            if rank in others and others[rank].readinto(buffer) != len(buffer):
+                raise CollectiveError(f"Rank {rank} sent less data than its tensors have.")
             yield other if rank in others else own
 
 

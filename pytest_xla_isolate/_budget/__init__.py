@@ -1,0 +1,153 @@
+"""Any process: ``xla_budget``, which holds a block of a test to limits on its costs.
+
+The counts are the frameworks' own totals, before and after the block. The lines are gathered
+apart, so one that we miss makes a report poorer, and never a count lower.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+from .. import _frameworks
+from .._frameworks.base import Framework, when_imported
+from .._frameworks.user_lines import call_site
+from .._model.costs import Costs
+from . import dumps, report
+
+__tracebackhide__ = True
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_open: list["xla_budget"] = []
+
+
+class xla_budget(contextlib.ContextDecorator):
+    """Fail if a block, or each call of a function, spends more than this.
+
+    A keyword that is left out is not limited. ``with xla_budget() as spent`` gives the counts, as
+    the attributes ``compiles``, ``graphs``, ``transfers`` and ``fallbacks``.
+    """
+
+    def __init__(
+        self,
+        *,
+        compiles: int | None = None,
+        graphs: int | None = None,
+        transfers: int | None = None,
+        fallbacks: int | None = None,
+    ) -> None:
+        self._limits = Costs(compiles, graphs, transfers, fallbacks)
+        for name, limit in self._limits._asdict().items():
+            if limit is not None and (type(limit) is not int or limit < 0):
+                raise ValueError(
+                    f"xla_budget({name}={limit!r}): expected a whole number, 0 or more"
+                )
+        self._at_entry: dict[Framework, Costs] = {}
+        self._final: Costs | None = Costs()  # None while the block runs
+        self._lines: Counter[report.Spending] = Counter()
+        self._earlier_graphs: list[str] = []
+
+    def __call__(self, function: _F) -> _F:
+        if inspect.isclass(function) or _runs_later(function):
+            raise TypeError("xla_budget decorates only a plain function. Use a `with` block in it.")
+        return super().__call__(function)
+
+    def _recreate_cm(self) -> "xla_budget":  # ContextDecorator's, so that calls can overlap
+        return xla_budget(**self._limits._asdict())
+
+    def __enter__(self) -> "xla_budget":
+        if self in _open:
+            raise RuntimeError("This xla_budget is already open. Make another for the inner block.")
+        _watch_frameworks()
+        _finish_tracing()
+        self._at_entry = {each: each.costs() for each in _frameworks.imported()}
+        self._final, self._lines, self._earlier_graphs = None, Counter(), dumps.files()
+        _open.append(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        try:
+            if kind is None:
+                _finish_tracing()
+        finally:
+            _open.remove(self)
+            spent = self._final = self._spent()
+        if kind is None and (exceeded := spent.above(self._limits)):
+            for name in exceeded:
+                self._count(name)
+            raise AssertionError(
+                report.excess(spent, self._limits, self._lines, self._earlier_graphs)
+            )
+
+    def _spent(self) -> Costs:
+        return self._final or Costs.total(
+            each.costs().since(self._at_entry.get(each, Costs())) for each in _started()
+        )
+
+    def _count(self, name: str) -> int:
+        count: int | None = getattr(self._spent(), name)
+        if count is None:
+            blind = [each.module for each in _started() if getattr(each.costs(), name) is None]
+            raise RuntimeError(f"xla_budget cannot count {name} with {blind[0]}, only compiles.")
+        return count
+
+    @property
+    def compiles(self) -> int:
+        return self._count("compiles")
+
+    @property
+    def graphs(self) -> int:
+        return self._count("graphs")
+
+    @property
+    def transfers(self) -> int:
+        return self._count("transfers")
+
+    @property
+    def fallbacks(self) -> int:
+        return self._count("fallbacks")
+
+    def __repr__(self) -> str:
+        return repr(self._spent())
+
+
+def _runs_later(function: object) -> bool:
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    return any(is_one(function) for is_one in kinds)
+
+
+def _started() -> list[Framework]:
+    return [each for each in _frameworks.imported() if each.runtime_started()]
+
+
+def _finish_tracing() -> None:
+    for framework in _started():
+        if framework.shares_its_counts():
+            raise RuntimeError(
+                f"xla_budget cannot count for one thread of a process with several devices:"
+                f" {framework.module} counts for the whole process. On TPU v2 and v3, two ranks"
+                " share one, so use @xla_isolated there."
+            )
+        framework.finish_tracing()
+
+
+@functools.cache
+def _watch_frameworks() -> None:
+    def watch(framework: Framework) -> None:
+        framework.costs()  # which begins its count
+        framework.watch_costs(_spend)
+
+    for framework in _frameworks.ALL:
+        when_imported(framework.module, functools.partial(watch, framework))
+
+
+def _spend(name: str, count: int, what: str) -> None:
+    if count > 0 and _open:
+        spending = report.Spending(name, call_site(), what)
+        for budget in _open:
+            budget._lines[spending] += count

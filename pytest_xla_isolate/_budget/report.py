@@ -1,0 +1,66 @@
+"""Any process: the message of an exceeded budget. It is short however long the block ran."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from .._model.costs import Costs, counted
+from . import dumps
+
+_LINES_IN_ALL = 8  # of the user's
+_UNSEEN = "at a line that cannot be seen, as in eager mode"
+
+
+class Spending(NamedTuple):
+    """A line of the user's, and what it spent."""
+
+    name: str  # a field of ``Costs``
+    line: str
+    what: str
+
+
+def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[str]) -> str:
+    """``earlier``: the graphs that were compiled before the block."""
+    names, text = spent.above(limits), []
+    for name in names:
+        count = getattr(spent, name)
+        own = Counter({each: n for each, n in lines.items() if each.name == name})
+        shown = own.most_common(_LINES_IN_ALL // len(names))
+        text.append(f"{counted(count, name)}, but the budget allows {getattr(limits, name)}")
+        for each, n in shown:
+            text.append(f"  {n} x {f'{each.what} ' if each.what else ''}at {_cut(each.line)}")
+        if (rest := count - sum(n for _, n in shown)) > 0:
+            text.append(f"  {rest} x {'at other lines' if len(own) > len(shown) else _UNSEEN}")
+        text += (f"  {_cut(line)}" for line in _cause(name, own, lines, earlier))
+    return "\n".join(text)
+
+
+def _cause(
+    name: str, own: Counter[Spending], lines: Counter[Spending], earlier: list[str]
+) -> list[str]:
+    if name == "compiles":
+        if found := dumps.explain(earlier):
+            return [f"Against the nearest earlier graph, {found.what}.", _likely(found.cause)]
+        if dumps.files():
+            return [_likely("this graph had not run before. Warm it up before the block.")]
+        return ["Graphs are compared only in an isolated test whose own file has xla_budget."]
+    if name == "fallbacks":
+        return [_likely("XLA has no such operation, or its result's shape depends on the values.")]
+    reads = {each.line for each in lines if each.name == "transfers"}
+    repeated = any(n > 1 and each.line in reads for each, n in own.items())
+    if any(each.name == "fallbacks" and each.line in reads for each in lines):
+        return [_likely("an operation fell back to the CPU, which reads its inputs.")]
+    if repeated:
+        return [_likely("a value is read inside a loop. Keep it on the device until the end.")]
+    if any(each.line in reads for each in own):
+        return [_likely("a value is read, which also runs the graph that computes it.")]
+    if name == "graphs":
+        return [_likely("more syncs than steps. The block's end is one, if work is pending.")]
+    return []
+
+
+def _likely(cause: str) -> str:
+    return f"Likely cause: {cause}"
+
+
+def _cut(line: str) -> str:
+    return line if len(line) <= 200 else f"{line[:197]}..."

@@ -1,0 +1,86 @@
+"""Any process: torch_xla's counters, as totals that a test's ``met.clear_all()`` does not reset.
+
+Each is counted as a computation is asked for, so reading them waits for nothing. The metrics of
+runs are not: a run is counted once it is over, which may be in a later phase, or a later test.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ..._model.costs import Costs
+from ..base import Work
+
+RENDEZVOUS = "CpuRankRendezvous"
+_SCALAR_READ = "aten::_local_scalar_dense"  # torch_xla counts it as a fallback
+_LOOKUPS = ("CachedCompile", "UncachedCompile")
+_TRANSFERS = "TransferFromDeviceTime"
+_RUNS = ("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
+
+
+class Counters:
+    """Wraps the native functions that clear them, or that run graphs without counting."""
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+        self._cleared: Counter[str] = Counter()
+        self._cleared_fallbacks: Counter[str] = Counter()
+        self._uncounted_runs = 0
+        wrappers: dict[str, Callable[..., Any]] = {
+            "_clear_xla_metrics": self._clear,
+            "_clear_xla_counters": self._clear,
+            "_run_cached_graph": self._run_cached_graph,
+            "_xla_warm_up_cache": self._warm_up_cache,
+        }
+        for name, wrapper in wrappers.items():
+            if hasattr(native, name):
+                setattr(native, name, functools.partial(wrapper, getattr(native, name)))
+
+    def compiles(self) -> int:
+        return self._counter("UncachedCompile")
+
+    def graphs(self) -> int:
+        return sum(map(self._counter, _LOOKUPS)) + self._uncounted_runs
+
+    def transfers(self) -> int:
+        return self._metric(_TRANSFERS)
+
+    def fallbacks(self) -> Counter[str]:
+        found = self._cleared_fallbacks.copy()
+        for name in self._native._get_executed_fallback_ops():
+            if name != _SCALAR_READ:
+                found[name] += self._native._xla_counter_value(name)
+        return found
+
+    def costs(self) -> Costs:
+        return Costs(self.compiles(), self.graphs(), self.transfers(), self.fallbacks().total())
+
+    def work(self) -> Work:
+        begun = self.compiles() + self.graphs() + self.transfers() + self._counter(RENDEZVOUS)
+        return Work(begun, sum(map(self._metric, _RUNS)))
+
+    def _counter(self, name: str) -> int:
+        return self._cleared[name] + int(self._native._xla_counter_value(name) or 0)
+
+    def _metric(self, name: str) -> int:
+        return self._cleared[name] + int((self._native._xla_metric_data(name) or [0])[0])
+
+    def _totals(self) -> Counter[str]:
+        counters = {name: self._counter(name) for name in (*_LOOKUPS, RENDEZVOUS)}
+        return Counter(counters | {name: self._metric(name) for name in (_TRANSFERS, *_RUNS)})
+
+    def _clear(self, clear: Callable[[], None]) -> None:
+        totals, fallbacks = self._totals(), self.fallbacks()
+        clear()
+        self._cleared += totals - self._totals()
+        self._cleared_fallbacks += fallbacks - self.fallbacks()
+
+    def _run_cached_graph(self, run: Callable[..., Any], *args: Any) -> Any:
+        self._uncounted_runs += 1
+        return run(*args)
+
+    def _warm_up_cache(self, compile_only: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        before = self.graphs()
+        compile_only(*args, **kwargs)
+        self._uncounted_runs -= self.graphs() - before

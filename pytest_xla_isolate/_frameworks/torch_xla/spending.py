@@ -1,0 +1,76 @@
+"""A process with a budget: tells of each cost while the line that caused it is on the stack.
+
+torch_xla only counts. But a graph is run by one of a few native functions or by a read, and nearly
+every read and fallback passes through one of two operators. We stand in front of those, and look at
+the counters as each returns. A torch function mode would see more, but torch.compile would trace
+it, and compile again because of it.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch_xla import _XLAC
+
+from ..base import Spend
+from .counters import Counters
+from .natives import silence, untraced
+
+__tracebackhide__ = True
+
+_RUN_GRAPHS = (
+    "_xla_step_marker",
+    "_xla_sync_live_tensors",
+    "_xla_sync_multi",
+    "_run_cached_graph",
+    "_xla_warm_up_cache",
+)
+# A library's kernels are withdrawn when it is collected.
+_libraries: list[Any] = []
+
+
+def watch(counters: Counters, spend: Spend) -> None:
+    fallbacks = counters.fallbacks()
+    told: Counter[str] = Counter()
+
+    def charge(
+        names: Sequence[str], function: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        # One of these calls may be inside another, which must not tell of the same again.
+        before = [getattr(counters, name)() - told[name] for name in names]
+        result = function(*args, **kwargs)
+        for name, earlier in zip(names, before, strict=True):
+            count = getattr(counters, name)() - told[name] - earlier
+            told[name] += count
+            spend(name, count, "")
+        return result
+
+    run = functools.partial(charge, ("compiles", "graphs"))
+    read = functools.partial(charge, ("compiles", "graphs", "transfers"))
+
+    def to_cpu(tensors: list[Any]) -> Any:
+        nonlocal fallbacks
+        if not any(each.is_xla for each in tensors):
+            return [each.cpu() for each in tensors]
+        before, fallbacks = fallbacks, counters.fallbacks()  # one is counted before it reads
+        for name, count in (fallbacks - before).items():
+            spend("fallbacks", count, name)
+        return read(aten._to_cpu.default._op_dk, keys.XLA, tensors)
+
+    def to_copy(tensor: Any, **options: Any) -> Any:
+        # Autograd has one kernel for all backends, which goes on to the tensor's own.
+        kernel = functools.partial(aten._to_copy.default._op_dk, keys.Autograd)
+        leaves = getattr(options.get("device"), "type", None) == "cpu"
+        return read(kernel, tensor, **options) if leaves else kernel(tensor, **options)
+
+    for name in _RUN_GRAPHS:
+        setattr(_XLAC, name, untraced(functools.partial(run, getattr(_XLAC, name))))
+    _XLAC._xla_get_cpu_tensors = untraced(functools.partial(read, _XLAC._xla_get_cpu_tensors))
+    aten, keys = torch.ops.aten, torch._C.DispatchKey
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    with silence():
+        library.impl("_to_cpu", untraced(to_cpu), "BackendSelect")
+        library.impl("_to_copy", untraced(to_copy), "AutogradXLA")

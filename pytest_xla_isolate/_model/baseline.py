@@ -1,0 +1,67 @@
+"""The cost baseline, in format 1. docs/budgets.md describes it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+from .costs import Costs
+
+FORMAT = 1
+_NAMES = set(Costs._fields)
+
+# By runtime, such as "CPU torch_xla 2.9.0", and then by test.
+Records = dict[str, dict[str, Costs]]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The counts that tests must stay within."""
+
+    file: str = ""  # as it is shown
+    records: Records = field(default_factory=dict)
+
+    def record(self, runtime: str, test: str) -> Costs | None:
+        return self.records.get(runtime, {}).get(test)
+
+
+def parse(text: str) -> Records:
+    """Raises ValueError, with the cause."""
+    try:
+        document = json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        if conflict := re.search(r"(?m)^(<{7}|={7}|>{7})", text):
+            line = text.count("\n", 0, conflict.start()) + 1
+            raise ValueError(f"it has a merge conflict at line {line}") from None
+        raise ValueError(f"it is damaged: {error}") from None
+    number = document.get("format") if isinstance(document, dict) else None
+    if type(number) is int and number > FORMAT:
+        raise ValueError(f"its format {number} is newer than this plugin's {FORMAT}: upgrade that")
+    runtimes = document.get("records") if number == FORMAT else None
+    if not isinstance(runtimes, dict) or not all(isinstance(v, dict) for v in runtimes.values()):
+        raise ValueError(f'it is damaged: expected "format": {FORMAT} and a table of "records"')
+    return {
+        runtime: {test: _costs(test, counts) for test, counts in tests.items()}
+        for runtime, tests in runtimes.items()
+    }
+
+
+def _costs(test: str, counts: object) -> Costs:
+    if (
+        isinstance(counts, dict)
+        and counts.keys() == _NAMES
+        and all(n is None or (type(n) is int and n >= 0) for n in counts.values())
+    ):
+        return Costs(**counts)
+    raise ValueError(f"it is damaged: {test} needs a count for {', '.join(Costs._fields)}")
+
+
+def dump(records: Records) -> str:
+    """Sorted, with a line for each test, so that a diff shows just what changed."""
+    tables = []
+    for runtime, tests in sorted(records.items()):
+        lines = (
+            f"      {json.dumps(test)}: {json.dumps(costs._asdict())}"
+            for test, costs in sorted(tests.items())
+        )
+        tables.append(f"    {json.dumps(runtime)}: {{\n" + ",\n".join(lines) + "\n    }")
+    return f'{{\n  "format": {FORMAT},\n  "records": {{\n' + ",\n".join(tables) + "\n  }\n}\n"

@@ -1,0 +1,42 @@
+"""The counts of what makes XLA slow."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+
+class Costs(NamedTuple):
+    """One process's. None: the framework cannot measure it."""
+
+    compiles: int | None = 0
+    graphs: int | None = 0
+    transfers: int | None = 0
+    fallbacks: int | None = 0
+
+    def since(self, earlier: "Costs") -> "Costs":
+        return _each([self, earlier], lambda pair: pair[0] - pair[1])
+
+    def above(self, limits: "Costs") -> list[str]:
+        """The names of the counts that exceed their limit, or that have one and are unknown."""
+        pairs = zip(self._fields, self, limits, strict=True)
+        return [name for name, n, most in pairs if most is not None and (n is None or n > most)]
+
+    @staticmethod
+    def total(parts: "Iterable[Costs]") -> "Costs":
+        return _each([Costs(), *parts], sum)
+
+    @staticmethod
+    def highest(parts: "Iterable[Costs]") -> "Costs":
+        return _each([Costs(), *parts], max)
+
+
+UNKNOWN = Costs(None, None, None, None)
+
+
+def _each(parts: list[Costs], function: Callable[[list[int]], int]) -> Costs:
+    columns = ([n for n in column if n is not None] for column in zip(*parts, strict=True))
+    return Costs(*(function(known) if len(known) == len(parts) else None for known in columns))
+
+
+def counted(number: int, name: str) -> str:
+    """``name``: one of the fields."""
+    return f"{number} {name.removesuffix('s') if number == 1 else name}"

@@ -1,0 +1,115 @@
+"""The baseline: its format, its file, and how tests are held to it."""
+
+import signal
+
+import pytest
+
+from pytest_xla_isolate import xla_budget
+from pytest_xla_isolate._model import baseline
+from pytest_xla_isolate._model.costs import Costs
+
+# Format 1. Never change this text.
+FORMAT_1 = """\
+{
+  "format": 1,
+  "records": {
+    "CPU jax 0.8.1": {
+      "test_a.py::test_jit": {"compiles": 2, "graphs": null, "transfers": null, "fallbacks": null}
+    },
+    "TPU torch_xla 2.9.0": {
+      "test_b.py::test_step[\\u00e9\\"]": {"compiles": 1, "graphs": 4, "transfers": 0, "fallbacks": 0},
+      "test_c.py::test_step": {"compiles": 3, "graphs": 5, "transfers": 7, "fallbacks": 9}
+    }
+  }
+}
+"""
+RECORDS = {
+    "TPU torch_xla 2.9.0": {
+        "test_c.py::test_step": Costs(3, 5, 7, 9),
+        'test_b.py::test_step[\xe9"]': Costs(1, 4, 0, 0),
+    },
+    "CPU jax 0.8.1": {"test_a.py::test_jit": Costs(2, None, None, None)},
+}
+UPDATE = "--xla-baseline=costs.json", "--xla-baseline-update"
+
+
+def test_format_1():
+    assert baseline.parse(FORMAT_1) == RECORDS
+    assert baseline.dump(RECORDS) == FORMAT_1
+    assert baseline.parse(baseline.dump({})) == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "no such file"),
+        (FORMAT_1[:90], "it is damaged"),
+        (FORMAT_1.replace('"graphs": 4', '"graphs": -4'), "needs a count"),
+        (FORMAT_1.replace('    "TPU', '<<<<<<< HEAD\n    "TPU'), "merge conflict at line 7"),
+        ('{"format": 2}', "format 2 is newer"),
+        ("[]", "it is damaged"),
+    ],
+    ids=["missing", "cut", "negative", "conflict", "newer", "list"],
+)
+def test_a_bad_file_is_a_usage_error_and_is_left_alone(suite, text, cause):
+    suite.write("def test_it(): pass")
+    path = suite.path / "costs.json"
+    if text:
+        path.write_text(text)
+    run = suite.run(*UPDATE[: 2 if text else 1])
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert cause in run.output
+    assert path.read_text() == text if text else not path.exists()
+
+
+def test_a_killed_update_loses_nothing(suite):
+    suite.write("@xla_isolated\ndef test_it(): note('began'); hang()")
+    (suite.path / "costs.json").write_text(FORMAT_1)
+    run = suite.start(*UPDATE)
+    suite.await_note("began")
+    run.process.send_signal(signal.SIGKILL)
+    run.wait()
+    assert (suite.path / "costs.json").read_text() == FORMAT_1
+
+
+def test_bad_budgets():
+    with pytest.raises(ValueError, match=r"xla_budget\(compiles=-1\)"):
+        xla_budget(compiles=-1)
+    with pytest.raises(TypeError, match="only a plain function"):
+        xla_budget()(lambda: (yield))
+
+
+@pytest.mark.xla
+def test_tests_are_held_to_their_records(suite):
+    suite.write(
+        """
+        def steps(count):
+            for n in range(count):
+                total = torch.ones(n + 1).to("xla").sin()
+                torch_xla.sync()
+        pytestmark = xla_isolated
+        @pytest.mark.xdist_group("a")
+        def test_grows(): steps(2 + int(os.environ["LATER"]))
+        def test_shrinks(): steps(2 - int(os.environ["LATER"]))
+        def test_mended(): steps(1); assert os.environ["LATER"] == "1"
+        @xla_isolated(scope="module")
+        def test_shared(): steps(1)
+        """,
+        xla=True,
+    )
+    path = suite.path / "costs.json"
+    path.write_text(FORMAT_1)
+    suite.run(*UPDATE, "-p", "xdist", "-n2", "--dist=loadgroup", LATER="0")
+    records = baseline.parse(text := path.read_text())
+    [runtime] = records.keys() - RECORDS.keys()
+    assert runtime.startswith("CPU torch_xla 2.")
+    new = {f"test_it.py::test_{name}": Costs(2, 2, 0, 0) for name in ("grows", "shrinks")}
+    assert records == RECORDS | {runtime: new}
+    run = suite.run(UPDATE[0], LATER="1")
+    run.expect(
+        test_grows="failed", test_shrinks="passed", test_mended="passed", test_shared="passed"
+    )
+    assert run.text("test_grows").startswith("3 compiles, but costs.json records 2\n3 graphs")
+    assert f"adds them)\n  test_it.py::test_mended ({runtime})\nxla" in run.output
+    assert "test_it.py::test_shrinks: compiles 2 -> 1, graphs 2 -> 1" in run.output
+    assert path.read_text() == text
