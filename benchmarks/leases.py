@@ -38,7 +38,7 @@ pytest_runtest_logfinish = pytest_runtest_logstart
 
 def acquire(root):
     plan = topology.plan_isolated(HOST, None, False)
-    return leases.acquire(str(root), HOST, plan, "benchmark", 60, print)
+    return leases.acquire(str(root), HOST, plan, "benchmark", leases.Wait(60, print))
 
 
 def uncontended(root):

@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -27,6 +28,7 @@ class Contender(NamedTuple):
     options: tuple[str, ...] = PLUGIN
     marker: str = ""
     tests: int = 200
+    body: str = ""  # in place of the workload's
 
 
 def isolated(name="isolated", keywords="", tests=200):
@@ -41,11 +43,26 @@ TORCH = "import torch, torch_xla, torch_xla.core.xla_model as xm"
 SMALL = 'assert (torch.ones(2, device="xla") + 1).sum().item() == 4'
 SUM = 'assert xm.all_reduce("sum", torch.ones(1, device="xla")).item() == 8'
 
+FIXTURE = """
+import time, psutil
+from pytest_xla_isolate import xla_prefork
+
+@pytest.fixture(scope="session", autouse=True)
+@xla_prefork
+def weights():
+    began, value = time.monotonic(), b"w" * 500_000_000
+    time.sleep(2 - (time.monotonic() - began))
+    return value
+"""
+PRIVATE = "import psutil; assert psutil.Process().memory_full_info().uss < 50e6"
+ONE_CHIP, V4 = "@pytest.mark.xla_isolated(devices=1)", (*PLUGIN, "--xla-simulate=v4-8")
+
 
 class Workload(NamedTuple):
     imports: str
     body: str
     contenders: tuple[Contender, ...]  # ratios are to the first
+    whole_command: bool = False  # is timed, with its start-up and collection
 
 
 WORKLOADS = {
@@ -59,8 +76,27 @@ WORKLOADS = {
         TORCH,
         SUM,
         (
+            isolated("one small XLA test", tests=100)._replace(body=SMALL),
             Contender("8 ranks", PLUGIN, "@pytest.mark.xla_spawn(8)", 20),
             Contender("scope=module", PLUGIN, "@pytest.mark.xla_spawn(8, scope='module')"),
+        ),
+    ),
+    "jobs": Workload(
+        "import time",
+        "time.sleep(1)",
+        (
+            Contender("--xla-jobs=auto", (*V4, "--xla-jobs=auto"), ONE_CHIP, 32),
+            Contender("one at a time", V4, ONE_CHIP, 32),
+        ),
+        whole_command=True,
+    ),
+    "prefork": Workload(
+        FIXTURE,
+        "pass",
+        (
+            NONE._replace(tests=50),
+            isolated("@xla_prefork", tests=50),
+            isolated("and each checks for under 50 MB private", tests=50)._replace(body=PRIVATE),
         ),
     ),
     "scale": Workload(
@@ -159,7 +195,7 @@ def measure(python: Path, workload: Workload, contender: Contender) -> tuple[flo
     source = (
         f"import pytest\n{workload.imports}\n{contender.marker}\n"
         f"@pytest.mark.parametrize('index', range({contender.tests}))\n"
-        f"def test_it(index):\n    {workload.body}\n"
+        f"def test_it(index):\n    {contender.body or workload.body}\n"
     )
     with tempfile.TemporaryDirectory() as directory:
         root = Path(directory)
@@ -170,9 +206,11 @@ def measure(python: Path, workload: Workload, contender: Contender) -> tuple[flo
         }.items():
             (root / name).write_text(text)
         command = [python, "-m", "pytest", "-q", *contender.options]
+        began = time.perf_counter()
         run = subprocess.run(command, cwd=root, env=environment(), capture_output=True, text=True)
         if run.returncode == 0:
             seconds, grown, passed = json.loads((root / "results.json").read_text())
+            seconds = time.perf_counter() - began if workload.whole_command else seconds
             if passed == contender.tests:
                 return 1000 * seconds / passed, grown / 1e6
     sys.exit(f"{contender.name}: not every test passed\n{run.stdout[-3000:]}{run.stderr}")

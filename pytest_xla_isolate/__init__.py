@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest star
 
 from ._budget import xla_budget
 from ._config.markers import xla_isolated, xla_spawn
+from ._config.prefork import xla_prefork
 from ._devices.discovery import host
 from ._errors import CollectiveError, ProcessCrashed, ProcessHung, RankLeft
 
@@ -16,6 +17,7 @@ __all__ = [
     "host",
     "xla_budget",
     "xla_isolated",
+    "xla_prefork",
     "xla_spawn",
 ]
 

@@ -8,7 +8,7 @@ import os
 import re
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -151,9 +151,47 @@ def fixture_function(fixturedef: Any, request: Any, instance: object) -> Callabl
     return cast(Callable[..., Any], function)
 
 
-def set_fixture_value(fixturedef: Any, request: Any, value: object) -> None:
+def fixture_definitions(item: pytest.Item) -> dict[str, Any]:
+    """By name, those that a test is known to need. Of several, the one that overrides the rest."""
+    found = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    return {name: each[-1] for name, each in found.items() if each and name in item.fixturenames}  # type: ignore[attr-defined]
+
+
+def fixture_home(fixturedef: Any) -> str:
+    """The id of the node that it was defined for."""
+    return str(fixturedef.baseid)
+
+
+def set_up_one_fixture(item: pytest.Item, name: str) -> None:
+    """As the item's setup would, with its collectors, but without its other fixtures."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(item), "setup", lambda: item._request.getfixturevalue(name))  # type: ignore[attr-defined]
+        item.session._setupstate.setup(item)
+
+
+def disown_fixtures(item: pytest.Item, fixturedefs: Iterable[Any]) -> list[object]:
+    """Forget that ``item`` was set up. Keep the result, or the fixtures' generators are closed."""
+    stack = item.session._setupstate.stack
+    finalizers: list[object] = [*stack.values()]
+    stack.clear()
+    for each in fixturedefs:
+        finalizers.append(each._finalizers)
+        each.cached_result, each._finalizers = None, []
+    item._initrequest()  # type: ignore[attr-defined]
+    return finalizers
+
+
+def set_fixture_value(
+    fixturedef: Any, request: Any, value: object, error: BaseException | None = None
+) -> None:
     """Whoever answers ``pytest_fixture_setup`` must also fill the cache."""
-    fixturedef.cached_result = value, fixturedef.cache_key(request), None
+    kept = error and ((error, error.__traceback__) if pytest.version_tuple >= (8, 3) else error)
+    fixturedef.cached_result = value, fixturedef.cache_key(request), kept
+
+
+def is_pytests_own_fixture(fixturedef: Any) -> bool:
+    """Such as ``tmp_path_factory``, or what stands for a parameter."""
+    return str(getattr(fixturedef.func, "__module__", "")).startswith("_pytest.")
 
 
 def wrap_getfixturevalue(wrap: Callable[[Callable[[Any, str], Any]], Any]) -> None:

@@ -93,7 +93,7 @@ def test_tests_that_share_a_process_share_its_generator(suite):
 @pytest.mark.parametrize(
     ("source", "says"),
     [
-        ("X = random.random()", "test_a.py drew from random at import without a seed"),
+        ("X = random.random()", "test_a.py drew from random without a seed"),
         ("X = random.Random()", "helper.py holds the unseeded generator X"),
         ("X = random.Random().random", "holds the unseeded generator X"),
         ("X = {'a': [random.Random()]}", "holds the unseeded generator X"),

@@ -16,6 +16,7 @@ def test_names():
         "host",
         "xla_budget",
         "xla_isolated",
+        "xla_prefork",
         "xla_spawn",
     ]
     assert pytest_xla_isolate.host()._fields[:5] == (
@@ -46,13 +47,14 @@ def test_keywords_and_fixtures(suite):
 
 def test_options(suite):
     text = suite.run("--help").output
-    flags = "baseline baseline-update collectives costs isolate lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout require rules simulate start strict timeout"
+    flags = "baseline baseline-update collectives costs isolate jobs lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout require rules simulate start strict timeout"
     assert sorted(set(re.findall(r"(?m)^  --xla-([\w-]+)", text))) == flags.split()
     twins = {flag.replace("-", "_") for flag in flags.split()}
     assert set(re.findall(r"(?m)^  xla_(\w+)", text)) == twins | {
         "allow_skip",
         "allow_unproved",
         "isolate_markers",
+        "prefork",
     }
 
 

@@ -15,7 +15,7 @@ from .._diagnostics.report import Style
 from .._model.baseline import Baseline
 from .._model.job import Boot
 from .._process import wire
-from .._worker.runner import prepare_fork_server
+from .._worker.runner import prepare_base
 from . import summary
 
 _SCHEDULER = pytest.StashKey[Scheduler]()
@@ -41,7 +41,7 @@ def _context(session: pytest.Session) -> Context:
         options=config.stash[state.OPTIONS],
         directories=Directories(functools.partial(get_basetemp, config)),
         fork_safety=config.stash[state.FORK_SAFETY],
-        prepare_fork_server=functools.partial(prepare_fork_server, session),
+        prepare_base=functools.partial(prepare_base, session),
         boot=_boot(config),
         notify=functools.partial(summary.say, config),
         notify_on_a_terminal=notify_on_a_terminal,

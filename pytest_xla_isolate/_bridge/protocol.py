@@ -7,6 +7,7 @@ then aborted at exit must not get two verdicts.
 import contextlib
 import faulthandler
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,17 +18,18 @@ from .._compat import settled_skip
 from .._config import state
 from .._config.fingerprints import Fingerprints
 from .._config.markers import names_in_file
+from .._config.prefork import fixtures_of
 from .._controller.remote import CannotMeet
 from .._controller.scheduler import Scheduler
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.job import Job
+from .._model.job import Fixture, Job
 from .._model.settings import Options, Settings
 from .._worker.script import MAIN
 from . import replay, reports, summary
 from .collection import source_of
 from .controller import scheduler_of
-from .reruns import run_with_reruns
+from .reruns import first_try, run_with_reruns
 from .selection import meets_other_hosts
 from .stand_ins import ListedItem, edits_of
 
@@ -50,6 +52,7 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
         # After the fork, so that the fork server does not have it; and last, so that it runs first.
         protocol = IsolatedProtocol(session, jobs, scheduler)
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
+        stack.callback(protocol.retire, None)
         stack.callback(protocol.end_batch)
         yield
 
@@ -92,6 +95,7 @@ class IsolatedProtocol:
         if item not in self._jobs:
             return None
         faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
+        self._scheduler.look_ahead(self._jobs[item], lambda: self._from(item))
         log: events.Log = []
 
         def run() -> tuple[Attempt, list[pytest.TestReport]]:
@@ -105,6 +109,7 @@ class IsolatedProtocol:
             for report in run()[1]:
                 hook.pytest_runtest_logreport(report=report)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        self.retire(self._jobs[item])
         replay.exit_if_asked(log)
         return True
 
@@ -119,24 +124,38 @@ class IsolatedProtocol:
     def end_batch(self, unless_for: Job | None = None) -> None:
         """The run stopped, or changed its order, after processes had stayed for the next test."""
         if attempt := self._scheduler.end_batch(unless_for):
-            item = self._items[attempt.job.address[0]]
-            replay.warn_of_leftovers(item, attempt.leftovers)
-            if attempt.outcome.failures:
-                report = reports.late_error(item, attempt, self._style)
-                item.ihook.pytest_runtest_logreport(report=report)
+            self._report_late(attempt)
+
+    def retire(self, last: Job | None) -> None:
+        """Prefork fixtures are torn down after their last user."""
+        for attempt in self._scheduler.retire(last):
+            self._report_late(attempt)
+
+    def _report_late(self, attempt: Attempt) -> None:
+        item = self._items[attempt.job.index]
+        replay.warn_of_leftovers(item, attempt.leftovers)
+        if attempt.outcome.failures:
+            report = reports.late_error(item, attempt, self._style)
+            item.ihook.pytest_runtest_logreport(report=report)
+
+    def _from(self, item: pytest.Item) -> list[Job]:
+        """Up to the next test that is not isolated, which runs alone."""
+        later = itertools.islice(self._items, self._jobs[item].index, None)
+        isolated = itertools.takewhile(self._jobs.__contains__, later)
+        return [self._as_it_stands(each, first_try(each)) for each in isolated]
 
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+        job = self._as_it_stands(item, getattr(item, "execution_count", None))
+        return self._scheduler.run(job, self._jobs.get(nextitem) if nextitem else None)
+
+    def _as_it_stands(self, item: pytest.Item, execution_count: int | None) -> Job:
         job = self._jobs[item]
         if isinstance(item, ListedItem):
             skip = item.settled_skip(job.settings.env)
         else:
             skip = None if job.settings.env else settled_skip(item)  # env= could change the answer
-        job = job._replace(
-            skip=skip,
-            execution_count=getattr(item, "execution_count", None),
-            edits=edits_of(item) if job.source else None,
-        )
-        return self._scheduler.run(job, self._jobs.get(nextitem) if nextitem else None)
+        edits = edits_of(item) if job.source else None
+        return job._replace(skip=skip, execution_count=execution_count, edits=edits)
 
     def _reports(
         self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt
@@ -151,9 +170,10 @@ class IsolatedProtocol:
 
 
 def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Fingerprints) -> Job:
-    names, source = names_in_file(item), None
+    names, source, prefork = names_in_file(item), None, fixtures_of(item)
     if isinstance(item, ListedItem):
         source, values = item.source, item.fingerprint
+        prefork = tuple(map(Fixture._make, item.node.attributes["xla_prefork"]))
         names = (*names[:-1], item.node.name)  # that process makes no copies of its own
     elif settings.script:
         source, values, names = source_of(item.path), None, (MAIN,)
@@ -164,7 +184,8 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
         item.nodeid,
         (index, str(item.path), names, values),
         settings,
-        batch,
+        batch and (batch, prefork),
+        prefork=prefork,
         source=source,
         in_baseline=_without_its_group(item) if settings.scope == "function" else None,
         has_a_budget=_mentions_a_budget(item.path),

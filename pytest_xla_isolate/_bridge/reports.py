@@ -4,8 +4,6 @@ A test that ended in an ordinary way keeps the reports that its process made. An
 one failed report, between others that pass: one test, one verdict.
 """
 
-import time
-
 import pytest
 
 from .._compat import failure_repr, load_report
@@ -30,8 +28,10 @@ def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.Test
 
 def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.TestReport:
     """For a test whose reports were published before its processes ended badly."""
-    report = _blank(item, attempt, "teardown")
-    report.outcome, report.longrepr = "failed", failure_repr(item, failure_text(attempt, style))
+    report, text = _blank(item, attempt, "teardown"), failure_text(attempt, style)
+    if attempt.job.builds:
+        text = f"the prefork fixture {attempt.job.builds.name} ended badly: {text}"
+    report.outcome, report.longrepr = "failed", failure_repr(item, text)
     return report
 
 
@@ -81,7 +81,7 @@ def _blank(item: pytest.Item, attempt: Attempt, when: events.When) -> pytest.Tes
         when,
         duration=next(durations, 0),
         start=attempt.began,
-        stop=time.time(),
+        stop=attempt.ended,
         user_properties=_recorded_properties(item, attempt),
     )
 

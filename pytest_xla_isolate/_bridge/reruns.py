@@ -8,7 +8,7 @@ and the like.
 import functools
 import sys
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
 
@@ -22,10 +22,20 @@ from .replay import stand_in
 Run = Callable[[], tuple[Attempt, list[pytest.TestReport]]]
 
 
+def _plugin(item: pytest.Item) -> Any:
+    plugin = sys.modules.get("pytest_rerunfailures")
+    return plugin if plugin and item.config.pluginmanager.is_registered(plugin) else None
+
+
+def first_try(item: pytest.Item) -> int | None:
+    """The ``execution_count`` that the test will begin with."""
+    plugin = _plugin(item)
+    return 1 if plugin and plugin.get_reruns_count(item) is not None else None
+
+
 def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -> bool:
     """Return False, having done nothing, if the test is not one to rerun."""
-    plugin = sys.modules.get("pytest_rerunfailures")
-    if plugin is None or not item.config.pluginmanager.is_registered(plugin):
+    if (plugin := _plugin(item)) is None:
         return False
 
     def attempt(*_: object, **__: object) -> list[pytest.TestReport]:

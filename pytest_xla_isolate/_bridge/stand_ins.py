@@ -122,7 +122,7 @@ class _StandIn:
         vars(self).update({k: v for k, v in node.attributes.items() if k not in _SET_APART})
 
 
-_SET_APART = ("reportinfo", "callspec", "user_properties", "fixturenames")
+_SET_APART = ("reportinfo", "callspec", "user_properties", "fixturenames", "xla_prefork")
 
 
 class ListedCollector(_StandIn, pytest.Collector):

@@ -18,6 +18,7 @@ from .costs import RunCosts
 _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
 _LISTED = 10  # without -v
+_AGAIN_AND_AGAIN = 3
 
 
 def attach(facts: Facts, report: pytest.TestReport | pytest.CollectReport) -> None:
@@ -42,11 +43,14 @@ class Tally:
         self.hosts: dict[str, None] = {}
         self.notes: dict[str, None] = {}
         self.remarkable: dict[str, Facts] = {}
+        self.slow_fixtures: dict[str, list[float]] = {}
         self._ran: set[str] = set()
 
     def add(self, nodeid: str, facts: Facts) -> None:
         self.hangs += facts.hung
         self.notes.update(dict.fromkeys(facts.notes))
+        for name, seconds in facts.slow_fixtures:
+            self.slow_fixtures.setdefault(name, []).append(seconds)
         if facts.host:
             self.hosts[facts.host] = None
         # Only a test's last attempt counts.
@@ -172,6 +176,11 @@ def _lists(tally: Tally, costs: RunCosts) -> Iterator[tuple[str, list[str]]]:
         ],
         "used the device only in fixtures (idle_ok=True allows that)": [
             name for name, facts in each if facts.idle_body
+        ],
+        "slow, and built for each test (@xla_prefork builds a session fixture once)": [
+            f"{name}: {len(times)} times, {sum(times):.0f} s in all"
+            for name, times in tally.slow_fixtures.items()
+            if len(times) >= _AGAIN_AND_AGAIN
         ],
         "not proved to have run": [f"{name}: {facts.doubt}" for name, facts in each if facts.doubt],
     }

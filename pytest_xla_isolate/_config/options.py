@@ -9,7 +9,7 @@ import pytest
 from .._compat import ini_value
 from .._devices.discovery import discover
 from .._devices.hosts import SIMULATED
-from .._model.settings import LOCK_DIR_VARIABLE, Options
+from .._model.settings import LOCK_DIR_VARIABLE, MAX_JOBS, Options
 from . import values
 
 NO_XDIST_IN_A_POD = "the hosts of a pod must run their tests in one order, so xdist cannot be used"
@@ -39,6 +39,12 @@ _OPTIONS = {
         "auto|fork|fresh",
         "Start a test as a fork, or in a new interpreter (default: auto, fork when that is safe)",
     ),
+    "jobs": _Option(
+        values.auto_or(values.number(1, MAX_JOBS)),
+        "N|auto",
+        "How many isolated tests may run at once (default: 1)",
+    ),
+    "prefork": _Option(values.words, None, "Existing fixtures that count as xla_prefork"),
     "timeout": _Option(
         values.seconds, "SECONDS", "Deadline of an isolated test; 0 for none (default: 600)"
     ),
@@ -135,7 +141,7 @@ def read_options(config: pytest.Config, command_line: object) -> Options:
                 break
     if parsed.get("baseline_update") and "baseline" not in parsed:
         raise pytest.UsageError("--xla-baseline-update needs --xla-baseline=FILE")
-    return _with_a_pod(Options(**parsed), command_line)
+    return _with_jobs(_with_a_pod(Options(**parsed), command_line), config, command_line)
 
 
 def _with_a_pod(options: Options, command_line: object) -> Options:
@@ -157,3 +163,16 @@ def _with_a_pod(options: Options, command_line: object) -> Options:
     if len(pod) < 2:
         return options._replace(pod=(), pod_index=None)
     return options._replace(pod=pod, pod_index=index, pod_was_given=bool(options.pod))
+
+
+def _with_jobs(options: Options, config: pytest.Config, command_line: object) -> Options:
+    def given(*names: str) -> bool:
+        return any(getattr(command_line, name, None) for name in names)
+
+    xdist = given("numprocesses", "tx") or hasattr(config, "workerinput")
+    if given("usepdb", "trace") or (options.jobs == "auto" and (xdist or options.pod)):
+        return options._replace(jobs=1)
+    if options.jobs != 1 and (xdist or options.pod):
+        why = "xdist already runs tests at once" if xdist else "a pod runs one test at a time"
+        raise pytest.UsageError(f"--xla-jobs={options.jobs}: {why}. Add --xla-jobs=1.")
+    return options

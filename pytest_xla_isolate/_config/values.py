@@ -89,6 +89,16 @@ def number(least: int, most: int = 10**9) -> Callable[[object], int]:
     return parse
 
 
+def auto_or(parser: Callable[[object], Any]) -> Callable[[object], Any]:
+    def parse(value: object) -> Any:
+        try:
+            return "auto" if _text(str(value)).lower() == "auto" else parser(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return parse
+
+
 def lines(value: object) -> tuple[str, ...]:
     """A list of texts, or one to a line. Empty ones are dropped."""
     if isinstance(value, str):

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,11 +36,17 @@ class Allocator:
     """Knows the host, and whether the pytest process has taken its device."""
 
     def __init__(
-        self, options: Options, fork_safety: ForkSafety, notify: Callable[[str], None]
+        self,
+        options: Options,
+        fork_safety: ForkSafety,
+        notify: Callable[[str], None],
+        pause: Callable[[float], None] = time.sleep,
     ) -> None:
         self._options = options
         self._fork_safety = fork_safety
         self._notify = notify
+        self._pause = pause
+        self._leases: dict[int, leases.Lease] = {}  # the last of each thread
         self._environment = dict(os.environ)
         self.host = discovery.host()
         discovery.settle(self.host)
@@ -93,10 +101,14 @@ class Allocator:
 
     def lease(self, test: str, host: Host, plan: topology.Plan) -> leases.Lease:
         root = self._options.lock_dir or DEFAULT_DIRECTORY
-        timeout = self._options.lock_timeout
-        return leases.acquire(
-            root, host, plan, test, timeout, lambda s: self._notify(f"{test}: {s}")
+        wait = leases.Wait(
+            self._options.lock_timeout,
+            lambda text: self._notify(f"{test}: {text}"),
+            self._pause,
+            lambda: any(each.is_held for each in [*self._leases.values()]),
         )
+        lease = self._leases[threading.get_ident()] = leases.acquire(root, host, plan, test, wait)
+        return lease
 
 
 def _free_ports(count: int) -> list[int]:

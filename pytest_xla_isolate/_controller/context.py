@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._diagnostics.report import Style
@@ -51,7 +51,8 @@ class Context:
     options: Options
     directories: Directories
     fork_safety: ForkSafety
-    prepare_fork_server: Callable[[bool], Work]  # in a fork of this process; for ranks, or not
+    # In a fork of this process, for ranks or not. Its result is called in each server.
+    prepare_base: Callable[[bool], Callable[[], Work]]
     boot: Boot  # how a new interpreter gets as far as such a fork
     notify: Callable[[str], None]  # tells the user at once
     notify_on_a_terminal: Callable[[str], None]
@@ -61,3 +62,9 @@ class Context:
     junit_family: str | None = None
     setup_only: bool = False
     stops_at_failures: bool = False  # as with -x
+    stopping: threading.Event = field(default_factory=threading.Event)  # the threads' Ctrl-C
+
+    def pause(self, seconds: float) -> None:
+        """Every long wait calls this, so that it ends when the run is stopped."""
+        if self.stopping.wait(seconds):
+            raise KeyboardInterrupt

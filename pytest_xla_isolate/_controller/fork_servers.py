@@ -1,9 +1,9 @@
-"""The pytest process: finds each of a slot's jobs a fork server that is safe for it.
+"""The pytest process: finds each job a base that is safe to fork for it.
 
 The usual one is a fork of this process. Jobs with ``env=``, and all jobs once that one is unsafe
-or lost, get a server that began as a new interpreter and collected only their files. If that
+or lost, get a base that began as a new interpreter and collected only their files. If that
 turns out unsafe too, each file gets its own, so a file that starts the runtime at import slows
-down only itself. A server may also be unfit for just one file, or for its tests with ranks.
+down only itself. A base may also be unfit for just one file, or for its tests with ranks.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from .._fork_safety import Objection
 from .._model.job import Job
 from .._model.settings import Environment
 from .._process import forking
-from .._process.client import CannotFork, ForkServer, Program
+from .._process.client import CannotFork, ForkServer, Pool, Program
 from .context import Context
 from .interpreters import Interpreters
 
@@ -27,9 +27,9 @@ _Kind = tuple[str, bool]  # a file, and whether the test has ranks
 
 
 class ForkServers:
-    """One slot's servers, each with a guardian. They are started as they are needed.
+    """The bases for files that the pytest process has imported, and their servers.
 
-    Only the forks of the pytest process are made at once: later, it will have run tests.
+    Only the fork of the pytest process is made at once: later, that will have run tests.
     """
 
     def __init__(self, context: Context, interpreters: Interpreters, jobs: Sequence[Job]) -> None:
@@ -37,13 +37,12 @@ class ForkServers:
         self._context = context
         self._scratch = context.directories.scratch
         self._interpreters = interpreters
-        self._last_job = {(job.settings.env, job.file): job.address[0] for job in jobs}
+        self._last_job = {(job.settings.env, job.file): job.index for job in jobs}
         self._for_ranks = discovery.host().simulated or any(
             job.settings.spawn or job.settings.devices for job in jobs
         )
-        # Two, in turn: while one's fork runs a test, the spare forks for the next.
-        self._usual: list[ForkServer] = []
-        self._others: dict[_Key, ForkServer] = {}  # the least recently used first
+        self._usual: Pool | None = None
+        self._others: dict[_Key, Pool] = {}  # the least recently used first
         self._unsafe: dict[_Key, str] = {}
         self._refused: dict[_Key, dict[_Kind, str]] = {}
         start = context.options.start
@@ -75,16 +74,15 @@ class ForkServers:
             self._fork_this_process(sum(not job.batch for job in usual))
 
     def _fork_this_process(self, forks: int) -> None:
-        prepare = functools.partial(self._context.prepare_fork_server, self._for_ranks)
+        prepare = functools.partial(self._context.prepare_base, self._for_ranks)
         inherited = forking.prepare(many_forks=forks >= forking.MANY)
         with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
-            for _ in range(2 if forks > 1 else 1):
-                self._usual.append(ForkServer.forked(self._scratch(), prepare, inherited))
+            self._usual = Pool.of(ForkServer.forked(self._scratch(), prepare, inherited))
 
     def _note(self, text: str) -> None:
         self.notes[text] = None
 
-    def for_job(self, job: Job) -> tuple[ForkServer, Program | None]:
+    def for_job(self, job: Job) -> tuple[Pool, Program | None]:
         """With what it is to execute, if a fork will not do. Raises OSError."""
         if self._forks and not job.settings.fresh and (server := self._to_fork(job)):
             return server, None
@@ -95,17 +93,11 @@ class ForkServers:
         plain = not (job.settings.env or job.settings.fresh or job.source or self._culprits)
         return plain and not self._objections.get(kind_of(job))
 
-    def spare(self, beside: ForkServer) -> ForkServer | None:
-        """The other fork of the pytest process, if that is one."""
-        others = (each for each in self._usual if each is not beside and each.is_alive())
-        return next(others, None) if beside in self._usual else None
-
-    def _to_fork(self, job: Job) -> ForkServer | None:
+    def _to_fork(self, job: Job) -> Pool | None:
         env, kind = job.settings.env, kind_of(job)
         objection = self._objections.get(kind)
-        usual = next(filter(ForkServer.is_alive, self._usual), None)
-        if usual and not env and not objection:
-            return usual
+        if self._usual and not env and not objection and self._usual.is_alive():
+            return self._usual
         reason = self._culprits.get(None) or self._culprits.get(job.file)
         together = self._files.get(env, ())
         if objection and objection.final:
@@ -130,14 +122,14 @@ class ForkServers:
         self._note(f"some tests start in new interpreters, which is much slower: {reason}")
         return None
 
-    def _other(self, key: _Key, job: Job) -> ForkServer:
+    def _other(self, key: _Key, job: Job) -> Pool:
         server = self._others.pop(key, None)
         if server is None or not server.is_alive():
             if server is not None:
                 server.close()
             self._make_room(job)
             env, files = key
-            server = self._interpreters.fork_server(
+            server = self._interpreters.base(
                 env, job.settings.timeout, files=files, for_ranks=self._for_ranks
             )
         self._others[key] = server
@@ -148,12 +140,16 @@ class ForkServers:
         for key in list(self._others):
             env, files = key
             last = max(self._last_job.get((env, file), -1) for file in files) if files else -1
-            if len(self._others) >= _MOST_LIVE and last < job.address[0]:
+            if (
+                len(self._others) >= _MOST_LIVE
+                and last < job.index
+                and not self._others[key].in_use
+            ):
                 self._others.pop(key).close()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for server in [*self._usual, *self._others.values()]:
+            for server in filter(None, [self._usual, *self._others.values()]):
                 stack.callback(server.close)
 
 

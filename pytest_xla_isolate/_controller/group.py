@@ -26,6 +26,7 @@ from .._model import events
 from .._model.job import Job, Quit, Run
 from .._process.traces import STOP_SIGNAL
 from .._process.tree import KILL_LIMIT
+from .context import Context
 from .local import LocalProcesses
 
 _TICK = 0.1  # how often participants that cannot wake us are asked
@@ -77,14 +78,13 @@ class WorkerGroup:
         self,
         local: LocalProcesses,
         others: Sequence[Participant],
-        notify: Callable[[str], None],
+        context: Context,
     ) -> None:
-        """``notify`` is told when a job has run for long."""
         self.state = State.STARTING
         self.local = local
         self.jobs_run = 0
         self._others = others
-        self._notify = notify
+        self._context = context
         self._has_peers = local.size > 1 or bool(others)
 
     def run(self, job: Job, command: Run) -> None:
@@ -137,9 +137,11 @@ class WorkerGroup:
         """Or until the job is given up, or its processes have exited."""
         try:
             while self.local.running() and not self._given_up and not done():
+                self._context.pause(0)
                 due = self._timers.due()
                 self._receive(0 if due else self._timers.time_left())  # it may cancel a timer
                 while self._at_the_prompt in self.local.running():
+                    self._context.pause(0)
                     self._receive(_TICK)
                 if self.local.running():
                     self._timers.fire(due)
@@ -245,7 +247,9 @@ class WorkerGroup:
     def _say_slow(self) -> None:
         limit = self._job.settings.timeout
         deadline = f"its deadline is {limit:g} s" if limit else "it has no deadline"
-        self._notify(f"{self._job.nodeid}: still running after {_SLOW:g} s; {deadline}")
+        self._context.notify_on_a_terminal(
+            f"{self._job.nodeid}: still running after {_SLOW:g} s; {deadline}"
+        )
 
     def _all_have_finished(self) -> bool:
         return len(self._finished) == self.local.size

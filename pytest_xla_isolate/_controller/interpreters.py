@@ -9,7 +9,7 @@ from typing import Any
 
 from .._model.settings import Environment
 from .._process import forking, wire
-from .._process.client import ForkServer, Program
+from .._process.client import ForkServer, Pool, Program
 from .._process.fork_server import Changes
 from .context import Context
 
@@ -19,27 +19,27 @@ _MAIN = "import sys; sys.path += {!r}; from {}._worker.interpreter import main; 
 
 
 class Interpreters:
-    """One slot's. Each is told by the fields of ``Boot`` what to become."""
+    """Each is told by the fields of ``Boot`` what to become."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._environment = dict(os.environ)  # before a test that runs here can change it
-        self._executor: ForkServer | None = None
+        self._executors = Pool(self._start_an_executor)
 
-    def fork_server(self, env: Environment, timeout: float, **boot: Any) -> ForkServer:
+    def base(self, env: Environment, timeout: float, **boot: Any) -> Pool:
         """Raises CannotFork or OSError."""
         program = self._program(as_fork_server=True, **boot)
-        scratch = self._context.directories.scratch()
-        return ForkServer.executed(scratch, program, dict(env), patience(timeout))
+        started = ForkServer.executed(self._context.directories.scratch(), program, dict(env))
+        return Pool.of(started.once_ready(patience(timeout), self._context.pause))
 
-    def test_processes(self, **boot: Any) -> tuple[ForkServer, Program]:
-        """A server that can execute them, and what it is to execute. Raises OSError."""
-        if self._executor is None or not self._executor.is_alive():
-            self.close()
-            # By now this process has run tests, so a copy of it is good for nothing more.
-            inherited = forking.prepare(many_forks=False)
-            self._executor = ForkServer.forked(self._context.directories.scratch(), None, inherited)
-        return self._executor, self._program(**boot)
+    def test_processes(self, **boot: Any) -> tuple[Pool, Program]:
+        """Servers that can execute them, and what they are to execute."""
+        return self._executors, self._program(**boot)
+
+    def _start_an_executor(self) -> ForkServer:
+        # By now this process has run tests, so a copy of it is good for nothing more.
+        inherited = forking.prepare(many_forks=False)
+        return ForkServer.forked(self._context.directories.scratch(), None, inherited)
 
     def _program(self, **fields: Any) -> Program:
         boot = dataclasses.replace(self._context.boot, **fields)
@@ -57,8 +57,7 @@ class Interpreters:
         return Program(command, wire.encode(boot), changes, self._context.terminal)
 
     def close(self) -> None:
-        if self._executor is not None:
-            self._executor.close()
+        self._executors.close()
 
 
 def patience(timeout: float) -> float:

@@ -1,25 +1,17 @@
 """The pytest process: a job's processes on this host, as a participant of its group."""
 
-import contextlib
-import os
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from time import monotonic
 
 from .._model import events
-from .._model.job import Job, Placement, Quit, Run
-from .._model.settings import LOCK_DIR_VARIABLE
+from .._model.job import Quit, Run
 from .._process import snapshot, tree
-from .._process.client import Children, Lost
+from .._process.children import Children, Lost
 from .._process.fork_server import Reaped
 from .._process.kernel import OomKills
 from .._process.memory import MemoryLimit
 from .._process.traces import Traces
-from .allocator import Allocation
-from .context import Context
-from .fork_servers import ForkServers
-from .interpreters import Interpreters
-from .module_servers import ModuleServers
 from .waiting import WaitDetector
 
 _CHECK_MEMORY = 0.1
@@ -143,91 +135,3 @@ class LocalProcesses:
             for pid in member.traces.pids()
             if pid != member.pid and member.traces.is_stuck_in_a_crash(pid)
         ]
-
-
-class Launcher:
-    """Starts a slot's processes, some ahead of their job, and gives each its placement."""
-
-    def __init__(self, context: Context) -> None:
-        self._interpreters = Interpreters(context)
-        self._servers = ForkServers(context, self._interpreters, ())
-        self._modules = ModuleServers(context, self._interpreters)
-        self._context = context
-        self._directories = context.directories
-        self._oom = OomKills()
-        self._spare: Children | None = None
-
-    @property
-    def notes(self) -> list[str]:
-        return [*self._servers.notes, *self._modules.notes]
-
-    def plan(self, jobs: Sequence[Job]) -> None:
-        """Call this before any test has run in this process: it may be forked now."""
-        imported_here = [job for job in jobs if job.source is None]
-        self._servers = ForkServers(self._context, self._interpreters, imported_here)
-
-    def launch(self, job: Job, allocation: Allocation) -> LocalProcesses:
-        """Raises OSError."""
-        scratch, plan = self._directories.scratch(), allocation.plan
-        # One each, or a session fixture's mktemp(numbered=False) would work only once.
-        temporary = [self._directories.temporary() for _ in plan.ranks]
-        # A pytest run inside the test is already covered by the test's lease.
-        nested = {LOCK_DIR_VARIABLE: os.path.join(scratch, "nested-locks")}
-        changes = [nested | own | dict(job.settings.env) for own in allocation.variables]
-        if (children := self._take_spare(job, len(changes))) is None:
-            if job.source is None:
-                server, program = self._servers.for_job(job)
-            else:
-                server, program = self._modules.for_job(job, job.source, allocation.host)
-            children = Children(server, scratch, changes, program, events.Sent)
-        children.server.hold(allocation.lease.descriptors)
-        for index, ranks in enumerate(plan.ranks):
-            placement = Placement(
-                pytest_pid=os.getpid(),
-                # The rest of env= has been set before the imports, which may have changed it since.
-                changes={
-                    name: changes[index][name] for name in nested | allocation.variables[index]
-                },
-                basetemp=temporary[index],
-                junit_family=self._context.junit_family,
-                backend=allocation.host.kind,
-                spawned=plan.spawn,
-                ranks=ranks,
-                size=plan.size,
-                process=index,
-                processes=len(plan.ranks),
-                devices=plan.devices,
-                hosts=plan.hosts,
-                dumps_graphs=job.has_a_budget,
-                collectives=self._context.options.collectives,
-                directory=allocation.directory or children.directory,
-            )
-            children.send(index, placement)
-        return LocalProcesses(
-            children, job.settings.memory_limit, self._oom, allocation.host.kind == "TPU"
-        )
-
-    def fork_ahead(self, like: LocalProcesses) -> None:
-        """For the next job, while this one runs. A fork touches no device before its placement."""
-        if like.size >= (os.cpu_count() or 1):
-            return  # no core is idle, so it would only slow this job down
-        if not self._spare and (server := self._servers.spare(beside=like.children.server)):
-            with contextlib.suppress(OSError):  # the next job will meet it again
-                scratch = self._directories.scratch()
-                self._spare = Children(server, scratch, [{}] * like.size, None, events.Sent)
-
-    def _take_spare(self, job: Job, size: int) -> Children | None:
-        spare, self._spare = self._spare, None
-        if spare is None:
-            return None
-        if len(spare.members) == size and self._servers.is_usual(job) and spare.is_intact():
-            return spare
-        spare.discard()
-        return None
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for each in (self._interpreters, self._modules, self._servers):
-                stack.callback(each.close)
-            if self._spare is not None:
-                self._spare.discard()

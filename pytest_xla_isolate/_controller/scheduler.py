@@ -1,46 +1,100 @@
 """The pytest process: the controller's entry. It owns the slots, and all that they share."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import psutil
 
 from .._model.attempt import Attempt
 from .._model.job import Job
+from .._model.settings import MAX_JOBS
 from .allocator import Allocator
 from .context import Context
-from .local import Launcher
+from .dispatcher import Dispatcher
+from .launcher import Launcher, Servers
+from .prefork import PreforkFixtures
 from .remote import Peers, RemoteHosts
 from .slot import Slot
 
 
 class Scheduler:
-    """Runs the jobs that it is asked for."""
+    """Runs the jobs that it is asked for: in the caller's thread, or with --xla-jobs in several."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self._stack = contextlib.ExitStack()
         self._stack.callback(context.directories.close)
-        self.allocator = Allocator(context.options, context.fork_safety, context.notify)
-        self._launcher = Launcher(context)
-        self._slot = Slot(context, self.allocator, self._launcher)
-        self._stack.callback(self._slot.close)
+        self.allocator = Allocator(
+            context.options, context.fork_safety, context.notify, context.pause
+        )
+        self._servers = self._stack.enter_context(contextlib.closing(Servers(context)))
+        self._prefork = PreforkFixtures(context, self.allocator, self._servers)
+        self._slot = self._new_slot(0)
+        self._dispatcher: Dispatcher | None = None
         self._alone = self._pod = Peers()
+
+    def _new_slot(self, number: int) -> Slot:
+        launcher = Launcher(self.context, self._servers, number)
+        slot = Slot(self.context, self.allocator, launcher, self._prefork.pool_for)
+        return self._stack.enter_context(contextlib.closing(slot))
 
     def plan(self, jobs: Sequence[Job]) -> None:
         """Call this after collection, and before any test has run in this process."""
         self.allocator.look_for_a_runtime("collection")
-        self._launcher.plan(jobs)
+        self._servers.plan(jobs)
+        self._prefork.plan(jobs)
+        if (count := min(self._slot_count(), len(jobs))) > 1:
+            self._dispatcher = Dispatcher(self.context, [*map(self._new_slot, range(count))])
+
+    def _slot_count(self) -> int:
+        host, asked = self.allocator.host, self.context.options.jobs
+        if asked != "auto":
+            return asked
+        if host.is_exclusive:
+            return len(host.usable)
+        process = psutil.Process()
+        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+        return min(cores or 1, MAX_JOBS)
 
     def join_the_pod(self, jobs: Sequence[Job]) -> RemoteHosts:
         """From now on, jobs with ranks are run together with the other hosts. Raises CannotMeet."""
         pod = self._pod = RemoteHosts(self.context, [job for job in jobs if job.settings.spawn])
         return pod
 
+    def look_ahead(self, job: Job, from_here: Callable[[], Sequence[Job]]) -> None:
+        """``from_here``: this job and those after it that may run beside it. Asked if needed."""
+        if self._dispatcher and not self._dispatcher.has(job):
+            self._dispatcher.submit(
+                [each for each in from_here() if not self._dispatcher.has(each)]
+            )
+
     def run(self, job: Job, following: Job | None) -> Attempt:
-        return self._slot.run(job, following, self._pod if job.settings.spawn else self._alone)
+        if self._dispatcher:
+            attempt = self._dispatcher.result(job)
+        else:
+            attempt = self._slot.run(
+                job, following, self._pod if job.settings.spawn else self._alone
+            )
+        notes = [*self._servers.notes, *self._prefork.notes]
+        return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
     def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
         """See ``Slot.end_batch``."""
         return self._slot.end_batch(unless_for)
 
+    def retire(self, last: Job | None) -> list[Attempt]:
+        """End what no job after ``last`` needs, or everything. Returns what ended late."""
+        if last is None:
+            self._stop_dispatching()
+        return [*self._prefork.retire(last)]
+
+    def _stop_dispatching(self) -> None:
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher:
+            dispatcher.close()
+
     def close(self) -> None:
-        self._stack.close()
+        with self._stack:
+            self._stop_dispatching()

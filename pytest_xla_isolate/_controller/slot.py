@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from .._devices import leases, topology
@@ -15,23 +16,37 @@ from .._model.job import Job, Run
 from .._model.judge import Expected, judge
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .._model.policy import apply_policy
+from .._process.children import Children
+from .._process.client import Pool
 from .allocator import Allocation, Allocator
 from .context import Context
 from .group import State, WorkerGroup
-from .local import Launcher
+from .launcher import Launcher
 from .remote import NotStartedElsewhere, Peers
 
 _BUSY_RETRIES = 3
 
 
+class NotBuilt(Exception):
+    """A prefork fixture that the job needs has failed. The message says how."""
+
+
+# Builds a job's prefork fixtures, in a slot of this number. Raises NotBuilt.
+Prefork = Callable[[Job, int], Pool | None]
+
+
 class Slot:
-    """Runs jobs with its own fork servers, and shares no state with another slot.
+    """Runs jobs, one at a time. Other slots may be running others, in other threads.
 
     It has an allocation and a group only while it runs a job, or between the jobs of a batch.
     ``_last`` is then the attempt that will answer for the group's exit if no job follows.
     """
 
-    def __init__(self, context: Context, allocator: Allocator, launcher: Launcher) -> None:
+    def __init__(
+        self, context: Context, allocator: Allocator, launcher: Launcher, prefork: Prefork
+    ) -> None:
+        self.on_lease: Callable[[], None] = lambda: None
+        self._prefork = prefork
         self._context = context
         self._allocator = allocator
         self._launcher = launcher
@@ -47,7 +62,7 @@ class Slot:
             self._release()
             job = job._replace(source=job.source.given(found[0].variables))
             attempt = self._attempt(job, following, peers)
-        return peers.agree(replace(attempt, notes=[*attempt.notes, *self._launcher.notes]))
+        return peers.agree(attempt)
 
     def _attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         host = self._allocator.host_for(job.settings)
@@ -60,6 +75,8 @@ class Slot:
             self._last = attempt
         except NotStartedElsewhere:
             attempt = self._not_started(job, host, Kind.UNFINISHED, Unfinished("start"))
+        except NotBuilt as error:
+            attempt = self._not_started(job, host, Kind.FAILURE, Refused(str(error)))
         except topology.TooSmall as error:
             attempt = self._not_started(job, host, Kind.SKIP, Skipped(str(error)))
         except (topology.NoTopology, leases.LeaseError) as error:
@@ -89,6 +106,12 @@ class Slot:
         news = [each for each in failures if each.order >= len(last.log)]
         return replace(again, outcome=decide(news, again.outcome.size))
 
+    def lend(self) -> Children | None:
+        """The processes that have stayed after a job, if any. They need no device any more."""
+        if self._allocation is not None:
+            self._allocation.lease.release()
+        return self._group.local.children if self._group else None
+
     def close(self) -> None:
         with contextlib.closing(self._launcher):
             self._release()
@@ -104,15 +127,17 @@ class Slot:
     def _start(self, job: Job, following: Job | None, host: Host, peers: Peers) -> Attempt:
         if job.skip is not None:  # it should wait for no device
             return self._not_started(job, host, Kind.SKIP, Skipped(job.skip))
-        if not job.lists and (refusal := self._context.options.refuse_host(host)):
+        if job.is_a_test and (refusal := self._context.options.refuse_host(host)):
             return self._not_started(job, host, Kind.FAILURE, Refused(refusal))
+        pool = self._prefork(job, self._launcher.slot)  # first, since that takes a lease too
         self._allocation = self._allocator.allocate(job, host)
+        self.on_lease()
         allocation, others = peers.meet(job, self._allocation)
         self._ranks = list(allocation.plan.ranks)
         notes: list[str] = []
         for retry in itertools.count(1):
-            local = self._launcher.launch(job, allocation)
-            group = self._group = WorkerGroup(local, others, self._context.notify_on_a_terminal)
+            local = self._launcher.launch(job, allocation, pool)
+            group = self._group = WorkerGroup(local, others, self._context)
             attempt = self._run_in(group, job, following)
             if not (
                 allocation.may_be_busy and retry <= _BUSY_RETRIES and diagnosis.was_busy(attempt)
@@ -125,7 +150,7 @@ class Slot:
             note = f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"
             notes = [f"{job.nodeid}: {note}"]
             self._context.notify(notes[0])
-            time.sleep(leases.SETTLING * retry)
+            self._context.pause(leases.SETTLING * retry)
         return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
     def _run_in(self, group: WorkerGroup, job: Job, following: Job | None) -> Attempt:
@@ -142,10 +167,12 @@ class Slot:
             execution_count=job.execution_count,
             args=settings.args,
             edits=job.edits,
+            prefork=tuple(each.key for each in job.prefork),
+            builds=job.builds and tuple(job.builds),
         )
         group.run(job, command)
-        if command.then is None and following and following.settings == settings:
-            self._launcher.fork_ahead(like=group.local)
+        if command.then is None and following and following.is_like(job):
+            self._launcher.fork_ahead(group.local.size)
         group.wait()
         if group.state is State.IDLE and not self._may_stay(group, job):
             group.stop()
@@ -162,7 +189,9 @@ class Slot:
 
     def _judge(self, group: WorkerGroup, job: Job) -> Outcome[Cause]:
         exits = group.state is not State.IDLE
-        expected = Expected(job.settings.expected_exit, self._context.setup_only, job.lists, exits)
+        expected = Expected(
+            job.settings.expected_exit, self._context.setup_only, not job.is_a_test, exits
+        )
         return combine(judge(group.log, index, expected) for index in range(group.local.size))
 
     def _conclude(self, group: WorkerGroup, job: Job, began: float) -> Attempt:

@@ -44,6 +44,10 @@ class Lease:
         self._record = Record(os.getpid(), test, now)
         self.rename(test)
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self._files)
+
     def rename(self, test: str) -> None:
         self._record = self._record._replace(test=test)
         for file in self._files:
@@ -57,11 +61,8 @@ class Lease:
             file.close()
 
 
-def acquire(
-    root: str, host: Host, plan: Plan, test: str, timeout: float, notify: Callable[[str], None]
-) -> Lease:
-    """Wait for the devices of ``plan``. ``notify`` is told of a long wait."""
-    wait = _Wait(timeout, notify)
+def acquire(root: str, host: Host, plan: Plan, test: str, wait: "Wait") -> Lease:
+    """Wait for the devices of ``plan``."""
     kind = f"simulated-{host.name}" if host.simulated else host.kind.lower()
     try:
         with (
@@ -86,7 +87,7 @@ def acquire(
     return lease
 
 
-def _wait_until_free(lease: Lease, wait: "_Wait") -> None:
+def _wait_until_free(lease: Lease, wait: "Wait") -> None:
     nodes = {node for chip in lease.chips for node in chip.nodes}
     while strangers := owners(nodes):
         named = [f"pid {pid} ({command[:200]}), without our lock" for pid, command in strangers]
@@ -96,16 +97,27 @@ def _wait_until_free(lease: Lease, wait: "_Wait") -> None:
         time.sleep(max(SETTLING - lease.rested, 0))
 
 
-class _Wait:
+class Wait:
     """One wait for a lease: its time limit, and the notices on the way."""
 
-    def __init__(self, timeout: float, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        notify: Callable[[str], None],
+        sleep: Callable[[float], None] = time.sleep,
+        behind_our_own: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Time behind the run's own tests does not count: they have deadlines."""
         self._began = time.monotonic()
         self._timeout = timeout
         self._notify = notify
+        self._sleep = sleep
+        self._behind_our_own = behind_our_own
         self._next_notice = _FIRST_NOTICE
 
     def pause(self, seconds: float, holders: Callable[[], list[str]]) -> None:
+        if self._behind_our_own():
+            self._began = time.monotonic() + 1  # the next in the queue may still be ours
         waited = time.monotonic() - self._began
         if waited >= min(self._timeout, self._next_notice):
             held = "; ".join(holders()) or "a test that is ahead in the queue"
@@ -116,7 +128,7 @@ class _Wait:
                 )
             self._notify(f"waiting for the device, which is held by {held}")
             self._next_notice = waited + _LATER_NOTICES
-        time.sleep(seconds)
+        self._sleep(seconds)
 
 
 class _Locker:

@@ -4,6 +4,8 @@ Call ``watch``, then ``check`` before and after each import, then ``stop_watchin
 says what rules out every fork, and ``objection`` what rules out those for one file.
 """
 
+from collections.abc import Iterable
+
 from .. import _frameworks
 from .._process import openmp
 from .descriptors import Descriptors
@@ -39,6 +41,12 @@ class ForkSafety:
     def objection(self, file: str, ranks: bool) -> Objection | None:
         """Why this file's tests, with or without ranks, cannot be forked though others can."""
         return self._randomness.objection(file, ranks)
+
+    def verdict(self, files: Iterable[str]) -> tuple[str | None, dict[tuple[str, bool], str]]:
+        """What rules out every fork, and what rules out those of a file, with or without ranks."""
+        asked = [(file, ranks) for file in files for ranks in (False, True)]
+        refused = {key: found.reason for key in asked if (found := self.objection(*key))}
+        return next(iter(self.by_file.values()), None), refused
 
     def watch(self) -> None:
         """What is shared by now is not the suite's doing."""

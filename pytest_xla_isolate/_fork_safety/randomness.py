@@ -55,7 +55,7 @@ class _Plan:
         state = self.states.get(generator)
         unseeded = [each for each in use.stretches[1:] if not each.seeded]
         if any(each.drew for each in unseeded) or (use.first.drew and state is None):
-            text = f"{culprit} drew from {generator.module} at import without a seed"
+            text = f"{culprit} drew from {generator.module} without a seed"
             self.for_ranks = Objection(f"{text}, so forked ranks would get equal values", True)
         if use.first.drew and state is not None:
             if state != use.first.start:

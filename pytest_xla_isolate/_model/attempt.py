@@ -1,7 +1,8 @@
 """All that is known of one attempt at a job, once it is over."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import events
 from .causes import Cause
@@ -50,6 +51,7 @@ class Attempt:
     leftovers: Sequence[tuple[int, str]] = ()  # the pid and command of each that was killed
     notes: Sequence[str] = ()  # for the summary
     kept: str | None = None  # the directory with its whole output
+    ended: float = field(default_factory=time.time)
 
     @property
     def processes(self) -> range:

@@ -58,6 +58,22 @@ class Listed:
 
 
 @dataclass(frozen=True)
+class Built:
+    """A prefork fixture has a value, or has raised."""
+
+    hazard: str | None  # why its process must not be forked after all
+    refused: dict[tuple[str, bool], str]  # the same for one file, with or without ranks
+
+
+@dataclass(frozen=True)
+class SlowFixture:
+    """A session fixture took long, and could have been built before the fork."""
+
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Entered:
     """The test's own function began to run, on each of this process's ranks."""
 
@@ -238,6 +254,8 @@ Sent: TypeAlias = (
     | Phase
     | SetEarly
     | Listed
+    | Built
+    | SlowFixture
     | Entered
     | Used
     | Raised

@@ -18,4 +18,5 @@ class Facts(NamedTuple):
     runtime: str = ""  # empty if it did not use the device
     costs: Sequence[int | None] = ()
     recordable: str | None = None  # its id in a baseline, if it passed and its counts may go there
+    slow_fixtures: Sequence[tuple[str, float]] = ()  # each with its seconds
     notes: Sequence[str] = ()

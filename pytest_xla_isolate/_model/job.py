@@ -27,8 +27,25 @@ class Source(NamedTuple):
         )
 
 
+class Fixture(NamedTuple):
+    """A prefork fixture, as one test needs it."""
+
+    name: str
+    home: str  # equal for one definition
+    key: str  # equal where one value serves: the same definition, scope, parameters and inputs
+    rank: int  # lower for one that lasts longer. Odd if it has parameters
+
+
+class Build(NamedTuple):
+    """A prefork fixture to build."""
+
+    name: str
+    key: str
+    files: tuple[str, ...]  # of the tests that are to be forked
+
+
 class Job(NamedTuple):
-    """One test to run, or one file to list. It holds nothing of pytest's, and no test's code."""
+    """One test to run, file to list or fixture to build. It holds nothing of pytest's."""
 
     nodeid: str
     address: Address
@@ -40,6 +57,16 @@ class Job(NamedTuple):
     in_baseline: str | None = None  # its id there, unless it shares its process
     has_a_budget: bool = False  # as far as its file's text tells
     edits: bytes | None = None  # what hooks have done to the test's item, for the worker to repeat
+    prefork: tuple[Fixture, ...] = ()  # each after those that it takes
+    builds: Build | None = None  # for the test at this address, in place of running that
+
+    @property
+    def index(self) -> int:  # type: ignore[override]
+        return self.address[0]
+
+    @property
+    def is_a_test(self) -> bool:
+        return not (self.lists or self.builds)
 
     @property
     def lists(self) -> bool:
@@ -48,6 +75,11 @@ class Job(NamedTuple):
     @property
     def file(self) -> str:
         return self.address[1]
+
+    def is_like(self, other: "Job") -> bool:
+        """Whether its processes are likely to come from the same base."""
+        same_base = self.source is None or self.file == other.file
+        return same_base and (self.settings, self.prefork) == (other.settings, other.prefork)
 
     def shares_with(self, other: "Job | None") -> bool:
         return other is not None and self.batch is not None and self.batch == other.batch
@@ -106,6 +138,8 @@ class Run:
     execution_count: int | None
     args: tuple[str, ...] | None = None
     edits: bytes | None = None
+    prefork: tuple[str, ...] = ()  # the keys of its fixtures
+    builds: tuple[Any, ...] | None = None  # a ``Build``
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Expected(NamedTuple):
 
     exitcode: int | None = None  # that the body must end it with
     setup_only: bool = False
-    listing: bool = False  # of its file, in place of a test's phases
+    prepares: bool = False  # it lists a file or builds a fixture, in place of a test's phases
     exits: bool = True  # or it stays for another test, which will answer for its exit
 
 
@@ -58,7 +58,7 @@ class _Story:
         self._xfail: events.Expects | None = None
         self._leaving: int | None = None  # the code that the body gave sys.exit
         self._entered = self._finished = self._exited = self._kernel_killed = False
-        self._listed = False
+        self._prepared = False
         self._excused = False  # its end is our doing, or is already explained
 
     def read(self, order: int, event: events.Event) -> None:
@@ -113,8 +113,8 @@ class _Story:
                 self._xfail = event
             case events.Entered():
                 self._entered = True
-            case events.Listed():
-                self._listed = True
+            case events.Listed() | events.Built():
+                self._prepared = True
             case events.Leaving(code):
                 self._leaving = code
             case events.Finished():
@@ -138,8 +138,8 @@ class _Story:
         return None
 
     def _is_complete(self) -> bool:
-        if self._expected.listing:
-            return self._finished and self._listed
+        if self._expected.prepares:
+            return self._finished and self._prepared
         reported = self._reported
         no_call_was_due = reported.get("setup") != "passed" or self._expected.setup_only
         called = "call" in reported or no_call_was_due

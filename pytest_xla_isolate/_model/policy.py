@@ -81,6 +81,7 @@ def _facts(
     excused = settings.idle_ok or settings.exitcode is not None
     must_compute = judged.verdict is Verdict.PASSED and called and meant_to_compute and not excused
     runtime = "" if used.computed is False else used.runtime
+    slow = {each.name: each.seconds for each in events.each(events.SlowFixture, log)}
     return Facts(
         host=str(host),
         ran=bool(entries) and not skipped,
@@ -90,6 +91,7 @@ def _facts(
         idle_body=must_compute and used.in_fixtures_only,
         doubt=next((each.doubt for each in entries if each.doubt), None),
         runtime=runtime,
+        slow_fixtures=tuple(slow.items()),
         costs=used.costs if runtime else (),
     )
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from .._devices.hosts import Host
 
 DEFAULT_TIMEOUT = 600.0
+MAX_JOBS = 128
 LOCK_DIR_VARIABLE = "XLA_ISOLATE_LOCK_DIR"
 
 Environment = tuple[tuple[str, str | None], ...]  # sorted; None unsets
@@ -19,6 +20,8 @@ class Options(NamedTuple):
     isolate_markers: tuple[str, ...] = ()
     rules: str | None = None  # the file
     start: Literal["auto", "fork", "fresh"] = "auto"
+    jobs: int | Literal["auto"] = 1
+    prefork: tuple[str, ...] = ()
     timeout: float | None = None
     lock_dir: str | None = None
     lock_timeout: float = 3600.0

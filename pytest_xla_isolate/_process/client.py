@@ -1,29 +1,28 @@
-"""The pytest process: its side of a fork server. It starts one, and follows its children."""
+"""The pytest process: its side of a fork server. It starts one, and ends it."""
 
 import contextlib
 import functools
 import os
 import selectors
-import shutil
 import signal
 import socket
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import psutil
 
 from . import fork_server, forking, guardian, tree
-from .fork_server import Branch, Changes, NotStarted, Reaped, Reply, Start, Started, Swept, Work
+from .base import Base, Branch
+from .fork_server import Changes, Reply, Work
 from .traces import Traces
 from .wire import Channel, Garbled
 
 _SEND_LIMIT = 10.0  # a stopped fork server must not block us
-_DISCARD_LIMIT = 2.0
+_TICK = 0.1
 # A guardian must not inherit either end of another server's connections: their closing is how
 # a death is noticed. So servers start one at a time, and each guardian closes the others' ends.
 _starting = threading.Lock()
@@ -44,7 +43,7 @@ class CannotFork(Exception):
 
 
 class ForkServer:
-    """The pytest process's connection to a fork server, and to the guardian above it."""
+    """The pytest process's connection to a fork server or a base, and to the guardian above it."""
 
     def __init__(
         self,
@@ -54,8 +53,9 @@ class ForkServer:
         """``start`` gets the server's and the guardian's sockets, and returns our child's pid."""
         self.pid: int | None = None  # known once it has started something
         self.refused: dict[tuple[str, bool], str] = {}  # as in ``Ready``
+        self.in_use = False  # from when it is taken until its children are closed
         self._parent = parent
-        self._closed = False
+        self.is_closed = False
         self._shuts_down = False
         with _starting, contextlib.ExitStack() as on_error:
             ours, theirs = map(on_error.enter_context, socket.socketpair())
@@ -71,24 +71,28 @@ class ForkServer:
 
     @classmethod
     def forked(
-        cls, scratch: str, prepare: Callable[[], Work] | None, inherited: forking.InheritedState
+        cls,
+        scratch: str,
+        prepare: Callable[[], Callable[[], Work]] | None,
+        inherited: forking.InheritedState,
     ) -> "ForkServer":
-        """A fork of this process, now. ``prepare`` runs in it; without that, it cannot fork."""
+        """A fork of this process, now: a base, or without ``prepare`` a server that can execute."""
 
         def start(connection: socket.socket, lifeline: socket.socket) -> int:
             def be_server() -> None:
                 lifeline.close()
-                fork_server.serve(connection, prepare, inherited)
+                if prepare is None:
+                    fork_server.serve(connection, None, inherited)
+                else:
+                    Base(Channel(connection, Branch), prepare(), inherited).serve()
 
             return forking.fork(be_server)
 
         return cls(functools.partial(_start_guardian, scratch, start))
 
     @classmethod
-    def executed(
-        cls, scratch: str, program: Program, changes: Changes, patience: float
-    ) -> "ForkServer":
-        """A new interpreter, once it is ready."""
+    def executed(cls, scratch: str, program: Program, changes: Changes) -> "ForkServer":
+        """A new interpreter, which is to become a base."""
         traces = Traces(tempfile.mkdtemp(dir=scratch))
         traces.boot.write_bytes(program.boot)
 
@@ -97,21 +101,25 @@ class ForkServer:
             environment = program.changes | changes
             return fork_server.execute(program.command, traces, environment, descriptors).pid
 
-        return cls(functools.partial(_start_guardian, scratch, start))._once_ready(patience)
+        return cls(functools.partial(_start_guardian, scratch, start))
 
-    def branch(self, request: Branch, patience: float) -> "ForkServer":
-        """A server that this one forks, with a guardian of its own, once it is ready."""
+    def branch(self, request: Branch, base: Channel | None = None) -> "ForkServer":
+        """A fork of this base. Or of one that is this server's child, and listens on ``base``."""
 
         def ask(connection: socket.socket, lifeline: socket.socket) -> None:
-            self.channel.send(request, [connection.fileno(), lifeline.fileno()])
+            (base or self.channel).send(request, [connection.fileno(), lifeline.fileno()])
 
-        return ForkServer(ask, parent=self)._once_ready(patience)
+        return ForkServer(ask, parent=self)
 
-    def _once_ready(self, patience: float) -> "ForkServer":
+    def once_ready(self, patience: float, pause: Callable[[float], None]) -> "ForkServer":
+        """For a base that has files to collect. ``pause`` may raise, to end the wait."""
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            if not _readable(self.channel.socket, patience):
-                raise CannotFork(f"a new fork server was not ready after {patience:g} s")
+            limit = time.monotonic() + patience
+            while not _readable(self.channel.socket, _TICK):
+                pause(0)
+                if time.monotonic() > limit:
+                    raise CannotFork(f"a new fork server was not ready after {patience:g} s")
             try:
                 ready = next(self.channel.receive())
             except (EOFError, Garbled, StopIteration):
@@ -125,23 +133,25 @@ class ForkServer:
 
     def is_alive(self) -> bool:
         """Between groups a fork server says nothing, so anything to read is its end."""
-        return not self._closed and not _readable(self.channel.socket, 0)
+        return not self.is_closed and not _readable(self.channel.socket, 0)
 
-    def hold(self, descriptors: list[int]) -> None:
+    def hold(self, slot: int, descriptors: list[int]) -> None:
         """Keep these open for as long as any process lives, even if this one is killed."""
-        outermost = self._parent or self  # whose guardian is the last to go
+        if self._parent is not None:  # whose guardian is the last to go
+            self._parent.hold(slot, descriptors)
+            return
         with contextlib.suppress(OSError):  # the guardian was killed
-            socket.send_fds(outermost._lifeline, [guardian.HOLD], descriptors)
+            socket.send_fds(self._lifeline, [bytes([guardian.HOLD + slot])], descriptors)
 
     def processes(self) -> list[psutil.Process]:
         """All that the fork server started, and their descendants."""
-        return [] if self._closed or self.pid is None else tree.descendants(self.pid)
+        return [] if self.is_closed or self.pid is None else tree.descendants(self.pid)
 
     def close(self) -> None:
         """Return once the fork server and all below it are gone."""
-        if self._closed:
+        if self.is_closed:
             return
-        self._closed = True
+        self.is_closed = True
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(OSError):
@@ -189,185 +199,42 @@ def _readable(connection: socket.socket, timeout: float) -> bool:
         return bool(selector.select(timeout))
 
 
-@dataclass(frozen=True)
-class Lost:
-    """We cannot follow this member any further."""
+class Pool:
+    """Fork servers that are alike. Another is started whenever all are in use. Not thread-safe."""
 
-    reason: str
+    def __init__(self, start: Callable[[], ForkServer], base: ForkServer | None = None) -> None:
+        """``base`` is closed with the pool."""
+        self.base = base
+        self.refused = base.refused if base else {}
+        self.uses = 0
+        self._start = start
+        self._servers: list[ForkServer] = []
 
+    @classmethod
+    def of(cls, base: ForkServer) -> "Pool":
+        return cls(functools.partial(base.branch, Branch()), base)
 
-@dataclass
-class Child:
-    """One of them."""
-
-    traces: Traces
-    channel: Channel
-    pid: int | None = None
-    running: bool = True
-
-
-class Children:
-    """The connections to a fork server's present children, and their files."""
-
-    def __init__(
-        self,
-        server: ForkServer,
-        scratch: str,
-        changes: Sequence[Changes],
-        program: Program | None,
-        expected: object,
-    ) -> None:
-        """Fork, or execute ``program``, once for each set of ``changes``. Raises OSError."""
-        self.members: list[Child] = []
-        self.leftovers: list[tuple[int, str]] = []
-        self.gone = False
-        self.server = server
-        self._forked = program is None
-        self._selector = selectors.PollSelector()
-        self._selector.register(server.channel.socket, selectors.EVENT_READ)
-        self.directory = tempfile.mkdtemp(dir=scratch)
-        try:
-            with contextlib.ExitStack() as stack:
-                theirs = [stack.enter_context(self._add(expected)) for _ in changes]
-                descriptors = [end.fileno() for end in theirs]
-                if program is not None:
-                    descriptors += program.terminal
-                    changes = [program.changes | own for own in changes]
-                    for member in self.members:
-                        member.traces.boot.write_bytes(program.boot)
-                directories = [member.traces.directory for member in self.members]
-                members = list(zip(directories, changes, strict=True))
-                server.channel.send(
-                    Start(members, program.command if program else None), descriptors
-                )
-        except BaseException:
-            self.close()
-            raise
-
-    def _add(self, expected: object) -> socket.socket:
-        traces = Traces(f"{self.directory}/process-{len(self.members)}")
-        os.mkdir(traces.directory)
-        ours, theirs = socket.socketpair()
-        self._selector.register(ours, selectors.EVENT_READ, len(self.members))
-        self.members.append(Child(traces, Channel(ours, expected)))
-        return theirs
-
-    def send(self, index: int, command: object) -> None:
-        with contextlib.suppress(OSError):  # it has died, which the fork server will report
-            self.members[index].channel.send(command)
-
-    def send_all(self, command: object) -> None:
-        for index in range(len(self.members)):
-            self.send(index, command)
-
-    def poll(self, timeout: float) -> list[tuple[int, Any]]:
-        """Wait for news: the members' messages, Lost, and Reaped after a member's last message."""
-        news: list[tuple[int, Any]] = []
-        ready = [key.data for key, _ in self._selector.select(timeout)]
-        # Deaths first: another member's error may be the effect of one.
-        if None in ready:
-            self._read_server(news)
-        for index in ready:
-            if index is not None:
-                self._read_child(index, news)
-        return news
-
-    def _read_child(self, index: int, news: list[tuple[int, Any]]) -> bool:
-        channel = self.members[index].channel
-        if channel.socket.fileno() < 0:
-            return False
-        try:
-            for message in channel.receive():
-                news.append((index, message))
-        except Garbled:
-            news.append((index, Lost("something else wrote to the descriptor it reports on")))
-        except EOFError:
-            pass
+    def take(self) -> ForkServer:
+        """Raises OSError."""
+        self.uses += 1
+        for server in [each for each in self._servers if not each.in_use]:
+            if server.is_alive():
+                break
+            self._servers.remove(server)
+            server.close()
         else:
-            return True
-        self._selector.unregister(channel.socket)
-        channel.close()
-        return False
-
-    def _read_server(self, news: list[tuple[int, Any]]) -> None:
-        try:
-            replies = list(self.server.channel.receive())
-        except (EOFError, Garbled):
-            news += self.abandon("the fork server (the template process), its parent, was killed")
-            return
-        for reply in replies:
-            match reply:
-                case Started(index, pid, parent):
-                    self.members[index].pid, self.server.pid = pid, parent
-                case NotStarted(index, reason):
-                    self.members[index].running = False
-                    news.append((index, Lost(f"it could not be started: {reason}")))
-                case Reaped(index):
-                    self.members[index].running = False
-                    self._drain(index, news)
-                    news.append((index, reply))
-                case Swept(leftovers):
-                    self.leftovers, self.gone = leftovers, True
-
-    def _drain(self, index: int, news: list[tuple[int, Any]]) -> None:
-        # A descendant may hold the other end. After this, reads end at what is already sent.
-        with contextlib.suppress(OSError):
-            self.members[index].channel.socket.shutdown(socket.SHUT_RD)
-        while self._read_child(index, news):
-            pass
-
-    def abandon(self, reason: str) -> list[tuple[int, Any]]:
-        """Give up the fork server, whose guardian kills everything."""
-        self.server.close()
-        self.gone = True
-        news: list[tuple[int, Any]] = []
-        for index, member in enumerate(self.members):
-            if member.running:
-                member.running = False
-                self._drain(index, news)
-                news.append((index, Lost(reason)))
-        return news
-
-    def processes(self) -> list[psutil.Process]:
-        """The members and their descendants."""
-        return self.server.processes()
-
-    def signal(self, indexes: Iterable[int], number: int) -> None:
-        if pids := {self.members[i].pid for i in indexes if self.members[i].running}:
-            tree.send((process for process in self.processes() if process.pid in pids), number)
-
-    def trees(self) -> list[list[psutil.Process]]:
-        """Each member with its descendants. An orphan is known by its session, if at all."""
-        owners = {member.pid: index for index, member in enumerate(self.members)}
-        found: list[list[psutil.Process]] = [[] for _ in self.members]
-        for process in self.processes():  # parents come before their children
-            with contextlib.suppress(psutil.Error, OSError):
-                kin = (process.pid, process.ppid(), os.getsid(process.pid))
-                owners[process.pid] = next((owners[pid] for pid in kin if pid in owners), 0)
-                found[owners[process.pid]].append(process)
-        return found
+            self._servers.append(server := self._start())
+        server.in_use = True
+        return server
 
     @property
-    def forked_from(self) -> int | None:
-        return self.server.pid if self._forked else None
+    def in_use(self) -> bool:
+        return any(server.in_use for server in self._servers)
 
-    def is_intact(self) -> bool:
-        """For processes that have had no commands yet."""
-        return not self.poll(0) and not self.gone
-
-    def discard(self) -> None:
-        """End processes that have had no commands, and keep their fork server."""
-        for member in self.members:
-            with contextlib.suppress(OSError):
-                member.channel.socket.shutdown(socket.SHUT_WR)
-        limit = time.monotonic() + _DISCARD_LIMIT
-        while not self.gone and (left := limit - time.monotonic()) > 0:
-            self.poll(left)
-        self.close()
+    def is_alive(self) -> bool:
+        return self.base is None or self.base.is_alive()
 
     def close(self) -> None:
-        if not self.gone:
-            self.server.close()
-        for member in self.members:
-            member.channel.close()
-        shutil.rmtree(self.directory, ignore_errors=True)
+        with contextlib.ExitStack() as stack:
+            for server in filter(None, [self.base, *self._servers]):
+                stack.callback(server.close)

@@ -1,8 +1,8 @@
 """The fork server: starts one set of processes at a time, reaps them, and kills what they leave.
 
 Importing a framework takes seconds, and forking a process that has imported it takes
-milliseconds. A fork of the live pytest process would inherit whatever earlier tests did. So the
-server is forked after collection and before any test, and runs none itself.
+milliseconds. A fork of the live pytest process would inherit whatever earlier tests did. So a
+server comes from a base that was made before any test, and runs none itself.
 """
 
 import contextlib
@@ -32,16 +32,6 @@ class Start:
 
     members: list[tuple[str, Changes]]  # a directory each, and what a command gets
     command: list[str] | None  # None: fork
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Asks a server that has imported no test for another. It comes with that one's two sockets."""
-
-    directory: str
-    file: str | None  # for it to import first
-    args: tuple[str, ...] | None
-    changes: Changes
 
 
 @dataclass(frozen=True)
@@ -79,7 +69,7 @@ class Swept:
 
 @dataclass(frozen=True)
 class Ready:
-    """A fork server that began as a new interpreter has collected its files."""
+    """A base has collected its files."""
 
     hazard: str | None  # why it must not be forked after all
     refused: dict[tuple[str, bool], str]  # the same for one file, with or without ranks
@@ -89,7 +79,7 @@ Reply: TypeAlias = Ready | Started | NotStarted | Reaped | Swept
 
 
 # What a forked process does with its connection and its directory. Returns the exit code.
-Work: TypeAlias = Callable[[socket.socket, Traces], int]
+Work: TypeAlias = Callable[[socket.socket, Traces, InheritedState], int]
 
 
 def change_environment(changes: Changes) -> None:
@@ -213,7 +203,7 @@ class _Server:
                 os.close(descriptor)
             sys.stdin = stdin
             self._inherited.restore()
-            code = self._work(socket.socket(fileno=connection), traces)
+            code = self._work(socket.socket(fileno=connection), traces, self._inherited)
             forking.leave(code, self._inherited)
 
         # Named as in a fresh start: libraries take any other name for one of their workers.

@@ -20,8 +20,9 @@ DISMISSED = b"."
 # A fork server that began as an interpreter has exit handlers to run, for what its imports made.
 DISMISSED_GENTLY = b","
 GENTLE_WAIT = 5.0
-# Comes with descriptors, such as locks, that are to stay open until all below us is gone.
-HOLD = b"+"
+# This byte, plus a slot's number, comes with descriptors, such as locks. They stay open until that
+# slot sends others, or all below us is gone.
+HOLD = 128
 _MAX_HELD = 64
 _PARENT_CHECK = 0.5
 
@@ -44,7 +45,7 @@ def guard(
 def _wait(parent: int, lifeline: socket.socket, server: psutil.Process) -> bool:
     # Any fork of the pytest process keeps the lifeline open, so look at the parent as well.
     lifeline.settimeout(_PARENT_CHECK)
-    held: list[int] = []
+    held: dict[bytes, list[int]] = {}
     while os.getppid() == parent:
         try:
             word, descriptors, _, _ = socket.recv_fds(lifeline, 1, _MAX_HELD)
@@ -55,12 +56,12 @@ def _wait(parent: int, lifeline: socket.socket, server: psutil.Process) -> bool:
             continue
         except OSError:
             break
-        if word != HOLD:
+        if word < bytes([HOLD]):
             if word == DISMISSED_GENTLY:
                 with contextlib.suppress(psutil.Error):
                     server.wait(GENTLE_WAIT)
             return word in (DISMISSED, DISMISSED_GENTLY)
-        for descriptor in held:
+        for descriptor in held.get(word, ()):
             os.close(descriptor)
-        held = descriptors
+        held[word] = descriptors
     return False

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .client import Children
+from .children import Children
 from .kernel import read_table
 from .tree import COMPILE_POOL, command
 

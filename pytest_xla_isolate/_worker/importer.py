@@ -16,6 +16,7 @@ import pytest
 from .. import _frameworks
 from .._compat import PLAIN_CLASSES, callspec_fields, crash_message, mute
 from .._config import state
+from .._config.prefork import fixtures_of
 from .._config.variants import renamed
 from .._model import events, listing
 from .._model.job import Run
@@ -154,6 +155,7 @@ def _attributes(item: pytest.Item) -> dict[str, Any]:
         "reportinfo": (os.fspath(path), line, wire.text(domain)),
         "user_properties": wire.plain(item.user_properties),
         "callspec": callspec_fields(item),
+        "xla_prefork": [*map(tuple, fixtures_of(item))],
     }
     if isinstance(item, pytest.Function):
         names = ("obj", "function", "module", "cls", "originalname", "fixturenames")

@@ -1,6 +1,6 @@
 """A new interpreter: repeats the pytest process's start, does its work, and shuts down in full.
 
-That work is to run a test, or to be forked for a fork server.
+That work is to run a test, or to be the base of fork servers.
 
 It gets the original arguments, so options and conftest files are the same, but collects only
 the files that it is told to. Like an xdist worker it runs the session's start and finish hooks,
@@ -175,11 +175,10 @@ class _Start:
         if not self._boot.as_fork_server:
             runner = Runner(session, self._finder, forked=False)
             self.exit_code = runner.serve(self._channel, self._traces)
-        elif isinstance(self._finder, Importer):
-            serving.be_a_base(session, self._channel.socket, self._finder)
         else:
-            serving.become_a_fork_server(
-                session, self._channel.socket, self._finder, self._boot.files, self._boot.for_ranks
+            for_ranks = self._boot.for_ranks or self._boot.imports_alone
+            serving.be_a_base(
+                session, self._channel.socket, self._finder, self._boot.files, for_ranks
             )
         with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
             self._point_output_at(session.config, (stdout.fileno(), stderr.fileno()))

@@ -5,11 +5,14 @@ live in that hook's wrappers.
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import pytest
 
@@ -27,15 +30,18 @@ from .._compat import (
 from .._config import state
 from .._frameworks.base import when_imported
 from .._model import events
-from .._model.job import Command, Placement, Quit, Run
-from .._process import wire
+from .._model.job import Build, Command, Placement, Quit, Run
+from .._process import forking, libc, wire
+from .._process.base import Base, Branch
 from .._process.fork_server import Work, change_environment
+from .._process.forking import InheritedState
 from .._process.traces import STOP_SIGNAL, Traces
 from . import descendants
 from .debugger import Debugger
 from .finder import Finder, InheritedItems, NotFound
 from .fixtures import RUNTIME
 from .phases import COMMAND, METER, Phases
+from .prefork import PreforkFixtures
 from .reporter import EventReporter
 from .usage import UsageMeter
 
@@ -51,6 +57,7 @@ class Runner:
         self._session = session
         self._config = config = session.config
         self._finder = finder
+        self._inherited: InheritedState | None = None  # in a fork
         self._has_inherited_generators = forked
         self._reporter = EventReporter(config)
         self._phases = Phases(self._reporter, forked)
@@ -58,6 +65,8 @@ class Runner:
         for hook in ("pytest_runtest_protocol", "pytest_runtest_teardown"):
             mute(config, hook, lambda plugin: getattr(plugin, "__name__", None) in _OTHER_RUNNERS)
         config.pluginmanager.register(self._phases, "xla-isolate-phases")
+        self._prefork = PreforkFixtures(config, self._reporter)
+        config.pluginmanager.register(self._prefork, "xla-isolate-prefork")
         self._debugger = Debugger(config, self._reporter)
         config.pluginmanager.register(self._debugger, "xla-isolate-debugger")
 
@@ -67,8 +76,11 @@ class Runner:
         signal.signal(STOP_SIGNAL, self._phases.stop)
         commands = iter(channel)
         placement: Placement | None = next(commands, None)
-        if placement is None:  # a fork that was made ahead, and then not needed
+        first: Run | None = next(commands, None)
+        if placement is None or first is None:  # a fork that was made ahead, and then not needed
             return 0
+        if first.builds:
+            return self._build(channel, commands, first, placement)
         with contextlib.ExitStack() as stack:
             change_environment(placement.changes)
             self._finder.begin(self._reporter.send)
@@ -79,7 +91,7 @@ class Runner:
                 set_basetemp(self._config, placement.basetemp)
             if placement.junit_family:
                 stack.enter_context(self._reporter.as_junit(placement.junit_family))
-            for command in commands if self._take(placement) else ():
+            for command in itertools.chain([first], commands) if self._take(placement) else ():
                 if isinstance(command, Run):
                     self._run(command, meter)
                 if isinstance(command, Quit) or command.then is None:
@@ -87,6 +99,56 @@ class Runner:
                     break
         _save_coverage()
         return self._phases.exit_code
+
+    def _build(
+        self, channel: wire.Channel, commands: Iterator[object], first: Run, placement: Placement
+    ) -> int:
+        """Build a prefork fixture, and be a base until it is to be torn down.
+
+        The forks will get their own placements, so this process takes next to none of its own.
+        """
+        send, build = self._reporter.send, Build(*first.builds or ())
+        self._finder.begin(send)
+        libc.allow_tracing_by(placement.pytest_pid)
+        if placement.basetemp:
+            set_basetemp(self._config, placement.basetemp)
+        try:
+            item = self._finder.item_for(self._session, first, send)
+        except NotFound as error:
+            send(events.Trouble(wire.text(error)))
+            return 0
+        assert item is not None
+        self._config.stash[state.FORK_SAFETY].set_generators(str(item.path))
+        self._prefork.wanted = first.prefork
+        send(events.Phase("setup"))
+        if self._inherited:
+            send(self._prefork.build(item, build))
+        else:
+            send(events.Built("its tests start in new interpreters", {}))
+        send(events.Finished())
+
+        def prepare() -> Work:
+            self._prefork.disown()
+            _prepare_frameworks(for_ranks=False)
+            return self.work
+
+        base = Base(channel, prepare, forking.prepare(True, self._inherited))
+        for request in itertools.takewhile(lambda each: isinstance(each, Branch), commands):
+            base.branch(cast(Branch, request))
+        self._tear_down_the_rest()
+        _save_coverage()
+        return 0
+
+    def work(self, connection: socket.socket, traces: Traces, inherited: InheritedState) -> int:
+        """In a fork."""
+        self._inherited = inherited
+        traces.record_stacks()
+        capture_into(self._config, traces.stdout, traces.stderr)
+        code = self.serve(wire.Channel(connection, Command | Branch), traces)
+        if capture := self._config.pluginmanager.get_plugin("capturemanager"):
+            capture.resume_global_capture()  # for what exit handlers print
+        release_logging()  # or what they log, a runtime's late errors too, is lost
+        return code
 
     def _take(self, placement: Placement) -> bool:
         stash, plugins = self._config.stash, self._config.pluginmanager
@@ -125,6 +187,7 @@ class Runner:
             if command.tmp_path:
                 set_tmp_path(self._config, command.tmp_path)
             meter.begin()
+            self._prefork.wanted = command.prefork
             self._reporter.begin(item)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._following(command))
         except NotFound as error:
@@ -170,7 +233,7 @@ class Runner:
         try:
             tear_down(self._session, None)
         except BaseException as error:
-            self._send_trouble(f"a wider fixture failed: {error!r}")
+            self._send_trouble(f"a fixture's teardown failed: {error!r}")
         else:
             self._reporter.send(events.Finished())
         if capture:
@@ -186,21 +249,19 @@ def _save_coverage() -> None:
         measuring.save()
 
 
-def prepare_fork_server(
+def prepare_base(
     session: pytest.Session, for_ranks: bool, finder: Finder | None = None
-) -> Work:
-    """Do once, in the fork server, what each of its forks would otherwise repeat."""
+) -> Callable[[], Work]:
+    """Do once what each server would repeat. Returns the same for a server and its forks."""
+    _prepare_frameworks(for_ranks)
+
+    def prepare_server() -> Work:
+        _prepare_frameworks(for_ranks)
+        return Runner(session, InheritedItems(session) if finder is None else finder, True).work
+
+    return prepare_server
+
+
+def _prepare_frameworks(for_ranks: bool) -> None:
     for framework in _frameworks.ALL:
         framework.prepare_fork_server(for_ranks)
-    runner = Runner(session, InheritedItems(session) if finder is None else finder, forked=True)
-
-    def work(connection: socket.socket, traces: Traces) -> int:
-        traces.record_stacks()
-        capture_into(session.config, traces.stdout, traces.stderr)
-        code = runner.serve(wire.Channel(connection, Command), traces)
-        if capture := session.config.pluginmanager.get_plugin("capturemanager"):
-            capture.resume_global_capture()  # for what exit handlers print
-        release_logging()  # or what they log, a runtime's late errors too, is lost
-        return code
-
-    return work

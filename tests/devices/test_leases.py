@@ -27,7 +27,7 @@ NOBODY = 65534
 
 def acquire(root, devices=None, test="a test", timeout=PATIENCE, host=V4, notify=print):
     plan = topology.plan_isolated(host, devices, False)
-    return leases.acquire(str(root), host, plan, test, timeout, notify)
+    return leases.acquire(str(root), host, plan, test, leases.Wait(timeout, notify))
 
 
 def directory(root, kind="simulated-v4-8"):

@@ -1,0 +1,70 @@
+"""Any process: ``xla_prefork``, and which such fixtures a test needs."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pytest
+
+from .._compat import fixture_definitions, fixture_home
+from .._model.job import Fixture
+from . import state
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_MARK = "_xla_prefork"
+_SCOPES: dict[str, Any] = {
+    "session": pytest.Session,
+    "package": pytest.Package,
+    "module": pytest.File,
+    "class": pytest.Class,
+    "function": pytest.Item,  # an error, once it is built
+}
+
+
+def xla_prefork(function: _F) -> _F:
+    """Build a class, module or session fixture once, before the tests' processes are forked."""
+    if not inspect.isfunction(function) or hasattr(function, "_pytestfixturefunction"):
+        raise TypeError("@xla_prefork goes under @pytest.fixture, directly on the function")
+    setattr(function, _MARK, True)
+    return function
+
+
+def is_prefork(definition: Any, config: pytest.Config) -> bool:
+    named = definition.argname in config.stash[state.OPTIONS].prefork
+    return named or getattr(definition.func, _MARK, False) is True
+
+
+def fixtures_of(item: pytest.Item) -> tuple[Fixture, ...]:
+    """Each after those that it takes."""
+    definitions, found = fixture_definitions(item), dict[str, Fixture]()
+
+    def visit(name: str, within: tuple[str, ...]) -> None:
+        definition = definitions.get(name)
+        if name in (*found, *within) or not (definition and is_prefork(definition, item.config)):
+            return
+        for each in definition.argnames:
+            visit(each, (*within, name))
+        inputs = [found[each] for each in definition.argnames if each in found]
+        values = [_parameter(item, each) for each in (name, *definition.argnames)]
+        owner = (
+            item.getparent(_SCOPES[definition.scope]) or item.getparent(_SCOPES["module"]) or item
+        )
+        home = f"{fixture_home(definition)}::{name}"
+        varies = any(values) or any(each.rank % 2 for each in inputs)
+        key = repr((home, owner.nodeid, values, [each.key for each in inputs]))
+        found[name] = Fixture(name, home, key, 2 * [*_SCOPES].index(definition.scope) + varies)
+
+    for name in definitions:
+        visit(name, ())
+    return tuple(found.values())
+
+
+def _parameter(item: pytest.Item, name: str) -> str:
+    """Equal only for the same value. An index is not: two tests may each have their own list."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if name not in params:
+        return ""
+    if type(value := params[name]) in (str, bytes, int, float, bool, type(None)):
+        return repr(value)
+    return f"object {id(value)} of process {os.getpid()}"

@@ -1,0 +1,81 @@
+"""A base: a process that has what tests need, and is forked for each fork server.
+
+A server kills all that is below it after each test, so it can have only one test at a time. Tests
+that run at once, and one that is forked ahead, each need their own. They all get it from one base,
+so that an import, or a costly fixture, is paid for once.
+"""
+
+import contextlib
+import gc
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import fork_server, forking, guardian
+from .fork_server import Changes, Work
+from .wire import Channel
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Asks a base for a fork server, under a guardian of its own. It comes with their sockets."""
+
+
+@dataclass(frozen=True)
+class Import(Branch):
+    """Asks instead for another base, which first imports a file."""
+
+    directory: str
+    file: str
+    args: tuple[str, ...] | None
+    changes: Changes
+
+
+class Base:
+    """Answers the requests on one channel."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        prepare: Callable[[], Work],
+        inherited: forking.InheritedState,
+        import_and_serve: Callable[[Import, socket.socket], None] | None = None,
+    ) -> None:
+        """``prepare`` runs in each server."""
+        self._channel = channel
+        self._prepare = prepare
+        self._inherited = inherited
+        self._import_and_serve = import_and_serve
+        self._guardians: set[int] = set()
+        gc.freeze()  # or each fork's first collection copies the whole heap
+
+    def serve(self) -> None:
+        """Until the connection is closed."""
+        for request in self._channel:
+            self.branch(request)
+
+    def branch(self, request: Branch) -> None:
+        base, channel = os.getpid(), self._channel
+        self._guardians = {pid for pid in self._guardians if not os.waitpid(pid, os.WNOHANG)[0]}
+        theirs, lifeline = (socket.socket(fileno=channel.descriptors.pop(0)) for _ in range(2))
+
+        def be_branch() -> None:
+            lifeline.close()
+            if isinstance(request, Import) and self._import_and_serve:
+                self._import_and_serve(request, theirs)
+            else:
+                fork_server.serve(theirs, self._prepare, self._inherited)
+
+        def start() -> int:
+            with theirs:
+                return forking.fork(be_branch)
+
+        def be_guardian() -> None:
+            channel.close()
+            for descriptor in channel.descriptors:  # of the next request
+                os.close(descriptor)
+            guardian.guard(base, lifeline, None, start)
+
+        with theirs, lifeline, contextlib.suppress(OSError):  # the closing tells of it
+            self._guardians.add(forking.fork(be_guardian))
