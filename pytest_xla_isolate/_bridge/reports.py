@@ -4,6 +4,9 @@ A test that ended in an ordinary way keeps the reports that its process made. An
 one failed report, between others that pass: one test, one verdict.
 """
 
+import functools
+import sys
+
 import pytest
 
 from .._compat import failure_repr, load_report
@@ -22,7 +25,9 @@ def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.Test
         reports = _as_reported(item, attempt)
     else:
         reports = _as_one_verdict(item, attempt, style)
-    reports[-1].user_properties = reports[-1].user_properties + _our_properties(attempt)
+    reports[-1].user_properties = reports[-1].user_properties + [
+        *map(_shared, _our_properties(attempt))
+    ]
     return reports
 
 
@@ -42,6 +47,8 @@ def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]
         sections = output.by_phase(attempt, sent.when) if own else list(sent.sections)
         # A new interpreter may know the test by another id.
         data = {**sent.data, "nodeid": item.nodeid, "location": item.location, "sections": sections}
+        # pytest keeps every report, so they should share their strings.
+        data["keywords"] = {sys.intern(str(name)): n for name, n in data["keywords"].items()}
         reports.append(load_report(item.config, data))
     if len(attempt.processes) > 1:
         reports[-1].user_properties = _recorded_properties(item, attempt)
@@ -107,3 +114,8 @@ def _our_properties(attempt: Attempt) -> list[tuple[str, object]]:
         ("xla_exit_codes", ",".join(str(code) for _, code in codes)),
         *((f"xla_{name}", n) for name, n in costs if n is not None),
     ]
+
+
+@functools.lru_cache(256)
+def _shared(pair: tuple[str, object]) -> tuple[str, object]:
+    return pair

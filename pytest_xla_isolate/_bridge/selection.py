@@ -30,6 +30,7 @@ def select(session: pytest.Session) -> Selection:
     isolated, refused = selection = Selection({}, {})
     names = {item: {mark.name for mark in item.iter_markers()} for item in session.items}
     misspelt = _misspellings(set().union(*names.values()), session.config)
+    alike: dict[Settings, Settings] = {}  # one object serves many tests
     for item, own in names.items():
         try:
             if wrong := sorted(own & misspelt.keys()):
@@ -41,7 +42,8 @@ def select(session: pytest.Session) -> Selection:
                     raise SettingsError("tests cannot be isolated on Windows")
                 if options.isolate != "off":
                     _frameworks.check_releases()
-                isolated[item] = settings_for(item, options)
+                settings = settings_for(item, options)
+                isolated[item] = alike.setdefault(settings, settings)
         except (SettingsError, Unsupported) as error:
             refused[item] = f"{item.nodeid}: {error}"
     return selection

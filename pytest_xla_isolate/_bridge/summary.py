@@ -83,6 +83,8 @@ class WholeRun:
         if (fields := getattr(report, _FACTS, None)) is None:
             return
         facts = Facts(**fields)
+        if not state.is_an_xdist_worker(self._session.config):
+            delattr(report, _FACTS)  # pytest keeps every report
         self._tally.add(report.nodeid, facts)
         self._costs.add(report.nodeid, facts)
         if facts.hung and 0 < (most := self._options.max_hangs) <= self._tally.hangs:

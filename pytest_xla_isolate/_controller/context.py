@@ -66,5 +66,5 @@ class Context:
 
     def pause(self, seconds: float) -> None:
         """Every long wait calls this, so that it ends when the run is stopped."""
-        if self.stopping.wait(seconds):
+        if self.stopping.wait(seconds) if seconds else self.stopping.is_set():
             raise KeyboardInterrupt

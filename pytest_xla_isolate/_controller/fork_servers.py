@@ -18,7 +18,7 @@ from .._model.settings import Environment
 from .._process import forking
 from .._process.client import CannotFork, ForkServer, Pool, Program
 from .context import Context
-from .interpreters import Interpreters
+from .interpreters import Interpreters, patience
 
 _MOST_LIVE = 4  # that began as interpreters; each holds a framework of its own
 
@@ -76,8 +76,11 @@ class ForkServers:
     def _fork_this_process(self, forks: int) -> None:
         prepare = functools.partial(self._context.prepare_base, self._for_ranks)
         inherited = forking.prepare(many_forks=forks >= forking.MANY)
-        with contextlib.suppress(OSError):  # each test tries again, and fails with the cause
-            self._usual = Pool.of(ForkServer.forked(self._scratch(), prepare, inherited))
+        with contextlib.suppress(
+            OSError, CannotFork
+        ):  # each test tries again, and fails with the cause
+            base = ForkServer.forked(self._scratch(), prepare, inherited)
+            self._usual = Pool.of(base.once_ready(patience(0), self._context.pause))
 
     def _note(self, text: str) -> None:
         self.notes[text] = None

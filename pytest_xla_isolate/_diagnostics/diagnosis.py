@@ -82,7 +82,7 @@ def groups(attempt: Attempt) -> list[list[Finding[Cause]]]:
             isinstance(first.cause, Failed) and len(attempt.evidence) == 1
         )
         # Ranks that hang together are waiting for the odd one out.
-        return later, len(alike) if isinstance(first.cause, Hung) else 0
+        return later, len(alike) - 1 if isinstance(first.cause, Hung) else 0
 
     return sorted((list(alike.values()) for alike in found.values()), key=order)
 

@@ -93,6 +93,8 @@ class Used:
 
     @staticmethod
     def total(parts: "list[Used]") -> "Used":
+        if len(parts) == 1:
+            return parts[0]
         answers = {part.computed for part in parts}
         return Used(
             any(part.imported for part in parts),

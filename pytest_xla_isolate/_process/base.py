@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import fork_server, forking, guardian
-from .fork_server import Changes, Work
+from .fork_server import Changes, NoServer, Work
 from .wire import Channel
 
 
@@ -67,9 +67,16 @@ class Base:
             else:
                 fork_server.serve(theirs, self._prepare, self._inherited)
 
+        def fork(body: Callable[[], None]) -> int:
+            try:
+                return forking.fork(body)
+            except OSError as error:
+                Channel(theirs, Branch).send(NoServer(str(error)))
+                raise
+
         def start() -> int:
             with theirs:
-                return forking.fork(be_branch)
+                return fork(be_branch)
 
         def be_guardian() -> None:
             channel.close()
@@ -77,5 +84,5 @@ class Base:
                 os.close(descriptor)
             guardian.guard(base, lifeline, None, start)
 
-        with theirs, lifeline, contextlib.suppress(OSError):  # the closing tells of it
-            self._guardians.add(forking.fork(be_guardian))
+        with theirs, lifeline, contextlib.suppress(OSError):
+            self._guardians.add(fork(be_guardian))

@@ -15,7 +15,7 @@ import psutil
 
 from . import tree
 from .client import ForkServer, Program
-from .fork_server import Changes, NotStarted, Reaped, Start, Started, Swept
+from .fork_server import Changes, NoServer, NotStarted, Reaped, Start, Started, Swept
 from .traces import Traces
 from .wire import Channel, Garbled
 
@@ -71,9 +71,9 @@ class Children:
                         member.traces.boot.write_bytes(program.boot)
                 directories = [member.traces.directory for member in self.members]
                 members = list(zip(directories, changes, strict=True))
-                server.channel.send(
-                    Start(members, program.command if program else None), descriptors
-                )
+                request = Start(members, program.command if program else None)
+                with contextlib.suppress(ConnectionError):  # the first poll tells why
+                    server.channel.send(request, descriptors)
         except BaseException:
             self.close()
             raise
@@ -131,6 +131,8 @@ class Children:
             return
         for reply in replies:
             match reply:
+                case NoServer(reason):
+                    news += self.abandon(f"it could not be started: {reason}")
                 case Started(index, pid, parent):
                     self.members[index].pid, self.server.pid = pid, parent
                 case NotStarted(index, reason):

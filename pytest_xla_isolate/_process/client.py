@@ -17,7 +17,7 @@ import psutil
 
 from . import fork_server, forking, guardian, tree
 from .base import Base, Branch
-from .fork_server import Changes, Reply, Work
+from .fork_server import Changes, Ready, Reply, Work
 from .traces import Traces
 from .wire import Channel, Garbled
 
@@ -84,7 +84,9 @@ class ForkServer:
                 if prepare is None:
                     fork_server.serve(connection, None, inherited)
                 else:
-                    Base(Channel(connection, Branch), prepare(), inherited).serve()
+                    base = Base(channel := Channel(connection, Branch), prepare(), inherited)
+                    channel.send(Ready(None, {}))
+                    base.serve()
 
             return forking.fork(be_server)
 
@@ -112,7 +114,7 @@ class ForkServer:
         return ForkServer(ask, parent=self)
 
     def once_ready(self, patience: float, pause: Callable[[float], None]) -> "ForkServer":
-        """For a base that has files to collect. ``pause`` may raise, to end the wait."""
+        """For a base. ``pause`` may raise, to end the wait."""
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             limit = time.monotonic() + patience
@@ -124,6 +126,8 @@ class ForkServer:
                 ready = next(self.channel.receive())
             except (EOFError, Garbled, StopIteration):
                 raise CannotFork("a new fork server ended while it collected") from None
+            if not isinstance(ready, Ready):
+                raise CannotFork(f"a new fork server could not be started: {ready.reason}")
             self._shuts_down = True
             if ready.hazard:
                 raise CannotFork(ready.hazard)

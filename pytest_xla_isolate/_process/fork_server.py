@@ -52,6 +52,13 @@ class NotStarted:
 
 
 @dataclass(frozen=True)
+class NoServer:
+    """The fork for the server itself failed."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Reaped:
     """A member has ended."""
 
@@ -75,7 +82,7 @@ class Ready:
     refused: dict[tuple[str, bool], str]  # the same for one file, with or without ranks
 
 
-Reply: TypeAlias = Ready | Started | NotStarted | Reaped | Swept
+Reply: TypeAlias = Ready | NoServer | Started | NotStarted | Reaped | Swept
 
 
 # What a forked process does with its connection and its directory. Returns the exit code.

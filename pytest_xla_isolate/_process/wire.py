@@ -98,13 +98,20 @@ class Channel:
         self.descriptors: list[int] = []
         self._decoder = Decoder(expected)
         self._sending = threading.RLock()
+        self._held = b""
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         frame = encode(message)
         with self._sending:
+            frame, self._held = self._held + frame, b""
             sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
             if sent < len(frame):
                 self.socket.sendall(frame[sent:])
+
+    def send_with_the_next(self, message: object) -> None:
+        """Each write wakes the reader, which costs more than the message."""
+        with self._sending:
+            self._held += encode(message)
 
     def receive(self) -> Iterator[Any]:
         """The messages that one read completes. Raises EOFError once the other end is closed."""

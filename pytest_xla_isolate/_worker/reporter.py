@@ -40,6 +40,13 @@ def _classes(cls: type) -> events.Classes:
     return tuple((wire.text(base.__module__), base.__name__) for base in cls.__mro__)
 
 
+def _is_followed_at_once(event: events.Sent) -> bool:
+    """By another event, with none of the test's code in between."""
+    if isinstance(event, events.Report):
+        return event.status == "passed" and event.subtest is None
+    return isinstance(event, events.Used)
+
+
 class EventReporter:
     """A plugin, and this process's one way to the pytest process."""
 
@@ -69,6 +76,9 @@ class EventReporter:
             return
         if isinstance(event, events.Debugging | events.Phase):
             self.at_the_prompt = event == events.Debugging()
+        if _is_followed_at_once(event):
+            self._channel.send_with_the_next(event)
+            return
         try:
             self._channel.send(event)
         except OSError as error:

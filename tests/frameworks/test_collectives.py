@@ -62,7 +62,8 @@ def test_random_programs_give_the_same_values_in_both_modes(lazy, eager):
 
 def test_what_runs_in_a_graph(graphs):
     assert graphs.outcomes, graphs.output
-    graphs.expect(**{name: "failed" if "fails" in name else "passed" for name in graphs.outcomes})
+    outcomes = {name: "failed" if "fails" in name else "passed" for name in graphs.outcomes}
+    graphs.expect(**outcomes | {"test_a_shared_process[skips]": "skipped"})
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,7 @@ def test_a_read_on_one_rank_is_named(graphs, name):
     ("name", "start"),
     [
         ("test_fails_an_assert_on_one_rank", "rank 1: failed during call: AssertionError"),
+        ("test_fails_an_assert_before_the_graph_has_run", "rank 1: failed during call: Assert"),
         ("test_fails_with_a_crash_beside_a_graph", "rank 1: SIGSEGV"),
         ("test_fails_with_a_hang_beside_a_graph", "rank 0: timed out"),
         ("test_fails_though_the_error_is_caught", "rank .: failed during call: CollectiveError"),

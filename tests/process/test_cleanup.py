@@ -104,10 +104,10 @@ def test_a_hung_test_still_tears_down(suite):
 
 def test_no_descriptors_pile_up(suite):
     suite.write("""
-        @pytest.mark.parametrize("i", [0, *(pytest.param(i, marks=xla_isolated) for i in range(1, 9)), 9])
+        @pytest.mark.parametrize("i", [pytest.param(i, marks=[xla_isolated] if i % 9 else []) for i in range(1, 19)])
         def test_it(i):
-            note("here" if i in (0, 9) else "there", len(os.listdir("/proc/self/fd")))
-            if i % 2 == 0 and i: segfault()
+            note("there" if i % 9 else "here", len(os.listdir("/proc/self/fd")))
+            if i % 2 == 0 and i % 9: segfault()
     """)
     suite.run()
     assert len(set(suite.notes("here"))) == len(set(suite.notes("there"))) == 1

@@ -19,7 +19,8 @@ from torch_xla._internal import pjrt, rendezvous
 from ..._errors import CollectiveError, Unsupported
 from . import counters, eager, lazy
 from .exchange import Link
-from .natives import Natives, register_kernels, untraced
+from .kernels import read_through, untraced
+from .natives import Natives, register_kernels
 from .operations import Collective, Operations, Tensors, require_device
 
 __tracebackhide__ = True
@@ -105,6 +106,7 @@ def _follow_launches(graphs: Sequence[lazy.Graphs]) -> None:
         follow = functools.partial(launch, getattr(_XLAC, name), ends_the_graph)
         setattr(_XLAC, name, untraced(follow))
     _XLAC._clear_pending_irs = clear_pending_irs
+    read_through(lambda read: read())  # a collective needs the GIL
 
 
 def _answer_queries(links: Sequence[Link], hosts: int) -> None:

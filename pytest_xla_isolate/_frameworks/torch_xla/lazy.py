@@ -19,6 +19,7 @@ make that harder than it sounds:
 import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import itertools
 import math
@@ -83,13 +84,19 @@ def registry() -> Registry:
 class _Lent:
     """A number in a buffer of ours. XLA holds that for as long as any graph can use it."""
 
-    def __init__(self, value: Tensor) -> None:
-        self._buffer = value
+    def __init__(self, value: list[int] | bool) -> None:
+        # A view of an inference tensor does not hold its base, and older releases export a view.
+        with torch.inference_mode(False):
+            self._buffer = torch.tensor(value, device="cpu")
 
     def on(self, device: int) -> Tensor:
-        capsule = torch.utils.dlpack.to_dlpack(self._buffer)
+        with torch.inference_mode(False):
+            capsule = torch.utils.dlpack.to_dlpack(self._buffer)
         ctypes.c_int32.from_address(_in_capsule(capsule, b"dltensor") + _DEVICE_ID).value = device
-        return _XLAC._from_dlpack(capsule)
+        tensor = _XLAC._from_dlpack(capsule)
+        if not self.is_held():  # then its collective would be skipped
+            raise Unsupported("XLA copied a buffer that it was lent. Use --xla-collectives=eager.")
+        return tensor
 
     def is_held(self) -> bool:
         return bool(self._buffer._use_count() > 1)
@@ -140,8 +147,7 @@ class Graphs:
         while self._tokens and not next(reversed(self._tokens)).by_its_results.is_held():
             self._tokens.popitem()
         serial = next(self._serials)
-        by_the_graph = _Lent(torch.tensor([serial], device="cpu"))
-        by_its_results = _Lent(torch.tensor(True, device="cpu"))
+        by_the_graph, by_its_results = _Lent([serial]), _Lent(True)
         operands = [by_the_graph.on(self._device), *tensors]
         operands += itertools.islice(reversed(self._tokens.values()), 1)
         *results, token = self._trace(operands, collective.shapes, [each.dtype for each in tensors])
@@ -190,7 +196,7 @@ class Graphs:
                 self._settle()
             except CollectiveError as failure:
                 error = failure
-        elif self._failure and str(self._failure).partition("\n")[0] in str(error):
+        elif self._failure and _stands_for(error, self._failure):
             error = self._failure.with_traceback(error.__traceback__)
         if self._failure:
             self._failure = None
@@ -201,6 +207,8 @@ class Graphs:
     def end_round(self) -> None:
         self._repeats.clear()
         self.drop_tokens()
+        if self._phase_failed and self._nodes:
+            gc.collect()  # an exception's frames hold results, which the next test would run
         self._phase_failed = False
 
     def _settle(self) -> None:
@@ -266,6 +274,13 @@ class Graphs:
 
     def _reading_line(self) -> str:
         return user_line(sys._current_frames().get(self._thread)) or "a read"
+
+
+def _stands_for(error: BaseException, failure: BaseException) -> bool:
+    """Not a failed assert: its message may quote the failure that its own printing has caused."""
+    is_quoted = str(failure).partition("\n")[0] in str(error)
+    would_hide_it = type(error).__name__ in ("Skipped", "SkipTest", "XFailed")
+    return would_hide_it or (is_quoted and not isinstance(error, AssertionError))
 
 
 def _layout(tensor: Tensor) -> _Layout | None:

@@ -4,10 +4,6 @@
 collectives instead.
 """
 
-import contextlib
-import os
-import warnings
-from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -15,14 +11,10 @@ import torch.distributed as dist
 from torch_xla import _XLAC
 
 from ..._errors import CollectiveError
+from .kernels import add_kernel
 from .operations import Groups, Operations, Tensor, Tensors, require_device
 
 __tracebackhide__ = True
-
-
-def untraced(function: Callable[..., Any]) -> Any:
-    """torch.compile breaks its graph at a native function, and must do so at its stand-in."""
-    return torch.compiler.disable(function)
 
 
 def _leaves(results: Tensors, inputs: Tensors) -> list[Tensor]:
@@ -116,10 +108,6 @@ class Natives:
     _xla_recv = _xla_send
 
 
-# A library's kernels are withdrawn when it is collected.
-_libraries: list[Any] = []
-
-
 def register_kernels(run: Operations, size: int) -> None:
     def whole_world(name: str, group: str) -> None:
         if group and dist.distributed_c10d._resolve_process_group(group).size() != size:
@@ -157,25 +145,6 @@ def register_kernels(run: Operations, size: int) -> None:
         copy = tensor.clone(memory_format=torch.contiguous_format)
         return torch.ops._c10d_functional.all_reduce_(copy, kind, group)
 
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    _libraries.append(library)
-    kernels = (all_reduce, all_gather_into_tensor, reduce_scatter_tensor, all_to_all_single)
-    with silence():
-        for kernel in kernels:
-            library.impl(kernel.__name__, untraced(kernel), "XLA")
-        library.impl("all_reduce", untraced(all_reduce_on_host), "CPU")
-
-
-@contextlib.contextmanager
-def silence() -> Iterator[None]:
-    """The dispatcher warns of a replaced kernel, from C++, straight to the file descriptor."""
-    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(null, 2)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(null)
+    for kernel in (all_reduce, all_gather_into_tensor, reduce_scatter_tensor, all_to_all_single):
+        add_kernel("_c10d_functional", kernel.__name__, kernel, "XLA")
+    add_kernel("_c10d_functional", "all_reduce", all_reduce_on_host, "CPU")

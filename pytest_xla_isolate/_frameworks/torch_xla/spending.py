@@ -16,7 +16,7 @@ from torch_xla import _XLAC
 
 from ..base import Spend
 from .counters import Counters
-from .natives import silence, untraced
+from .kernels import add_kernel, read_through, untraced
 
 __tracebackhide__ = True
 
@@ -27,8 +27,6 @@ _RUN_GRAPHS = (
     "_run_cached_graph",
     "_xla_warm_up_cache",
 )
-# A library's kernels are withdrawn when it is collected.
-_libraries: list[Any] = []
 
 
 def watch(counters: Counters, spend: Spend) -> None:
@@ -50,27 +48,23 @@ def watch(counters: Counters, spend: Spend) -> None:
     run = functools.partial(charge, ("compiles", "graphs"))
     read = functools.partial(charge, ("compiles", "graphs", "transfers"))
 
-    def to_cpu(tensors: list[Any]) -> Any:
+    def to_cpu(copy: Callable[[], Any]) -> Any:
         nonlocal fallbacks
-        if not any(each.is_xla for each in tensors):
-            return [each.cpu() for each in tensors]
         before, fallbacks = fallbacks, counters.fallbacks()  # one is counted before it reads
         for name, count in (fallbacks - before).items():
             spend("fallbacks", count, name)
-        return read(aten._to_cpu.default._op_dk, keys.XLA, tensors)
+        return read(copy)
 
     def to_copy(tensor: Any, **options: Any) -> Any:
         # Autograd has one kernel for all backends, which goes on to the tensor's own.
-        kernel = functools.partial(aten._to_copy.default._op_dk, keys.Autograd)
+        kernel = functools.partial(
+            torch.ops.aten._to_copy.default._op_dk, torch._C.DispatchKey.Autograd
+        )
         leaves = getattr(options.get("device"), "type", None) == "cpu"
         return read(kernel, tensor, **options) if leaves else kernel(tensor, **options)
 
     for name in _RUN_GRAPHS:
         setattr(_XLAC, name, untraced(functools.partial(run, getattr(_XLAC, name))))
     _XLAC._xla_get_cpu_tensors = untraced(functools.partial(read, _XLAC._xla_get_cpu_tensors))
-    aten, keys = torch.ops.aten, torch._C.DispatchKey
-    library = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)
-    with silence():
-        library.impl("_to_cpu", untraced(to_cpu), "BackendSelect")
-        library.impl("_to_copy", untraced(to_copy), "AutogradXLA")
+    read_through(to_cpu)
+    add_kernel("aten", "_to_copy", to_copy, "AutogradXLA")

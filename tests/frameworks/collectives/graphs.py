@@ -166,3 +166,40 @@ def test_eager_mode():
 def test_dtypes_that_xla_narrows():
     assert os.environ["XLA_USE_BF16"]
     assert total([1.0, 2.0, 3.0]).tolist() == [2, 4, 6]
+
+
+@xla_spawn(2)
+def test_inference_mode():
+    with torch.inference_mode():
+        assert total([1.0, 2.0]).tolist() == [2, 4]
+
+
+@xla_spawn(2)
+def test_a_scalar_that_torch_reads_itself(xla_device):
+    assert torch.arange(5).to(xla_device)[total(1)].item() == 2
+    assert torch.zeros(total(1)).shape == (2,)
+
+
+@xla_spawn(2)
+def test_fails_an_assert_before_the_graph_has_run(xla_rank):
+    pending = total([1.0])
+    assert len(pending) == 1 + xla_rank
+
+
+@xla_spawn(2)
+def test_fails_though_it_skips(xla_rank):
+    loss = total() if xla_rank else total([1.0])
+    try:
+        loss.cpu()
+    except RuntimeError:
+        pytest.skip("not supported")
+
+
+@xla_spawn(2, scope="module")
+@pytest.mark.parametrize("which", ["skips", "next"])
+def test_a_shared_process(xla_rank, which):
+    if which == "skips":
+        _held = total([1.0, 2.0]) if xla_rank else None
+        pytest.skip("with a collective pending")
+    torch_xla.sync()
+    assert total().item() == 2
