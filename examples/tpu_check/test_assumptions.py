@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,60 @@ def test_all_cores_after_one(xla_rank, xla_world_size, xla_device):
     """Run with --xla-start=fresh, or call xmp.spawn yourself under @xla_isolated."""
     total = xm.all_reduce("sum", torch.tensor([float(xla_rank)], device=xla_device))
     assert total.item() == sum(range(xla_world_size))
+
+
+def allowed_sizes():
+    """Of the meshes that the plugin makes on this host."""
+    per_chip = host().devices // max(host().chips, 1)
+    parts = [] if host().name.startswith("v7") else [1, *(n * per_chip for n in (1, 2, 4))]
+    return sorted({n for n in (*parts, host().devices) if 0 < n <= host().devices}) or [1]
+
+
+@xla_spawn(allowed_sizes(), timeout=120)
+def test_each_nprocs(xla_rank, xla_world_size, xla_device):
+    """Leave out that nprocs, so that the test gets every device."""
+    assert xr.world_size() == xla_world_size
+    total = xm.all_reduce("sum", torch.tensor([float(xla_rank)], device=xla_device))
+    assert total.item() == sum(range(xla_world_size))
+
+
+EACH_DEVICES = [
+    pytest.param(n, marks=xla_isolated(devices=n, timeout=120))
+    for n in range(1, host().devices + 1)
+]
+
+
+@pytest.mark.parametrize("wanted", EACH_DEVICES)
+def test_each_devices(wanted):
+    """Leave out that devices=, so that the test gets the whole host."""
+    compute()
+    assert wanted <= xr.global_runtime_device_count() <= host().devices
+
+
+def add_up(index, size):
+    assert xr.world_size() == size
+    assert xm.all_reduce("sum", torch.ones(1, device=torch_xla.device())).item() == size
+
+
+@pytest.mark.parametrize(
+    "size", [each for each in EACH_DEVICES if each.values[0] in allowed_sizes()[1:]]
+)
+def test_your_own_spawn(size):
+    """Use @xla_spawn in place of xmp.spawn, or leave out devices=."""
+    torch_xla.launch(add_up, (size,), start_method="fork")
+
+
+@pytest.mark.skipif(host().kind != "TPU" or host().chips < 2, reason="needs two real chips")
+@xla_spawn(timeout=120)
+def test_the_order_of_the_chips(xla_device, record_property):
+    """Leave out devices=, and run one pytest at a time: a lease may name another chip."""
+    compute()
+    leased = host().usable[int(os.environ["TPU_VISIBLE_CHIPS"])].nodes
+    links = {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
+    opened = sorted(links & {node for chip in host().usable for node in chip.nodes})
+    record_property("chip", f"{os.environ['TPU_VISIBLE_CHIPS']}: {' '.join(opened)}")
+    assert opened
+    assert set(opened) <= set(leased)
 
 
 NEIGHBOUR = """

@@ -15,7 +15,6 @@ import pytest
 
 from .. import _frameworks
 from .._compat import settled_skip
-from .._config import state
 from .._config.fingerprints import Fingerprints
 from .._config.markers import names_in_file
 from .._config.prefork import fixtures_of
@@ -24,7 +23,7 @@ from .._controller.scheduler import Scheduler
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.job import Fixture, Job
-from .._model.settings import Options, Settings
+from .._model.settings import Settings
 from .._worker.script import MAIN
 from . import replay, reports, summary
 from .collection import source_of
@@ -179,7 +178,7 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
         source, values, names = source_of(item.path), None, (MAIN,)
     else:
         values = fingerprints.of(item)
-    batch = _batch(item, settings, item.config.stash[state.OPTIONS])
+    batch = _batch(item, settings)
     return Job(
         item.nodeid,
         (index, str(item.path), names, values),
@@ -205,9 +204,8 @@ def _mentions_a_budget(file: Path) -> bool:
     return file.is_file() and b"xla_budget" in file.read_bytes()
 
 
-def _batch(item: pytest.Item, settings: Settings, options: Options) -> object:
-    spans_hosts = settings.spawn and options.pod
-    if settings.scope == "function" or settings.expected_exit is not None or spans_hosts:
+def _batch(item: pytest.Item, settings: Settings) -> object:
+    if settings.scope == "function" or settings.expected_exit is not None:
         return None
     node = item.getparent(pytest.Class if settings.scope == "class" else pytest.File)
     # Each test keeps its own deadline and proofs, so those need not be equal.

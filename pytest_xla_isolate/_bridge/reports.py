@@ -25,9 +25,8 @@ def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.Test
         reports = _as_reported(item, attempt)
     else:
         reports = _as_one_verdict(item, attempt, style)
-    reports[-1].user_properties = reports[-1].user_properties + [
-        *map(_shared, _our_properties(attempt))
-    ]
+    ours = map(_shared, _our_properties(attempt))
+    reports[-1].user_properties = [*reports[-1].user_properties, *ours]
     return reports
 
 

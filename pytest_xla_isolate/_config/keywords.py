@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from .. import _frameworks
 from . import values
 
 _SHARED: dict[str, Callable[[object], Any]] = {
@@ -19,7 +20,12 @@ OF_ISOLATED = {
     "exitcode": values.exit_code,
     "resets_tpu": values.flag,
 }
-OF_SPAWN = {"nprocs": values.counts, **_SHARED}
+OF_SPAWN = {
+    "nprocs": values.counts,
+    **_SHARED,
+    "framework": values.one_of(*(each.module for each in _frameworks.ALL)),
+    "devices": values.count,
+}
 OF_RULES_ALONE: dict[str, Callable[[object], Any]] = {
     "script": values.flag,
     "args": values.arguments,

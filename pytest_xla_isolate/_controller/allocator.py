@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import _frameworks
-from .._devices import discovery, leases, topology
+from .._devices import confinement, discovery, leases, topology
 from .._devices.hosts import Host
 from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
 from .._model.job import Job
 from .._model.settings import Options, Settings
-
-_JUST_RELEASED = 30.0
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,9 @@ class Allocation:
     host: Host
     plan: topology.Plan
     lease: leases.Lease
-    variables: list[topology.Variables]  # of each process
-    may_be_busy: bool  # the chips' last owner has only just left
+    variables: list[confinement.Variables]  # of each process
+    freed: float  # when the chips' last owner left, by the monotonic clock
+    own_launch: list[confinement.Variables] | str | None = None  # see ``for_own_launch``
     directory: str | None = None  # that ranks on several simulated hosts share
 
 
@@ -70,13 +69,18 @@ class Allocator:
     def allocate(self, job: Job, host: Host) -> Allocation:
         """Raises TooSmall, NoTopology, LeaseError or OSError."""
         settings, pod, index = job.settings, self._options.pod, self._options.pod_index
-        if settings.spawn and pod and index is not None:
-            plan = topology.plan_pod(host, settings.nprocs, len(pod), index)
-        elif settings.spawn:
-            plan = topology.plan_spawn(host, settings.nprocs)
-        else:
-            plan = topology.plan_isolated(host, settings.devices, settings.resets_tpu)
-        if host.is_exclusive and (taken := self._fork_safety.runtime or self._node_opener):
+        framework = _frameworks.of_ranks(settings.framework)
+        plan = topology.plan(
+            host,
+            settings.spawn,
+            settings.nprocs,
+            settings.devices,
+            settings.resets_tpu,
+            topology.Ranks(framework.rank_is_a_process, framework.finds_its_chips()),
+            pod,
+            index or 0,
+        )
+        if taken := self._holder(host):
             raise leases.LeaseError(
                 f"the pytest process holds the device itself: {taken}\n\n"
                 "A runtime keeps its chips until its process exits. With --xla-isolate=imports, no"
@@ -85,19 +89,33 @@ class Allocator:
             )
         lease = self.lease(job.nodeid, host, plan)
         try:
-            ports = _free_ports(len(plan.ranks) + 1 if plan.spawn or lease.chips else 0)
-        except OSError:
+            ports = _free_ports(
+                max(len(plan.ranks), len(lease.chips)) + 1 if plan.spawn or lease.chips else 0
+            )
+            variables = confinement.for_processes(host, plan, lease.chips, ports, self._environment)
+        except (OSError, topology.NoTopology):
             lease.release()
             raise
-        variables = topology.for_processes(host, plan, lease.chips, ports, self._environment)
         if pod and plan.hosts == 1 and host.is_exclusive:
-            variables = [topology.as_a_single_host(host) | own for own in variables]
+            variables = [confinement.as_a_single_host(host) | own for own in variables]
         if host.kind == "CPU":
             for own, ranks in zip(variables, plan.ranks, strict=True):
-                if count := len(ranks) if plan.spawn else plan.devices:
+                if count := plan.devices or (len(ranks) if plan.spawn else None):
                     own.update(_frameworks.cpu_variables(count))
-        may_be_busy = host.is_exclusive and lease.rested < _JUST_RELEASED
-        return Allocation(host, plan, lease, variables, may_be_busy)
+        own_launch = None
+        if host.kind == "TPU" and not plan.spawn:
+            inherited = {} if pod else self._environment
+            own_launch = confinement.for_own_launch(
+                host, settings.devices, lease.chips, ports, inherited
+            )
+        return Allocation(host, plan, lease, variables, time.monotonic() - lease.rested, own_launch)
+
+    def _holder(self, host: Host) -> str | None:
+        """What has given the device to this process. A CPU runtime leaves a real TPU free."""
+        runtime = self._fork_safety.runtime if host.is_exclusive else None
+        if runtime and (host.simulated or "TPU" in _frameworks.started_backends()):
+            return runtime
+        return self._node_opener if host.is_exclusive else None
 
     def lease(self, test: str, host: Host, plan: topology.Plan) -> leases.Lease:
         root = self._options.lock_dir or DEFAULT_DIRECTORY

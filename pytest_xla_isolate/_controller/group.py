@@ -1,6 +1,6 @@
 """The pytest process: the participants that run a job, or a batch of jobs, under one lease.
 
-    STARTING --run--> RUNNING --all have finished, and another job may follow--> IDLE
+    STARTING --run--> RUNNING --all have finished, and wait for a command-------> IDLE
                        |   ^-----------------------------run--------------------- |
                        +--> STOPPING <--------------------stop--------------------+
                                +--close--> CLOSED
@@ -85,7 +85,7 @@ class WorkerGroup:
         self.jobs_run = 0
         self._others = others
         self._context = context
-        self._has_peers = local.size > 1 or bool(others)
+        self.has_peers = local.size > 1 or bool(others)
 
     def run(self, job: Job, command: Run) -> None:
         """Begin a job. ``wait`` sees it through."""
@@ -94,7 +94,7 @@ class WorkerGroup:
         self.log: events.Log = []
         self._job = job
         self._timers = _Timers()
-        self._stays = command.then is not None
+        self._stays = command.then is not None or command.waits
         self._phases: list[events.Stage] = ["start"] * self.local.size
         self._finished: set[int] = set()
         self._skipped: set[int] = set()
@@ -113,9 +113,14 @@ class WorkerGroup:
         else:
             self._stop()
 
-    def stop(self) -> None:
-        """End an IDLE group. How it ends is added to its last job's log."""
+    def stop(self, together: bool = True) -> None:
+        """End an IDLE group. How it ends is added to its last job's log.
+
+        ``together``: the ranks of all other hosts are told the same.
+        """
         self._start_timers()
+        if not together:
+            self.local.send(Quit(grace=math.inf))
         self._stop()
 
     def close(self) -> None:
@@ -183,6 +188,10 @@ class WorkerGroup:
                 self._timers.set("skip", TO_SKIP_ALIKE, self._give_up)
                 if len(self._skipped) == self.local.size:
                     self._timers.cancel("skip")
+            case events.LostAPeer():
+                self._lost_a_peer.add(index)
+            case events.Exited() if index in self._lost_a_peer:
+                self._timers.set("secondary", _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected)
             case events.Finished():
                 self._finished.add(index)
             case events.XFailing() | events.CalledOff(math.inf):
@@ -195,13 +204,17 @@ class WorkerGroup:
                 self._give_up()
             case events.Exited(code) if code or index not in self._finished:
                 (self._let_the_others_go_on if index in self._may_crash else self._give_up)()
-            case events.Report(status="xfailed", subtest=None) if self._has_peers:
+            case events.Report(status="xfailed", subtest=None) if self.has_peers:
                 self._let_the_others_go_on()
-            case events.Report(status="failed", subtest=None) if self._has_peers:
+            case events.Report(status="failed", subtest=None) if self.has_peers:
                 if index in self._lost_a_peer:
                     self._timers.set("secondary", _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected)
                 else:
                     self._give_up()
+
+    def _waits(self) -> bool:
+        """Whether a process that has finished is to wait for a command."""
+        return self._stays and self.state is State.RUNNING
 
     def _give_up(self) -> None:
         if not self._given_up:
@@ -240,7 +253,8 @@ class WorkerGroup:
             self._timers.set(name, seconds, functools.partial(self._time_out, seconds))
 
     def _time_out(self, seconds: float) -> None:
-        running = self.local.running()
+        waiting = self._finished if self._waits() else ()
+        running = [index for index in self.local.running() if index not in waiting]
         self.local.record_stacks()
         self._note([(index, events.Overdue(seconds)) for index in running])
 
@@ -265,9 +279,10 @@ class WorkerGroup:
     def _stop(self) -> None:
         self._enter(State.STOPPING)
         if self._stays:
-            self._send(Quit())
+            all_are_here = len(self.local.running()) == self.local.size
+            self._send(Quit(None if all_are_here else math.inf))
             self._follow()
-        if self._has_peers and not self._has_seen(events.Overdue, events.OverLimit):
+        if self.has_peers and not self._has_seen(events.Overdue, events.OverLimit):
             self._wait(_TO_FAIL_ALIKE, lambda: not self.local.running())
             if self._failed_as_expected:
                 self._await_clean_exits()

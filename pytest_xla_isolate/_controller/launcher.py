@@ -5,7 +5,9 @@ import os
 import sys
 import threading
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 
+from .._devices import confinement, discovery
 from .._devices.hosts import Host
 from .._model import events
 from .._model.job import Job, Placement
@@ -13,6 +15,7 @@ from .._model.settings import LOCK_DIR_VARIABLE
 from .._process.children import Children
 from .._process.client import Pool, Program
 from .._process.kernel import OomKills
+from .._process.memory import MemoryLimit
 from .allocator import Allocation
 from .context import Context
 from .fork_servers import ForkServers
@@ -110,13 +113,25 @@ class Launcher:
                 processes=len(plan.ranks),
                 devices=plan.devices,
                 hosts=plan.hosts,
+                framework=job.settings.framework,
+                own_launch=None
+                if any(n.startswith("TPU_") for n, _ in job.settings.env)
+                else allocation.own_launch,
                 dumps_graphs=job.has_a_budget,
                 collectives=self._context.options.collectives,
                 directory=allocation.directory or children.directory,
             )
             children.send(index, placement)
+        pinned = confinement.pinned_memory(allocation.host, os.environ | dict(job.settings.env))
+        limit = job.settings.memory_limit
+        nodes = {node for chip in allocation.lease.chips for node in chip.nodes}
+
+        def runtime_share(pid: int) -> int:
+            return pinned if discovery.has_open(Path(f"/proc/{pid}"), nodes) else 0
+
+        memory = MemoryLimit(limit, children, runtime_share) if limit else None
         return LocalProcesses(
-            children, job.settings.memory_limit, self._oom, allocation.host.kind == "TPU"
+            children, memory, self._oom, allocation.host.kind == "TPU", plan.size > 1
         )
 
     def fork_ahead(self, size: int) -> None:

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterable
 from time import monotonic
 
+from .._diagnostics import evidence, known_errors
 from .._model import events
 from .._model.job import Quit, Run
 from .._process import snapshot, tree
@@ -22,13 +23,19 @@ class LocalProcesses:
     """Yields what the processes send, and what can only be seen from outside them."""
 
     def __init__(
-        self, children: Children, memory_limit: int | None, oom: OomKills, on_a_tpu: bool
+        self,
+        children: Children,
+        limit: MemoryLimit | None,
+        oom: OomKills,
+        on_a_tpu: bool,
+        has_peers: bool,
     ) -> None:
         self.children = children
         self.size = len(children.members)
         self._oom = oom
         self._waits = WaitDetector(on_a_tpu)
-        self._limit = MemoryLimit(memory_limit, children) if memory_limit else None
+        self._limit = limit
+        self._has_peers = has_peers
         self._over_the_limit = False
         self._crashed: set[int] = set()  # pids
         self._memory_due = self._crashes_due = 0.0
@@ -95,7 +102,10 @@ class LocalProcesses:
             match each:
                 case Reaped(code=code, peak=peak):
                     log += self.kernel_kills(index) if code == -signal.SIGKILL else []
-                    log.append((index, events.Exited(self._true_code(index, code), peak)))
+                    code = self._true_code(index, code)
+                    if code and self._has_peers and self._has_lost_a_peer(index):
+                        log.append((index, events.LostAPeer()))
+                    log.append((index, events.Exited(code, peak)))
                 case Lost(reason):
                     log.append((index, events.Trouble(f"lost the test's process: {reason}")))
                 case events.MemoryUsed(pid, resident, held):
@@ -111,6 +121,10 @@ class LocalProcesses:
         said, self._over_the_limit = self._over_the_limit, True
         each = () if said else enumerate(limit.added)
         return [(index, events.OverLimit(limit.limit, added)) for index, added in each]
+
+    def _has_lost_a_peer(self, index: int) -> bool:
+        stderr = evidence.gather(self.traces[index], None, with_dumps=False).stderr
+        return known_errors.aborts_for_a_peer(stderr)
 
     def _true_code(self, index: int, code: int) -> int:
         # While one thread was recording its crash, another may have exited, or we may have.

@@ -3,131 +3,18 @@
 Each round costs two messages per host. Beside the rounds, any host can raise an alarm, which
 host 0 passes on at once. A host that leaves or falls silent breaks the pod for good.
 
-The messages go through a TCPStore: each is a key that its writer sets, and that its reader waits
-for and deletes. A store call blocks for as long as host 0 is frozen, so all are made in threads,
-and the caller only ever looks at the time of the last sign of life. The store has no
-authentication: messages are JSON, of bounded size.
+No call here waits on a socket, since any host may be frozen. The caller only ever looks at the time
+of the last sign of life.
 """
 
 import collections
-import contextlib
-import datetime
-import itertools
-import json
-import queue
-import socket
+import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Message = dict[str, Any]
-
-MAX_BYTES = 4_000_000
-_HEARTBEAT = 0.5
-_FOREVER = datetime.timedelta(days=7)
-
-
-def serve(address: str, port: int) -> Any:
-    """Listen on that address alone: TCPStore by itself would listen on all. Raises OSError."""
-    import torch
-    from torch.distributed import TCPStore
-
-    family, *_, where = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-    listener = socket.create_server(where[:2], family=family, backlog=4096)
-    return TCPStore(
-        address,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.8",  # before that, it takes no listener of ours
-    )
-
-
-class PeerConnection:
-    """Messages and heartbeats, both ways, between host 0 and one other host."""
-
-    def __init__(
-        self, address: str, port: int, names: tuple[str, str], deliver: Callable[[Message], None]
-    ) -> None:
-        """``names``: of the keys that we write, and of those that we read.
-
-        ``deliver`` is called in a thread. Its last message has the key "bye".
-        """
-        from torch.distributed import TCPStore
-
-        self.last_heard: float | None = None
-        self._connect: Callable[[], Any] = lambda: TCPStore(address, port, timeout=_FOREVER)
-        self._where = address, port
-        self._ours, self._theirs = names
-        self._deliver = deliver
-        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._reachable, self._closing = threading.Event(), threading.Event()
-        self._next_to_read = ""
-        self._threads = [
-            threading.Thread(target=self._guard, args=(work,), name="xla-isolate pod", daemon=True)
-            for work in (self._write, self._read)
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def send(self, message: Message) -> None:
-        self._outbox.put(message)
-
-    def _guard(self, work: Callable[[Any], None]) -> None:
-        try:
-            # The store's own retries are slow and loud.
-            while not self._reachable.is_set():
-                with contextlib.suppress(OSError), socket.create_connection(self._where, 1):
-                    self._reachable.set()
-                if not self._reachable.is_set() and self._closing.wait(0.1):
-                    return
-            work(self._connect())
-        except (RuntimeError, OSError):
-            self._deliver({"bye": "died, or its connection broke"})
-        except ValueError:
-            self._deliver({"bye": "sent something that is not a message of ours"})
-
-    def _write(self, store: Any) -> None:
-        for number in itertools.count():
-            try:
-                message = self._outbox.get(timeout=_HEARTBEAT)
-            except queue.Empty:
-                message = {}
-            store.set(f"{self._ours}/{number}", json.dumps(message))
-            if "bye" in message:
-                store.num_keys()  # a round trip: the store has it
-                return
-
-    def _read(self, store: Any) -> None:
-        for number in itertools.count():
-            self._next_to_read = key = f"{self._theirs}/{number}"
-            data = store.get(key)
-            message = json.loads(data) if len(data) <= MAX_BYTES else None
-            if not isinstance(message, dict):
-                raise ValueError
-            self.last_heard = time.monotonic()
-            if "bye" in message:
-                self._deliver(message)
-                self.send({"bye": "left"})
-                return
-            store.delete_key(key)
-            if message:
-                self._deliver(message)
-
-    def close(self, reason: str) -> None:
-        self._closing.set()
-        self.send({"bye": reason})
-
-    def wait_closed(self, limit: float, store: Any = None) -> None:
-        """With the ``store`` itself, we can answer for a host that will not."""
-        for thread in self._threads:
-            thread.join(max(limit - time.monotonic(), 0))
-        if store is not None and self._threads[1].is_alive() and self._next_to_read:
-            store.set(self._next_to_read, json.dumps({"bye": "did not answer"}))
-            self._threads[1].join(1)
-
+from .pod_connections import Message, PeerConnection, PodListener, call
 
 _ARRIVAL = 10  # times the limit on silence: hosts are slow to start, and to collect
 _TO_CLOSE = 3.0
@@ -164,22 +51,18 @@ class Pod:
         self._inboxes: dict[int, collections.deque[Message]] = {}
         self._gone: dict[int, str] = {}
         self._broken: str | None = None
-        self._round = 0
-        self._alarms: dict[int, list[tuple[int, float]]] = {}  # by round: hosts, and their grace
-        self._store = serve(slice_.hosts[0], slice_.port) if self._leads else None
+        self._attempt = 0
+        self._alarms: dict[int, list[tuple[int, float]]] = {}  # by attempt: hosts, and their grace
         self._began = time.monotonic()
-        self._connections: dict[int, PeerConnection] = {}
-        with self._changed:
-            for peer in range(1, len(slice_.hosts)) if self._leads else [0]:
-                self._inboxes[peer] = collections.deque()
-                self._connections[peer] = self._open_connection(peer)
-
-    def _open_connection(self, peer: int) -> PeerConnection:
-        me = self.slice.index
-        names = f"{me}-to-{peer}", f"{peer}-to-{me}"
-        return PeerConnection(
-            self.slice.hosts[0], self.slice.port, names, lambda m: self._receive(peer, m)
-        )
+        peers = range(1, len(slice_.hosts)) if self._leads else [0]
+        self._inboxes.update({peer: collections.deque() for peer in peers})
+        self._connections = {
+            peer: PeerConnection(functools.partial(self._receive, peer)) for peer in peers
+        }
+        where = slice_.hosts[0], slice_.port
+        self._listener = PodListener(where, self._connections) if self._leads else None
+        if not self._leads:
+            call(where, slice_.index, self._connections[0])
 
     def _receive(self, peer: int, message: Message) -> None:
         with self._changed:
@@ -206,15 +89,15 @@ class Pod:
     def raise_alarm(self, grace: float) -> None:
         """Have every host stop its ranks, after ``grace`` seconds."""
         with self._changed:
-            self._note_alarm(self._round, self.slice.index, float(grace))
+            self._note_alarm(self._attempt, self.slice.index, float(grace))
 
     def alarm(self) -> float | None:
-        """The shortest grace that a host has asked for since the last round."""
+        """The shortest grace that a host has asked for in this attempt at a test."""
         with self._changed:
             told = any("broken" in each for inbox in self._inboxes.values() for each in inbox)
             if told or self._look_for_a_break():
                 return 0
-            return min((grace for _, grace in self._alarms.get(self._round, ())), default=None)
+            return min((grace for _, grace in self._alarms.get(self._attempt, ())), default=None)
 
     def _look_for_a_break(self) -> str | None:
         now, timeout, arrival = time.monotonic(), self.slice.timeout, self.slice.arrival_limit
@@ -229,6 +112,8 @@ class Pod:
                     f"{self.slice.name(peer)} has died or frozen: silent for {timeout:g} s"
                 )
         if missing:
+            late = any(each.last_heard is None for each in self._connections.values())
+            missing += self._listener.refusals if self._listener and late else ()
             self._break("; ".join(missing))
         return self._broken
 
@@ -247,8 +132,7 @@ class Pod:
             if not self._leads:
                 self._connections[0].send(said)
             heard = self._gather(time.monotonic() + patience)
-            alarms = [host for host, _ in self._alarms.pop(self._round, [])]
-            self._round += 1
+            alarms = [host for host, _ in self._alarms.get(self._attempt, [])]
             try:
                 answer = decide([said, *heard], alarms) if self._leads else heard[0]
             except (KeyError, TypeError, AttributeError, ValueError):
@@ -258,6 +142,9 @@ class Pod:
                 raise PodBroken(self._broken)
             if self._leads:
                 self._send_all(answer)
+            if not answer.get("goes_on"):  # with the same attempt
+                self._alarms.pop(self._attempt, None)
+                self._attempt += 1
             return answer
 
     def _gather(self, limit: float) -> list[Message]:
@@ -272,9 +159,10 @@ class Pod:
         return [inbox.popleft() for inbox in self._inboxes.values()]
 
     def close(self, reason: str) -> None:
-        """Host 0 keeps the store up until the others have read their last answer."""
+        if self._listener:
+            self._listener.close()
         for connection in self._connections.values():
-            connection.close(reason)
+            connection.send({"bye": reason})
         limit = time.monotonic() + _TO_CLOSE
         for connection in self._connections.values():
-            connection.wait_closed(limit, self._store)
+            connection.close(limit)

@@ -1,11 +1,14 @@
 """The pytest process: the other hosts of a pod, as one more participant of a job.
 
-Each host runs its own pytest, and its own processes. They meet twice for a job: once all have
-their leases, and once all have an outcome. Host 0 then combines those, and words the report.
+Each host runs its own pytest, and its own processes. They meet three times for a job: once all have
+their leases; once all ranks are done, so that none leaves before; and once all have an outcome.
+Host 0 then combines those, and words the report.
 """
 
+import contextlib
 import dataclasses
 import hashlib
+import importlib.metadata
 import itertools
 import math
 import os
@@ -13,9 +16,10 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from .._devices import discovery
+from .._devices import confinement, discovery
 from .._diagnostics import diagnosis
 from .._diagnostics.report import Style, failure_text
 from .._model import events
@@ -26,7 +30,8 @@ from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .allocator import Allocation
 from .context import Context
 from .group import TO_SKIP_ALIKE, Participant
-from .pod import Message, Pod, PodBroken, Slice
+from .pod import Pod, PodBroken, Slice
+from .pod_connections import Message
 
 _MAX_TEXT = 100_000
 _WORLD = "pod-world-"
@@ -54,13 +59,19 @@ class NotStartedElsewhere(Exception):
 class Peers:
     """The other hosts of a job. As it stands, there are none."""
 
-    def meet(self, job: Job, allocation: Allocation) -> tuple[Allocation, Sequence[Participant]]:
+    def meet(
+        self, job: Job, allocation: Allocation, reusing: bool
+    ) -> tuple[Allocation, Sequence[Participant]]:
         """Wait until every host has its lease. Raises NotStartedElsewhere, or OSError."""
         return allocation, ()
 
-    def agree(self, attempt: Attempt) -> Attempt:
-        """The attempt that all hosts report."""
-        return attempt
+    def finish(self, job: Job, could_stay: bool) -> bool | None:
+        """Wait until all hosts' ranks are done. Whether they stay, or None if some have left."""
+        return could_stay
+
+    def agree(self, attempt: Attempt, busy: bool) -> Attempt | None:
+        """The attempt that all hosts report. None if a chip was busy, and all are to try again."""
+        return None if busy else attempt
 
 
 class RemoteHosts(Peers):
@@ -76,12 +87,11 @@ class RemoteHosts(Peers):
         # A host may have to wait that long for its own device.
         self._patience = options.lock_timeout + self.slice.arrival_limit
         self._world: str | None = None
+        self._spans_hosts = False  # the present job's processes do
         self._grace: float | None = None  # the shortest that the present job has been told of
         try:
             self._pod = Pod(self.slice)
-        except ImportError as error:
-            raise CannotMeet(f"the hosts of a pod meet on torch's TCPStore: {error}") from None
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
             where = f"{options.pod[0]}, port {options.pod_port}"
             raise CannotMeet(f"host 0 cannot listen on {where} (--xla-pod-port): {error}") from None
 
@@ -91,7 +101,7 @@ class RemoteHosts(Peers):
         host += ", with collection errors" * collection_errors
         try:
             self._pod.exchange(
-                {"tests": self._tests, "slice": host},
+                {"tests": self._tests, "slice": host, "version": _version()},
                 lambda said, _: compare_selections(said, self.slice.name),
                 self._patience,
             )
@@ -102,29 +112,41 @@ class RemoteHosts(Peers):
     def close(self, why: str) -> None:
         self._pod.close(f"has left the run: {why}" if why else "has left the run")
 
-    def meet(self, job: Job, allocation: Allocation) -> tuple[Allocation, Sequence[Participant]]:
-        if allocation.plan.hosts == 1:
+    def meet(
+        self, job: Job, allocation: Allocation, reusing: bool
+    ) -> tuple[Allocation, Sequence[Participant]]:
+        self._spans_hosts = allocation.plan.hosts > 1
+        if not self._spans_hosts:
             return allocation, ()
         self._grace = None
-        if self.slice.index == 0:
+        if self.slice.index == 0 and not reusing:
+            if self._world:
+                shutil.rmtree(self._world, ignore_errors=True)
             self._world = tempfile.mkdtemp(prefix=_WORLD, dir=self._context.directories.scratch())
+        ready = [allocation.variables[0]["MASTER_PORT"], self._world]
         try:
-            answer = self._round(job, ready=[allocation.variables[0]["MASTER_PORT"], self._world])
+            answer = self._round(job, ready=ready, reusing=reusing)
         except PodBroken:
             raise NotStartedElsewhere from None
         match answer:
             case {"go": [str(port), str(world)]} if os.path.basename(world).startswith(_WORLD):
                 if allocation.host.kind == "CPU" and not os.path.isdir(world):
                     raise OSError("without TPUs, the hosts of a pod must be runs on one machine")
-                master = {"MASTER_ADDR": self.slice.hosts[0], "MASTER_PORT": port}
-                together = dataclasses.replace(
-                    allocation,
-                    variables=[own | master for own in allocation.variables],
-                    directory=world,
-                    may_be_busy=False,  # one host cannot try again alone
+                master = confinement.master(
+                    allocation.host, allocation.plan, self.slice.hosts[0], port
                 )
-                return together, [self]
+                variables = [own | master for own in allocation.variables]
+                return dataclasses.replace(allocation, variables=variables, directory=world), [self]
         raise NotStartedElsewhere
+
+    def finish(self, job: Job, could_stay: bool) -> bool | None:
+        if not self._spans_hosts:
+            return could_stay
+        try:
+            answer = self._round(job, job.settings.timeout or math.inf, done=could_stay)
+        except PodBroken:
+            return None
+        return bool(answer["stay"]) if "stay" in answer else None
 
     def send(self, command: Run | Quit) -> None:
         if isinstance(command, Quit) and command.grace is not None:
@@ -137,19 +159,21 @@ class RemoteHosts(Peers):
         self._grace = grace
         return [(events.ELSEWHERE, events.CalledOff(grace))]
 
-    def agree(self, attempt: Attempt) -> Attempt:
+    def agree(self, attempt: Attempt, busy: bool) -> Attempt | None:
+        if busy and not self._spans_hosts:
+            return None
         job, own = attempt.job, attempt.outcome.verdict
         if own is not Verdict.PASSED:
             self._pod.raise_alarm(_grace_after(attempt))
         result = describe(attempt, self._context.style)
-        answer: Message = {}
+        answer: Message = {"goes_on": True}
         try:
-            while "verdict" not in answer:  # once more if others were ready, and are called off
-                answer = self._round(job, job.settings.timeout or math.inf, **result)
+            while answer.get("goes_on"):  # once more if others were at an earlier meeting
+                answer = self._round(job, job.settings.timeout or math.inf, busy=busy, **result)
         except PodBroken as error:
             answer = {"verdict": "failed", "text": str(error)}
-        if self._world:
-            shutil.rmtree(self._world, ignore_errors=True)
+        if "retry" in answer:
+            return None
         if answer["verdict"] == own.value and own is not Verdict.FAILED:
             return attempt
         agreed = Agreed(str(answer.get("text")))
@@ -166,6 +190,15 @@ class RemoteHosts(Peers):
             lambda everyone, alarms: next_step(everyone, alarms, self.slice.name),
             self._patience + patience,
         )
+
+
+def _version() -> str:
+    """With a digest, since two checkouts may have one number."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return f"{importlib.metadata.version('pytest-xla-isolate')} ({digest})"
+    return digest
 
 
 def _grace_after(attempt: Attempt) -> float:
@@ -215,6 +248,9 @@ def _likeness(attempt: Attempt) -> str:
 def compare_selections(said: list[Message], name: Name) -> Message:
     ours = said[0]["tests"]
     for host, other in enumerate(said):
+        if other["version"] != said[0]["version"]:
+            versions = f"{other['version']}, but {name(0)} has {said[0]['version']}"
+            return {"broken": f"{name(host)} has another version of the plugin: {versions}"}
         if other["slice"] != said[0]["slice"]:
             return {
                 "broken": f"{name(host)} is {other['slice']}, but {name(0)} is {said[0]['slice']}"
@@ -237,16 +273,25 @@ def compare_selections(said: list[Message], name: Name) -> Message:
 
 
 def next_step(said: list[Message], alarms: list[int], name: Name) -> Message:
-    """Each host is either ready to start the test, or has its result."""
+    """Each host is ready to start the test, or its ranks are done, or it has its result."""
     for host, other in enumerate(said):
         if other["test"] != said[0]["test"]:
             return {
                 "broken": f"{name(host)} is at {other['test']}, but {name(0)} at {said[0]['test']}"
             }
     if all("ready" in each for each in said):
+        if len({each["reusing"] for each in said}) > 1:
+            return {"broken": f"only some hosts have kept their processes for {said[0]['test']}"}
         return {"go": said[0]["ready"]}
-    if any("ready" in each for each in said):
-        return {"called_off": True}
+    if all("done" in each for each in said):
+        return {"stay": all(each["done"] for each in said), "goes_on": True}
+    if not all("findings" in each for each in said):
+        return {"called_off": True, "goes_on": True}
+    followed = {Kind.SECONDARY.value, Kind.UNFINISHED.value}
+    if any(each["busy"] for each in said) and all(
+        each["busy"] or {kind for kind, *_ in each["findings"]} <= followed for each in said
+    ):
+        return {"retry": True}
     return _conclude(said, alarms, name)
 
 

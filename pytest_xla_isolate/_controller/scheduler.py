@@ -10,6 +10,7 @@ import psutil
 from .._model.attempt import Attempt
 from .._model.job import Job
 from .._model.settings import MAX_JOBS
+from .._process import kernel
 from .allocator import Allocator
 from .context import Context
 from .dispatcher import Dispatcher
@@ -43,6 +44,12 @@ class Scheduler:
     def plan(self, jobs: Sequence[Job]) -> None:
         """Call this after collection, and before any test has run in this process."""
         self.allocator.look_for_a_runtime("collection")
+        unlimited = any(job.settings.memory_limit is None for job in jobs)
+        if self.allocator.host.kind == "TPU" and unlimited and kernel.kills_whole_groups():
+            self.context.notify(
+                "here the kernel kills pytest too when a test runs out of memory:"
+                " give each a memory_limit"
+            )
         self._servers.plan(jobs)
         self._prefork.plan(jobs)
         if (count := min(self._slot_count(), len(jobs))) > 1:

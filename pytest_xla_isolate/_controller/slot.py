@@ -24,7 +24,8 @@ from .group import State, WorkerGroup
 from .launcher import Launcher
 from .remote import NotStartedElsewhere, Peers
 
-_BUSY_RETRIES = 3
+_BUSY_FOR = 30.0  # seconds after its owner has gone, as users report it
+_LONGEST_PAUSE = 4.0
 
 
 class NotBuilt(Exception):
@@ -54,15 +55,42 @@ class Slot:
         self._group: WorkerGroup | None = None
         self._ranks: list[tuple[int, ...]] = []  # of each of the group's processes
         self._last: Attempt | None = None
+        self._pool: Pool | None = None  # that has the job's prefork fixtures
+        self._stays_busy = False
 
     def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         """If ``following`` is of the same batch, the processes may stay for it."""
-        attempt = self._attempt(job, following, peers)
-        while job.source and (found := events.each(events.SetEarly, attempt.log)):
-            self._release()
-            job = job._replace(source=job.source.given(found[0].variables))
-            attempt = self._attempt(job, following, peers)
-        return peers.agree(attempt)
+        notes: list[str] = []
+        retries = itertools.count(1)
+        try:
+            while True:
+                began = time.monotonic()
+                attempt = self._attempt(job, following, peers)
+                if job.source and (found := events.each(events.SetEarly, attempt.log)):
+                    job = job._replace(source=job.source.given(found[0].variables))
+                    self._close_group()
+                    continue
+                was_busy = not attempt.earlier and diagnosis.was_busy(attempt)
+                if agreed := peers.agree(attempt, was_busy and self._may_be_busy(began)):
+                    self._stays_busy = was_busy
+                    return replace(agreed, notes=[*agreed.notes, *notes]) if notes else agreed
+                # A runtime that failed to start stays failed, so each try needs new processes.
+                if self._group and self._group.state is State.IDLE:
+                    self._group.stop()
+                self._close_group()
+                retry = next(retries)
+                notes = [f"{job.nodeid}: the chip was still busy after its release: retry {retry}"]
+                self._context.notify(notes[0])
+                self._context.pause(min(leases.SETTLING * retry, _LONGEST_PAUSE))
+        finally:
+            if not (self._last and self._group and self._group.state is State.IDLE):
+                self._release()
+
+    def _may_be_busy(self, when: float) -> bool:
+        """Once a wait has been in vain, the tests that follow do not each wait again."""
+        if self._allocation is None or self._stays_busy:
+            return False
+        return self._allocation.host.is_exclusive and when < self._allocation.freed + _BUSY_FOR
 
     def _attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         host = self._allocator.host_for(job.settings)
@@ -71,7 +99,9 @@ class Slot:
             if self._group is None:
                 attempt = self._start(job, following, host, peers)
             else:
-                attempt = self._run_in(self._group, job, following)
+                assert self._allocation is not None
+                peers.meet(job, self._allocation, reusing=True)
+                attempt = self._run_in(self._group, job, following, peers)
             self._last = attempt
         except NotStartedElsewhere:
             attempt = self._not_started(job, host, Kind.UNFINISHED, Unfinished("start"))
@@ -84,9 +114,6 @@ class Slot:
         except OSError as error:
             cause = Broken("start", f"the test's process could not be started: {error}")
             attempt = self._not_started(job, host, Kind.FAILURE, cause)
-        finally:
-            if not (self._last and self._group and self._group.state is State.IDLE):
-                self._release()
         return attempt
 
     def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
@@ -116,11 +143,14 @@ class Slot:
         with contextlib.closing(self._launcher):
             self._release()
 
-    def _release(self) -> None:
+    def _close_group(self) -> None:
         group, self._group = self._group, None
-        allocation, self._allocation = self._allocation, None
         if group is not None:
             group.close()
+
+    def _release(self) -> None:
+        allocation, self._allocation = self._allocation, None
+        self._close_group()
         if allocation is not None:  # only now that the last process is gone
             allocation.lease.release()
 
@@ -129,31 +159,17 @@ class Slot:
             return self._not_started(job, host, Kind.SKIP, Skipped(job.skip))
         if job.is_a_test and (refusal := self._context.options.refuse_host(host)):
             return self._not_started(job, host, Kind.FAILURE, Refused(refusal))
-        pool = self._prefork(job, self._launcher.slot)  # first, since that takes a lease too
-        self._allocation = self._allocator.allocate(job, host)
+        if self._allocation is None:  # or this is another try
+            self._pool = self._prefork(job, self._launcher.slot)  # first: that takes a lease too
+            self._allocation = self._allocator.allocate(job, host)
         self.on_lease()
-        allocation, others = peers.meet(job, self._allocation)
+        allocation, others = peers.meet(job, self._allocation, reusing=False)
         self._ranks = list(allocation.plan.ranks)
-        notes: list[str] = []
-        for retry in itertools.count(1):
-            local = self._launcher.launch(job, allocation, pool)
-            group = self._group = WorkerGroup(local, others, self._context)
-            attempt = self._run_in(group, job, following)
-            if not (
-                allocation.may_be_busy and retry <= _BUSY_RETRIES and diagnosis.was_busy(attempt)
-            ):
-                break
-            # A runtime that failed to start stays failed, so each try needs new processes.
-            if group.state is State.IDLE:
-                group.stop()
-            group.close()
-            note = f"the chip was still busy after its release: retry {retry} of {_BUSY_RETRIES}"
-            notes = [f"{job.nodeid}: {note}"]
-            self._context.notify(notes[0])
-            self._context.pause(leases.SETTLING * retry)
-        return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
+        local = self._launcher.launch(job, allocation, self._pool)
+        self._group = WorkerGroup(local, others, self._context)
+        return self._run_in(self._group, job, following, peers)
 
-    def _run_in(self, group: WorkerGroup, job: Job, following: Job | None) -> Attempt:
+    def _run_in(self, group: WorkerGroup, job: Job, following: Job | None, peers: Peers) -> Attempt:
         assert self._allocation is not None
         if group.jobs_run:
             self._allocation.lease.rename(job.nodeid)
@@ -166,6 +182,7 @@ class Slot:
             has_a_memory_limit=settings.memory_limit is not None,
             execution_count=job.execution_count,
             args=settings.args,
+            waits=group.has_peers,
             edits=job.edits,
             prefork=tuple(each.key for each in job.prefork),
             builds=job.builds and tuple(job.builds),
@@ -174,8 +191,10 @@ class Slot:
         if command.then is None and following and following.is_like(job):
             self._launcher.fork_ahead(group.local.size)
         group.wait()
-        if group.state is State.IDLE and not self._may_stay(group, job):
-            group.stop()
+        if group.state is State.IDLE:
+            stay = peers.finish(job, command.then is not None and self._may_stay(group, job))
+            if not stay:
+                group.stop(together=stay is not None)
         return self._conclude(group, job, began)
 
     def _may_stay(self, group: WorkerGroup, job: Job) -> bool:
@@ -183,7 +202,7 @@ class Slot:
             return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
         final = job.execution_count is not None or self._context.stops_at_failures
-        if final or sum(map(len, self._ranks)) > 1:
+        if final or group.has_peers or len(self._ranks[0]) > 1:
             return self._judge(group, job).verdict is not Verdict.FAILED
         return True
 

@@ -85,6 +85,9 @@ def _chips(functions: list[Path], generation: Generation | None, root: Path) -> 
 
 
 def _visible(chips: list[Chip], environment: Mapping[str, str]) -> tuple[Chip, ...]:
+    if paths := set(re.findall(r"[^\s,]+", environment.get("TPU_VISIBLE_DEVICE_PATHS", ""))):
+        kept = (chip for chip in chips if any(n.endswith(tuple(paths)) for n in chip.nodes))
+        chips = [chip._replace(visible_as=index) for index, chip in enumerate(kept)]
     listed = environment.get("TPU_VISIBLE_CHIPS") or environment.get("TPU_VISIBLE_DEVICES") or ""
     wanted = {int(number) for number in re.findall(r"\d+", listed)}
     return tuple(chip for chip in chips if not wanted or chip.visible_as in wanted)

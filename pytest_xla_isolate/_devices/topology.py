@@ -1,10 +1,6 @@
-"""The pytest process: which chips a test needs, and what confines its processes to them.
-
-Pure functions. The variables follow what the frameworks' own launchers set for the same purpose.
-"""
+"""The pytest process: which chips a test needs, and how its ranks are spread. Pure functions."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .hosts import V7, Chip, Host
@@ -30,8 +26,10 @@ class Plan(NamedTuple):
     # Any one of these sets of chips will do. A plain CPU host has one empty set.
     choices: tuple[tuple[Chip, ...], ...]
     alone: bool  # nothing else may run on the host
-    devices: int | None = None  # in an isolated test's process, where we decide it
+    devices: int | None = None  # in each process, where that is not one for each rank
     hosts: int = 1  # that take part; the other fields are about this one
+    pod: tuple[str, ...] = ()  # their names, if there are several
+    finds_its_chips: bool = True  # as in ``Ranks``
 
     @property
     def size(self) -> int:
@@ -41,6 +39,66 @@ class Plan(NamedTuple):
     @property
     def local_size(self) -> int:
         return sum(map(len, self.ranks))
+
+
+class Ranks(NamedTuple):
+    """How a framework's ranks are made."""
+
+    are_processes: bool = False  # with any number of devices, and not one device each
+    find_their_chips: bool = True  # on a whole host, from the variables that describe it
+
+
+def plan(
+    host: Host,
+    spawn: bool,
+    nprocs: int | None,
+    devices: int | None,
+    resets: bool,
+    ranks: Ranks,
+    pod: tuple[str, ...],
+    index: int,
+) -> Plan:
+    if not spawn:
+        return plan_isolated(host, devices, resets)
+    if ranks.are_processes:
+        made = plan_processes(host, nprocs, devices, max(len(pod), 1), index)
+    else:
+        made = plan_pod(host, nprocs, len(pod), index) if pod else plan_spawn(host, nprocs)
+    return made._replace(pod=pod * (made.hosts > 1), finds_its_chips=ranks.find_their_chips)
+
+
+def plan_processes(
+    host: Host, nprocs: int | None, devices: int | None, hosts: int, index: int
+) -> Plan:
+    """Ranks that are processes. By default each has one chip, or in a pod one host."""
+    per_chip = _checked(host, 1, "devices")[0] if host.is_exclusive else 1
+    if devices is None:
+        devices = host.devices if hosts > 1 and nprocs is None and host.is_exclusive else per_chip
+    total = host.devices * hosts
+    size = nprocs or max(total // devices, 1)
+    spans = hosts > 1 and size * devices > host.devices
+    if (host.is_exclusive or spans) and size * devices > total:
+        raise TooSmall(f"needs {size * devices} devices, and there are {total}")
+    if spans and (size * devices != total or size % hosts or host.partial):
+        raise NoTopology(f"a test that spans hosts needs all {total} devices of the slice")
+    local = size // hosts if spans else size
+    first = index * local * spans
+    made = Plan(
+        True, tuple((first + n,) for n in range(local)), ((),), True, devices, hosts if spans else 1
+    )
+    if not host.is_exclusive:
+        return made
+    chips, rest = divmod(devices, per_chip)
+    whole = local * devices == host.devices and not host.partial
+    if local == 1 and whole:
+        return made._replace(choices=(host.usable,))
+    fits = chips == 1 and (whole or local in PROCESS_BOUNDS)
+    fits |= chips == 2 and not spans and (local == 1 or (local, host.chips) == (2, 4))
+    if rest or not fits or host.generation == V7 or not (sets := _aligned(host, local * chips)):
+        raise NoTopology(
+            f"{size} processes of {devices} devices do not form a mesh on this {host.name}"
+        )
+    return made._replace(choices=sets[:1])
 
 
 def plan_isolated(host: Host, devices: int | None, resets: bool) -> Plan:
@@ -107,95 +165,3 @@ def _aligned(host: Host, count: int) -> tuple[tuple[Chip, ...], ...]:
     for chip in host.usable:
         blocks.setdefault(chip.number // count, []).append(chip)
     return tuple(tuple(block) for block in blocks.values() if len(block) == count)
-
-
-Variables = dict[str, str | None]
-# A launcher only fills these in where they are unset, so an inherited value would win.
-_DERIVED = (
-    "TPU_VISIBLE_CHIPS",
-    "TPU_VISIBLE_DEVICES",
-    "TPU_PROCESS_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS",
-    "TPU_PROCESS_ADDRESSES",
-    "TPU_PROCESS_PORT",
-    "CLOUD_TPU_TASK_ID",
-)
-# Without the metadata server, a launcher reads the host's description from either name.
-_OTHER_NAME = {
-    "TPU_PROCESS_BOUNDS": "TPU_HOST_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
-    "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
-}
-
-
-def as_a_single_host(host: Host) -> Variables:
-    """For one host of a pod. Otherwise its runtime waits for the others."""
-    name = host.name.replace("v5e", "v5litepod").replace("v7", "tpu7x")
-    return {
-        **dict.fromkeys(set(_DERIVED) - {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}),
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": name,
-        "TPU_WORKER_ID": "0",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_HOST_BOUNDS": "1,1,1",
-        "TPU_CHIPS_PER_HOST_BOUNDS": {1: "1,1,1", 8: "2,4,1"}.get(host.chips, "2,2,1"),
-    }
-
-
-def for_processes(
-    host: Host,
-    plan: Plan,
-    chips: Sequence[Chip],
-    ports: Sequence[int],
-    inherited: Mapping[str, str],
-) -> list[Variables]:
-    """Each process's changes to the environment. Takes a free port per process, and one more."""
-    if not host.is_exclusive or (not plan.spawn and len(chips) == host.chips):
-        tpu: list[Variables] = [{} for _ in plan.ranks]
-    elif plan.spawn and plan.local_size == host.devices and not host.partial:
-        tpu = [_left_to_the_launcher(inherited) for _ in plan.ranks]
-    elif plan.spawn:
-        tpu = [_confined([chip], task, ports[: len(chips)]) for task, chip in enumerate(chips)]
-    else:
-        tpu = [_confined(chips, 0, ports[:1])]
-    if plan.spawn:
-        return [
-            own | _of_rank(plan, ranks, ports[-1])
-            for own, ranks in zip(tpu, plan.ranks, strict=True)
-        ]
-    return tpu
-
-
-def _left_to_the_launcher(inherited: Mapping[str, str]) -> Variables:
-    kept = {
-        other: inherited[name]
-        for name, other in _OTHER_NAME.items()
-        if name in inherited and other not in inherited
-    }
-    return {**dict.fromkeys(_DERIVED), **kept}
-
-
-def _confined(chips: Sequence[Chip], task: int, ports: Sequence[int]) -> Variables:
-    """For process ``task`` of as many as there are ``ports``."""
-    visible = ",".join(str(chip.visible_as) for chip in chips)
-    return {
-        "TPU_VISIBLE_CHIPS": visible,
-        "TPU_VISIBLE_DEVICES": visible,
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": CHIP_BOUNDS[len(chips)],
-        "TPU_PROCESS_BOUNDS": PROCESS_BOUNDS[len(ports)],
-        "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{port}" for port in ports),
-        "TPU_PROCESS_PORT": str(ports[task]),
-        "CLOUD_TPU_TASK_ID": str(task),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    }
-
-
-def _of_rank(plan: Plan, ranks: tuple[int, ...], port: int) -> Variables:
-    return {
-        "RANK": str(ranks[0]),
-        "LOCAL_RANK": str(ranks[0] % plan.local_size),
-        "WORLD_SIZE": str(plan.size),
-        "LOCAL_WORLD_SIZE": str(plan.local_size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }

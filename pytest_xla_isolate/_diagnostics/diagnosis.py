@@ -36,7 +36,7 @@ def was_busy(attempt: Attempt) -> bool:
     said = []
     for finding in attempt.outcome.causes:
         match finding.cause:
-            case Failed() if finding.kind is Kind.SECONDARY:
+            case _ if finding.kind is Kind.SECONDARY:
                 continue
             case Failed(report, events.Raised(when, classes, message)) if (
                 when != "teardown" and report.status == "failed"

@@ -14,6 +14,8 @@ from .._model.outcome import Finding, Kind
 def headline(finding: Finding[causes.Cause]) -> str:
     """Its first line says what happened, and in which phase."""
     match finding.cause:
+        case causes.Died(phase, code) if finding.kind is Kind.SECONDARY:
+            return f"lost another rank {_when(phase)}: its runtime ended it ({describe_exit(code)})"
         case causes.Died("call", code, 0) if code > 0:
             return f"{describe_exit(code)} during call: expected exit code 0"
         case causes.Died(phase, code, expected):

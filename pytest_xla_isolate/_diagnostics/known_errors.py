@@ -52,7 +52,9 @@ KNOWN = (
         "Have every rank call it, and run the ranks with @xla_spawn.",
     ),
     KnownError(
-        "slice_builder_worker_addresses|Could not find SliceBuilder port|Mesh build failed",
+        # With Kaggle's `local` for the addresses, a healthy runtime logs that it found no port.
+        'slice_builder_worker_addresses|Could not find SliceBuilder port(?!.*"local")'
+        "|Mesh build failed",
         "the topology variables disagree",
         "Unset any inherited TPU_PROCESS_ADDRESSES, TPU_PROCESS_BOUNDS or TPU_VISIBLE_CHIPS.",
     ),
@@ -91,7 +93,11 @@ KNOWN = (
 )
 
 # What a rank's runtime raises when another rank has failed first.
-_SECONDARY = re.compile(f"RankLeft|Connection (closed|reset) by peer|{_LOST_A_PEER.fragment}")
+_ABORTS = "|".join(
+    [_LOST_A_PEER.fragment, *(f for each in _frameworks.ALL for f in each.lost_a_peer)]
+)
+_SECONDARY = re.compile(f"RankLeft|Connection (closed|reset) by peer|{_ABORTS}")
+_LAST_WORDS = 16_000  # an abort prints its native stack after its message
 _MAX_HINTS, _EVIDENCE_WIDTH = 2, 160
 
 
@@ -105,7 +111,15 @@ def describe(classes: Classes, message: str) -> str:
 
 
 def is_secondary(classes: Classes, message: str) -> bool:
-    return is_from_a_runtime(classes) and bool(_SECONDARY.search(describe(classes, message)))
+    is_a_status = classes[0][1] == "ValueError" and bool(re.match(r"[A-Z_]+: ", message))  # XLA's
+    return (is_from_a_runtime(classes) or is_a_status) and bool(
+        _SECONDARY.search(describe(classes, message))
+    )
+
+
+def aborts_for_a_peer(stderr: str) -> bool:
+    """Whether a process that died was ended by its runtime, because another rank had failed."""
+    return bool(re.search(_ABORTS, stderr[-_LAST_WORDS:]))
 
 
 def is_busy(text: str) -> bool:

@@ -112,7 +112,7 @@ class _Writer:
             said = "the same" if message == headline(first) else message
             lines.append(_named(self._name(same), said))
         details = []
-        if isinstance(cause, Died):
+        if isinstance(cause, Died) and first.kind is not Kind.SECONDARY:
             details = [self._stacks(evidence.own, native.of_a_crash(evidence.own, evidence.stderr))]
         elif isinstance(cause, Hung):
             hung = [self._attempt.evidence[each.participant] for each in alike]

@@ -10,8 +10,7 @@ from .base import Framework, Release
 from .jax import Jax
 from .torch_xla import TorchXla
 
-DEFAULT: Framework = TorchXla()  # that of ``xla_device`` and of a test's ranks
-ALL: tuple[Framework, ...] = (DEFAULT, Jax())
+ALL: tuple[Framework, ...] = (TorchXla(), Jax())
 
 
 def imported() -> list[Framework]:
@@ -20,6 +19,11 @@ def imported() -> list[Framework]:
 
 def by_module(name: str) -> Framework:
     return next(framework for framework in ALL if framework.module == name)
+
+
+def of_ranks(name: str | None) -> Framework:
+    """That of ``xla_device`` and of a test's ranks, by its ``framework=``."""
+    return by_module(name) if name else ALL[0]
 
 
 def named_in(source: str) -> str | None:
@@ -38,6 +42,10 @@ def cpu_variables(devices: int | None) -> dict[str, str]:
 def started_runtime() -> str | None:
     """The name of a framework whose runtime has started in this process."""
     return next((each.module for each in imported() if each.runtime_started()), None)
+
+
+def started_backends() -> list[str | None]:
+    return [each.backend() for each in imported() if each.runtime_started()]
 
 
 def check_releases() -> None:

@@ -37,6 +37,22 @@ class Work(NamedTuple):
     ended: int = 0
 
 
+class World(NamedTuple):
+    """The devices that a rank can reach."""
+
+    size: int
+    backend: str
+    why: str = ""  # it may not be the planned one
+
+    def difference(self, planned: "World") -> str | None:
+        if (self.size, self.backend) == (planned.size, planned.backend):
+            return None
+        return (
+            f"the runtime's world is {self.size} on {self.backend}, but {planned.size} on"
+            f" {planned.backend} was planned{f': {self.why}' if self.why else ''}"
+        )
+
+
 class RankRuntime:
     """A framework's part in one test process: the ranks that it hosts, and their devices.
 
@@ -44,9 +60,22 @@ class RankRuntime:
     """
 
     def __init__(self, placement: "Placement") -> None:
+        self.placement = placement
         self.ranks = placement.ranks  # a real runtime may number them otherwise
         self.size = placement.size
         self.notes: list[str] = []  # for the summary
+
+    def world(self) -> World | None:
+        """As the runtime has it. None if that has not started, or if the ranks are not ours."""
+        return None
+
+    def wrong_world(self) -> str | None:
+        world, placement = self.world(), self.placement
+        planned = World(placement.size * (placement.devices or 1), placement.backend)
+        return world and world.difference(planned)
+
+    def close(self, together: bool) -> None:
+        """The process is about to exit. ``together``: so are all the other ranks'."""
 
     def enter_thread(self, rank: int) -> None:
         """Give the calling thread that rank's device."""
@@ -70,6 +99,8 @@ class Framework(abc.ABC):
     read_at_import: tuple[str, ...] = ()  # how the variables begin that its native code reads
     tested: tuple[Release, Release] | None = None  # the oldest that works, and the newest tried
     known_errors: tuple[KnownError, ...] = ()
+    lost_a_peer: tuple[str, ...] = ()  # regular expressions for what its runtime says then
+    rank_is_a_process = False  # with any number of devices, and not one device
     waits_for_peers_in: str  # part of the path of the code in which a rank waits for the others
 
     def release(self) -> str:
@@ -103,6 +134,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def watch_costs(self, spend: Spend) -> None:
         """From now on, call ``spend`` on the user's own stack, where it can. Called only once."""
+
+    def finds_its_chips(self) -> bool:
+        """Whether a rank that it starts on a whole host confines itself. This imports nothing."""
+        return False
 
     def shares_its_counts(self) -> bool:
         """Whether the calling thread is one of several ranks of this process."""

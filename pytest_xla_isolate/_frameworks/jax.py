@@ -1,13 +1,15 @@
 """Any process: JAX."""
 
 import atexit
+import functools
 import importlib
 import os
 import sys
 from typing import Any
 
 from .._model.costs import UNKNOWN, Costs
-from .base import Framework, Spend, Work
+from .._model.job import Placement
+from .base import Framework, RankRuntime, Spend, Work, World
 
 
 class Jax(Framework):
@@ -16,6 +18,11 @@ class Jax(Framework):
     module = "jax"
     packages = ("jax",)
     read_at_import = ("JAX_", "XLA_", "TF_")
+    rank_is_a_process = True
+    lost_a_peer = (
+        "JAX distributed service detected fatal errors",
+        "Gloo .* failed.*(Connection (closed|reset|refused)|Broken pipe|GetKeyValue)",
+    )
     waits_for_peers_in = "jax/_src/distributed"
 
     def __init__(self) -> None:
@@ -76,3 +83,38 @@ class Jax(Framework):
 
     def device(self) -> Any:
         return importlib.import_module(self.module).local_devices()[0]
+
+    def start_ranks(self, placement: Placement) -> RankRuntime:
+        return JaxRanks(placement)
+
+
+class JaxRanks(RankRuntime):
+    """Joins the other ranks through ``jax.distributed``, and starts the runtime."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        jax = self._jax = importlib.import_module("jax")
+        # Its exit handler would wait minutes for a rank that has failed.
+        atexit.unregister(sys.modules["jax._src.api"].clean_up)
+        if placement.backend == "CPU":  # left alone, gloo listens on the host's public address
+            native = sys.modules["jax._src.lib"]._jax
+            gloo = functools.partial(native.make_gloo_tcp_collectives, hostname="127.0.0.1")
+            native.make_gloo_tcp_collectives = gloo
+        host = os.environ["MASTER_ADDR"]
+        address = f"{f'[{host}]' if ':' in host else host}:{os.environ['MASTER_PORT']}"
+        jax.distributed.initialize(
+            coordinator_address=address,
+            coordinator_bind_address=address,
+            num_processes=placement.size,
+            process_id=placement.ranks[0],
+            cluster_detection_method="deactivate",  # which may ask a metadata server
+        )
+        self.ranks = (jax.process_index(),)
+        os.environ["RANK"] = str(self.ranks[0])
+
+    def world(self) -> World:
+        return World(self._jax.device_count(), self._jax.default_backend().upper())
+
+    def close(self, together: bool) -> None:
+        if together:  # or a rank that outlives the first one is aborted
+            self._jax.distributed.shutdown()

@@ -219,6 +219,11 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class LostAPeer:
+    """The exit that follows is its runtime's answer to another rank's failure."""
+
+
+@dataclass(frozen=True)
 class OverLimit:
     """The test's processes together passed their memory limit."""
 
@@ -273,7 +278,9 @@ Sent: TypeAlias = (
     | Finished
     | Trouble
 )
-Event: TypeAlias = Sent | Exited | OverLimit | KernelKilled | Overdue | Stopped | CalledOff
+Event: TypeAlias = (
+    Sent | Exited | LostAPeer | OverLimit | KernelKilled | Overdue | Stopped | CalledOff
+)
 Log: TypeAlias = list[tuple[int, Event]]
 ELSEWHERE = -1  # in a log, for an event of no process of this host
 

@@ -120,15 +120,17 @@ class Placement:
     process: int  # among this host's
     processes: int
     hosts: int
-    devices: int | None  # what an isolated test asked for
+    devices: int | None  # in the process, where we decide it
     collectives: str | None  # as the option says
+    framework: str | None  # of its ranks, if it was named
+    own_launch: list[dict[str, str | None]] | str | None  # each worker's variables, or why not
     dumps_graphs: bool
     directory: str  # shared by all
 
 
 @dataclass(frozen=True)
 class Run:
-    """Run a test, or list a file if the address has no names. Without ``then``, exit afterwards."""
+    """Run a test, or list a file if the address has no names."""
 
     test: Address
     then: Address | None  # the test that is likely to follow in this process
@@ -137,6 +139,9 @@ class Run:
     has_a_memory_limit: bool
     execution_count: int | None
     args: tuple[str, ...] | None = None
+    waits: bool = (
+        False  # for a Quit, even without ``then``: a rank that leaves can abort the others
+    )
     edits: bytes | None = None
     prefork: tuple[str, ...] = ()  # the keys of its fixtures
     builds: tuple[Any, ...] | None = None  # a ``Build``

@@ -58,7 +58,7 @@ class _Story:
         self._xfail: events.Expects | None = None
         self._leaving: int | None = None  # the code that the body gave sys.exit
         self._entered = self._finished = self._exited = self._kernel_killed = False
-        self._prepared = False
+        self._prepared = self._lost_a_peer = False
         self._excused = False  # its end is our doing, or is already explained
 
     def read(self, order: int, event: events.Event) -> None:
@@ -67,7 +67,9 @@ class _Story:
         elif isinstance(event, events.Report):
             self._read_report(order, event)
         elif cause := self._follow(event):
-            self._found.append((Kind.FAILURE, cause, order))
+            self._found.append(
+                (Kind.SECONDARY if self._lost_a_peer else Kind.FAILURE, cause, order)
+            )
 
     def findings(self, end: int) -> list[Finding[Cause]]:
         found = list(self._found)
@@ -121,6 +123,8 @@ class _Story:
                 self._phase, self._finished = "exit", True
             case events.Stopped():
                 self._excused = True
+            case events.LostAPeer():
+                self._lost_a_peer = True
             case events.KernelKilled():
                 self._kernel_killed = True
             case events.OverLimit(limit):
@@ -172,7 +176,9 @@ class _Story:
         match cause, self._xfail:
             case Failed(events.Report(status="xfailed") as report), _:
                 return report.message
-            case Died() | OutOfMemory(), events.Expects(reason, crash=True):
+            case Died() | OutOfMemory(), events.Expects(reason, crash=True) if (
+                not self._lost_a_peer
+            ):
                 return reason
             case Hung(), events.Expects(reason, hang=True):
                 return reason

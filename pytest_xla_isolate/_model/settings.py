@@ -78,6 +78,7 @@ class Settings(NamedTuple):
     marked: bool = True  # not isolated merely by --xla-isolate=all
     spawn: bool = False
     nprocs: int | None = None  # None: every device of the host
+    framework: str | None = None  # of the ranks. None: the default
     devices: int | None = None
     timeout: float = DEFAULT_TIMEOUT  # 0: none
     call_timeout: float = 0  # pytest-timeout's func_only: a limit on the body alone

@@ -68,3 +68,10 @@ def _oom_kills() -> int | None:
         if (count := read_table(file).get("oom_kill")) is not None:
             return count
     return None
+
+
+def kills_whole_groups() -> bool:
+    """Whether a kill for memory takes every process of our cgroup, as on GKE."""
+    groups = re.findall(r"(?m)^0::/(.*)", read_text(ROOT / "proc/self/cgroup"))
+    files = (ROOT / "sys/fs/cgroup" / each / "memory.oom.group" for each in (*groups, ""))
+    return any(read_text(file).strip() == "1" for file in files)

@@ -7,6 +7,7 @@ those takes a walk of the page tables. Between walks, the growth in resident siz
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
@@ -58,7 +59,9 @@ def weigh_this_process(forked: bool) -> tuple[int, int]:
 class MemoryLimit:
     """Holds a group to its ``memory_limit``. What a test adds still counts in the next one."""
 
-    def __init__(self, limit: int, children: Children) -> None:
+    def __init__(self, limit: int, children: Children, runtime_share: Callable[[int], int]) -> None:
+        """``runtime_share``: what a device's runtime has pinned in a process, by its pid."""
+        self._runtime_share = runtime_share
         self.limit = limit
         self.added: list[int] = []  # by member, at the last walk
         self._children = children
@@ -71,6 +74,7 @@ class MemoryLimit:
 
     def is_exceeded_with(self, member: int, pid: int, resident: int, held: int) -> bool:
         """Take in a member's own weighing. Its first is where it starts from."""
+        held = max(held - self._runtime_share(pid), 0)
         if member not in self._exempt:
             # A new interpreter's imports are no more the test's than a fork server's.
             self._exempt[member] = held if self._children.forked_from is None else 0
@@ -107,7 +111,9 @@ class MemoryLimit:
         self.added, self._known = [], {}
         for tree in self._children.trees():
             pages = {process: _walk(process) for process in _charged(tree)}
-            added = sum(each.private for each in pages.values())
+            added = sum(
+                max(each.private - self._runtime_share(p.pid), 0) for p, each in pages.items()
+            )
             shared = {process.pid: each.shared for process, each in pages.items()}
             for process, each in pages.items():  # what it shares with its forks, not its parent
                 with contextlib.suppress(psutil.Error):

@@ -30,7 +30,7 @@ def xla_world_size(pytestconfig: pytest.Config) -> int:
 
 @pytest.fixture(scope="session")
 def xla_device(request: pytest.FixtureRequest) -> Any:
-    """This rank's torch.device. Only for isolated tests."""
+    """This rank's device. Only for isolated tests."""
     config = request.config
     if not state.is_a_test_process(config) and config.stash[state.OPTIONS].isolate != "off":
         pytest.fail(
@@ -38,4 +38,5 @@ def xla_device(request: pytest.FixtureRequest) -> Any:
             " process for the rest of the run. Mark the test with @xla_isolated.",
             pytrace=False,
         )
-    return _frameworks.DEFAULT.device()
+    runtime = config.stash.get(RUNTIME, None)
+    return _frameworks.of_ranks(runtime.placement.framework if runtime else None).device()

@@ -94,8 +94,9 @@ class Runner:
             for command in itertools.chain([first], commands) if self._take(placement) else ():
                 if isinstance(command, Run):
                     self._run(command, meter)
-                if isinstance(command, Quit) or command.then is None:
+                if isinstance(command, Quit) or not (command.then or command.waits):
                     self._tear_down_the_rest()
+                    self._config.stash[RUNTIME].close(command == Quit() or placement.size == 1)
                     break
         _save_coverage()
         return self._phases.exit_code
@@ -155,9 +156,14 @@ class Runner:
         try:
             for framework in _frameworks.ALL:  # one that only the test imports
                 when_imported(framework.module, _frameworks.check_releases)
-            runtime = stash[RUNTIME] = _frameworks.DEFAULT.start_ranks(placement)
+            runtime = stash[RUNTIME] = _frameworks.of_ranks(placement.framework).start_ranks(
+                placement
+            )
         except Exception as error:
             self._send_trouble(f"the runtime could not be started: {error}".partition("\n")[0])
+            return False
+        if problem := runtime.wrong_world():
+            self._reporter.send(events.Trouble(problem))
             return False
         if runtime.ranks != placement.ranks:
             self._reporter.send(events.Renumbered(runtime.ranks))
@@ -203,6 +209,8 @@ class Runner:
                 send(events.EndsRun("shouldfail", wire.text(session.shouldfail)))
             if session.shouldstop:
                 send(events.EndsRun("shouldstop", wire.text(session.shouldstop)))
+            if problem := self._config.stash[RUNTIME].wrong_world():  # it may have started late
+                send(events.Trouble(problem))
             for note in self._config.stash[RUNTIME].notes:
                 send(events.Noted(note))
             send(meter.read())

@@ -1,4 +1,4 @@
-"""Several pytest runs on loopback, as the hosts of a slice. They meet on torch's TCPStore."""
+"""Several pytest runs on loopback, as the hosts of a slice."""
 
 import signal
 import socket
@@ -9,7 +9,6 @@ import pytest
 from pytest_xla_isolate._controller import remote
 from pytest_xla_isolate._devices import hosts, topology
 
-needs_torch = pytest.mark.xla
 THREE = ",".join(["127.0.0.1"] * 3)
 
 
@@ -19,18 +18,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(suite, *options_by_host, size=None, host="v5e-1"):
+def start(suite, *options_by_host, size=None, host="v5e-1", **env):
     pod = ",".join(["127.0.0.1"] * (size or len(options_by_host)))
     common = f"--xla-simulate={host} --xla-pod={pod} --xla-pod-port={free_port()}"
     return [
         suite.start(
-            *f"{common} --xla-pod-index={i} --xla-lock-dir=locks{i} {own}".split(), HOST=str(i)
+            *f"{common} --xla-pod-index={i} --xla-lock-dir=locks{i} {own}".split(),
+            HOST=str(i),
+            **env,
         )
         for i, own in enumerate(options_by_host)
     ]
 
 
-@needs_torch
 def test_every_host_has_the_same_verdicts(suite):
     suite.write("""
         pytestmark = xla_spawn(timeout=0)
@@ -93,7 +93,7 @@ def test_every_host_has_the_same_verdicts(suite):
     )
 
 
-@needs_torch
+@pytest.mark.xla
 def test_collectives_span_the_hosts(suite):
     suite.write(
         """
@@ -108,7 +108,6 @@ def test_collectives_span_the_hosts(suite):
         run.wait().expect(test_it="passed")
 
 
-@needs_torch
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
 def test_a_host_lost_in_mid_test_is_named(suite, victim, name):
@@ -134,7 +133,6 @@ def test_a_host_lost_in_mid_test_is_named(suite, victim, name):
     assert listening == ["127.0.0.1"]
 
 
-@needs_torch
 def test_a_host_that_stops_early_leaves_nobody_waiting(suite):
     suite.write(
         "def test_local(): assert os.environ['HOST'] == '0'\n@xla_spawn\ndef test_it(): pass"
@@ -146,7 +144,6 @@ def test_a_host_that_stops_early_leaves_nobody_waiting(suite):
     ).text("test_it")
 
 
-@needs_torch
 def test_a_hang_on_one_host_counts_on_all(suite):
     suite.write(
         "pytestmark = xla_spawn(timeout=2)\ndef test_it(xla_rank): xla_rank and hang()\ndef test_next(): pass"
@@ -155,7 +152,6 @@ def test_a_hang_on_one_host_counts_on_all(suite):
         run.wait().expect(test_it="failed")
 
 
-@needs_torch
 def test_hosts_that_never_arrive(suite):
     suite.write("@xla_spawn\ndef test_it(): note('ran')")
     [leader] = start(suite, "--xla-pod-timeout=1", size=2)
@@ -170,7 +166,6 @@ def test_hosts_that_never_arrive(suite):
     assert not suite.notes("ran")
 
 
-@needs_torch
 def test_different_selections_are_named(suite):
     suite.write("@xla_spawn\ndef test_it(): pass\ndef test_plain(): pass")
     for run in start(suite, "", "-k plain"):
@@ -178,7 +173,6 @@ def test_different_selections_are_named(suite):
         assert "only on host 0 (127.0.0.1): test_it.py::test_it" in run.output
 
 
-@needs_torch
 def test_a_port_in_use(suite):
     suite.write("@xla_spawn\ndef test_it(): pass")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -220,5 +214,54 @@ def test_ranks_count_the_whole_slice():
 
 
 def test_a_different_order_is_named():
-    said = [{"slice": "", "tests": list(order)} for order in ("ab", "ba")]
+    said = [{"slice": "", "version": "", "tests": list(order)} for order in ("ab", "ba")]
     assert "0 has a where 1 has b" in remote.compare_selections(said, str)["broken"]
+
+
+def test_different_versions_are_named():
+    said = [{"version": version, "slice": "", "tests": []} for version in ("1 (a)", "1 (b)")]
+    assert "1 has another version of the plugin" in remote.compare_selections(said, str)["broken"]
+
+
+def test_shared_processes_a_busy_chip_and_leaving_together(suite):
+    suite.write("""
+        pytestmark = xla_spawn
+        def test_leaving(xla_rank):
+            atexit.register(note, "log", "exit")
+            if xla_rank: time.sleep(1); note("log", "last")
+        def test_busy(xla_rank):
+            note(f"tries{xla_rank}"); await_note("tries0"); await_note("tries1")
+            if Path(f"tries{xla_rank}.txt").read_text().count("\\n") == 1:
+                if xla_rank: raise RuntimeError("open(/dev/vfio/0): Device or resource busy")
+                hang()
+        @xla_spawn(scope="module")
+        @pytest.mark.parametrize("n", range(4))
+        def test_shared(xla_rank, n):
+            note(f"pids{xla_rank}", os.getpid())
+            assert "torch" not in sys.modules and (n, xla_rank) != (1, 1)
+    """)
+    shared = {f"test_shared[{n}]": "failed" if n == 1 else "passed" for n in range(4)}
+    for run in start(suite, "", ""):
+        run.wait().expect(test_leaving="passed", test_busy="passed", **shared)
+    assert suite.notes("log") == ["last", "exit", "exit"]
+    for rank in range(2):
+        first, second, third, fourth = suite.notes(f"pids{rank}")
+        assert first == second != third == fourth
+
+
+def test_strangers_are_kept_out_and_disturb_nobody(suite):
+    suite.write("@xla_spawn\ndef test_it(): pass")
+    port = free_port()
+
+    def host(index, key):
+        options = f"--xla-simulate=v5e-1 --xla-pod=127.0.0.1,127.0.0.1 --xla-pod-port={port}"
+        options += f" --xla-pod-index={index} --xla-lock-dir=locks{index}"
+        return suite.start(*options.split(), XLA_ISOLATE_POD_KEY=key)
+
+    leader = host(0, "secret")
+    assert "host 0 (127.0.0.1) has another XLA_ISOLATE_POD_KEY" in host(1, None).wait().output
+    with socket.create_connection(("127.0.0.1", port)) as noisy:
+        noisy.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        with socket.create_connection(("127.0.0.1", port)):  # and a silent one
+            host(1, "secret").wait().expect(test_it="passed")
+    leader.wait().expect(test_it="passed")

@@ -120,7 +120,8 @@ def test_only_a_busy_chip_is_retried(suite):
         def test_busy_once():
             note("once", os.getpid())
             if len(Path("once.txt").read_text().split()) == 1: raise RuntimeError(BUSY)
-        def test_always_busy(): note("always"); raise RuntimeError(BUSY)
+        def test_always_busy(): note("always", time.monotonic()); raise RuntimeError(BUSY)
+        def test_still_busy(): note("still"); raise RuntimeError(BUSY)
         def test_crashes(): note("crashes"); print(BUSY, file=sys.stderr); segfault()
         def test_quotes_it(): note("quotes"); print(BUSY, file=sys.stderr); assert not BUSY
     """)
@@ -128,18 +129,15 @@ def test_only_a_busy_chip_is_retried(suite):
         test_first="failed",
         test_busy_once="passed",
         test_always_busy="failed",
+        test_still_busy="failed",
         test_crashes="failed",
         test_quotes_it="failed",
     )
-    assert [
-        len(suite.notes(name)) for name in ("first", "once", "always", "quotes", "crashes")
-    ] == [
-        1,
-        2,
-        4,
-        1,
-        1,
-    ]
+    tries = {
+        name: len(suite.notes(name)) for name in ("first", "once", "still", "quotes", "crashes")
+    }
+    assert tries == {"first": 1, "once": 2, "still": 1, "quotes": 1, "crashes": 1}
+    assert float(suite.notes("always")[-1]) - float(suite.notes("always")[0]) > 28
     assert "test_busy_once: the chip was still busy" in run.output
 
 

@@ -217,3 +217,54 @@ def test_a_memory_limit_holds_for_ranks_that_are_quick(suite):
     run = suite.run().expect(test_one="failed", test_together="failed", test_patches_open="passed")
     assert run.text("test_one").startswith("out of memory")
     assert run.text("test_together").startswith("out of memory")
+
+
+def test_no_rank_leaves_before_all_are_done(suite):
+    suite.write("""
+        @xla_spawn(2)
+        def test_it(xla_rank, request):
+            atexit.register(note, "log", "exit")
+            if xla_rank: await_note("done"); time.sleep(1); note("log", "last")
+            else: request.addfinalizer(lambda: note("done"))
+        @xla_spawn(2, timeout=2)
+        def test_hang(xla_rank): xla_rank and hang()
+    """)
+    run = suite.run().expect(test_it="passed", test_hang="failed")
+    assert suite.notes("log") == ["last", "exit", "exit"]
+    assert run.text("test_hang").startswith("rank 1: timed out")
+    assert "Passed: rank 0." in run.text("test_hang")
+
+
+def test_a_rank_that_its_runtime_aborts_is_never_the_first_cause(suite):
+    suite.write("""
+        def abort(): print("Lost connection to the SliceBuilder", file=sys.stderr, flush=True); os.abort()
+        def fail_after_it(rank):
+            if rank == 0: note(os.environ["MASTER_PORT"]); abort()
+            await_note(os.environ["MASTER_PORT"]); raise KeyError
+        pytestmark = xla_spawn(2)
+        def test_fails(xla_rank): fail_after_it(xla_rank)
+        @pytest.mark.xfail(raises=KeyError)
+        def test_expected(xla_rank): fail_after_it(xla_rank)
+        def test_alone(xla_rank): xla_rank or abort()
+    """)
+    run = suite.run().expect(test_fails="failed", test_expected="xfailed", test_alone="failed")
+    assert run.text("test_fails").startswith("rank 1: failed during call: KeyError")
+    assert "rank 0: lost another rank during call: its runtime" in run.text("test_fails")
+    assert run.text("test_alone").startswith("rank 0: SIGABRT")
+
+
+@pytest.mark.xla
+def test_a_world_of_the_wrong_size_does_not_pass(suite):
+    suite.write(
+        """
+        @xla_spawn(2)
+        @pytest.mark.parametrize("name, value", [("XLA_USE_SPMD", "1"), ("CPU_NUM_DEVICES", "3")])
+        def test_it(name, value):
+            os.environ[name] = value
+            assert torch.ones(1).to("xla").item() == 1
+        """,
+        xla=True,
+    )
+    run = suite.run()
+    assert "is 1 on CPU, but 2 on CPU was planned: SPMD" in run.text("test_it[XLA_USE_SPMD-1]")
+    assert "is 6 on CPU, but 2 on CPU" in run.text("test_it[CPU_NUM_DEVICES-3]")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pytest_xla_isolate._devices import hosts, topology
-from pytest_xla_isolate._devices.topology import for_processes
+from pytest_xla_isolate._devices.confinement import for_processes
 from tests.harness import PATIENCE
 
 PORTS = range(9000, 9009)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.controller.test_pods import start
+
 pytestmark = pytest.mark.jax
 
 JAX = "import jax, jax.numpy as jnp\ndef work(): assert jnp.ones(2).sum() == 2"
@@ -73,3 +75,76 @@ def test_budgets_count_compiles_and_refuse_the_rest(suite):
     assert "cannot count transfers with jax" in run.text("test_transfers")
     assert run.properties("test_steady")["xla_compiles"] == "1"
     assert "xla_graphs" not in run.properties("test_steady")
+
+
+RANKS = """
+    import numpy as np, psutil
+    from jax.experimental.multihost_utils import process_allgather, sync_global_devices
+    def ranks(*args, **keywords): return xla_spawn(*args, framework="jax", timeout=200, **keywords)
+"""
+
+
+def test_ranks(suite):
+    suite.write(
+        JAX,
+        RANKS,
+        """
+        @ranks(2, devices=2)
+        def test_world(xla_rank, xla_device):
+            assert (jax.process_index(), jax.process_count(), jax.device_count()) == (xla_rank, 2, 4)
+            assert xla_device == jax.local_devices()[0]
+            assert process_allgather(np.array(xla_rank)).tolist() == [0, 1]
+            listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+            assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        @ranks(2, scope="module")
+        @pytest.mark.parametrize("n", range(2))
+        def test_shared(n): sync_global_devices("met")
+        @ranks(2, fresh=True)
+        def test_fresh(): sync_global_devices("met")
+        @ranks(3)
+        @pytest.mark.parametrize("victim", [0, 2])
+        def test_crash(xla_rank, victim):
+            sync_global_devices("met")
+            if xla_rank == victim: segfault()
+            sync_global_devices("never")
+        @ranks(2)
+        def test_failure(xla_rank):
+            assert xla_rank, "the coordinator"
+            sync_global_devices("never")
+        @ranks(2)
+        @pytest.mark.xfail(raises=KeyError)
+        @pytest.mark.parametrize("victim", [0, 1])
+        def test_expected(xla_rank, victim):
+            sync_global_devices("met")
+            if xla_rank == victim: raise KeyError
+            sync_global_devices("never")
+        @xla_spawn(2, devices=2)
+        def test_not_named(): pass
+        """,
+    )
+    run = suite.run(JAX_PLATFORMS="cpu")
+    failed = {"test_crash[0]": "rank 0: SIGSEGV", "test_crash[2]": "rank 2: SIGSEGV"}
+    failed["test_failure"] = "rank 0: failed during call: AssertionError: the coordinator"
+    run.expect(
+        **dict.fromkeys(["test_world", "test_shared[0]", "test_shared[1]", "test_fresh"], "passed"),
+        **dict.fromkeys(["test_expected[0]", "test_expected[1]"], "xfailed"),
+        **dict.fromkeys(failed, "failed"),
+        test_not_named="error",
+    )
+    assert {name: run.text(name)[: len(start)] for name, start in failed.items()} == failed
+
+
+def test_a_pod(suite):
+    suite.write(
+        JAX,
+        RANKS,
+        """
+        @ranks()
+        def test_by_host(): assert (process_allgather(np.array(1)).sum(), jax.device_count()) == (2, 8)
+        @ranks()
+        def test_crash(xla_rank): segfault() if xla_rank else sync_global_devices("never")
+        """,
+    )
+    for run in start(suite, "", "", host="v4-8", JAX_PLATFORMS="cpu"):
+        run.wait().expect(test_by_host="passed", test_crash="failed")
+        assert run.text("test_crash").startswith("host 1 (127.0.0.1): rank 1: SIGSEGV")

@@ -1,7 +1,7 @@
 """Any process: PyTorch/XLA. Importing this package imports neither torch nor torch_xla."""
 
 import atexit
-import importlib
+import importlib.util
 import os
 import sys
 import threading
@@ -101,6 +101,9 @@ class TorchXla(Framework):
         from . import spending
 
         spending.watch(self._counters(), spend)
+
+    def finds_its_chips(self) -> bool:
+        return self.module in sys.modules or bool(importlib.util.find_spec(self.module))
 
     def shares_its_counts(self) -> bool:
         is_main = threading.current_thread() is threading.main_thread()

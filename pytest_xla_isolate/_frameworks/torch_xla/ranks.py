@@ -6,13 +6,14 @@ import os
 from typing import TYPE_CHECKING
 
 from ..._model.job import Placement
-from ..base import RankRuntime, when_imported
+from ..base import RankRuntime, World, when_imported
 from .exchange import Link
 
 if TYPE_CHECKING:
     from .lazy import Graphs
 
 _MODULE = "torch_xla"
+_SPMD = "SPMD makes one device of them all. Use @xla_isolated(devices=N) for it."
 
 
 def start(placement: Placement) -> RankRuntime:
@@ -20,6 +21,8 @@ def start(placement: Placement) -> RankRuntime:
         runtime = RankRuntime(placement)
         if placement.backend == "CPU" and placement.devices:
             when_imported(_MODULE, functools.partial(_provide_spawn, placement, runtime.notes))
+        elif placement.own_launch is not None:
+            when_imported(_MODULE, functools.partial(_lay_out_launches, placement.own_launch))
         return runtime
     if placement.backend == "CPU":
         return CpuRanks(placement)
@@ -50,6 +53,16 @@ class TpuRanks(RankRuntime):
             self.ranks = tuple(int(_XLAC._xla_get_device_ordinal(each)) for each in devices)
         os.environ["RANK"] = str(self.ranks[0])
 
+    def world(self) -> World:
+        import torch_xla.runtime as xr
+        from torch_xla import _XLAC
+
+        backend = _XLAC._xla_get_runtime_devices()[0].partition(":")[0]
+        # A lone rank on a v2 or v3 has its chip's other device too, and does not use it.
+        size = 1 if xr.is_spmd() or self.size == 1 else xr.global_runtime_device_count()
+        why = _SPMD if xr.is_spmd() else "Is this a slice without --xla-pod, or libtpu missing?"
+        return World(size, backend, why)
+
     def enter_thread(self, rank: int) -> None:
         _use_device(self.ranks.index(rank))
 
@@ -61,17 +74,33 @@ class CpuRanks(RankRuntime):
         super().__init__(placement)
         self._links = [Link(placement.directory, rank, self.size) for rank in self.ranks]
         self._graphs: list[Graphs] = []
+        self._is_redirected = False
         when_imported(_MODULE, functools.partial(self._redirect_collectives, placement))
 
     def _redirect_collectives(self, placement: Placement) -> None:
         from . import bindings
 
+        self._is_redirected = True
         is_lazy = bindings.can_be_lazy(placement.collectives, self.notes)
         self._graphs = bindings.install(self._links, placement.directory, placement.hosts, is_lazy)
 
     def enter_thread(self, rank: int) -> None:
         if importlib.util.find_spec(_MODULE):  # before the body can import it
             _use_device(self.ranks.index(rank))
+
+    def world(self) -> World | None:
+        if not self._is_redirected:
+            return None
+        from torch_xla import _XLAC
+
+        if os.environ.get("XLA_USE_SPMD", "").lower() in ("1", "true"):
+            return World(1, "CPU", _SPMD)
+        if not _XLAC._xla_runtime_is_initialized():
+            return None
+        devices, processes = _XLAC._xla_get_runtime_devices(), self.size // len(self.ranks)
+        return World(
+            len(devices) * processes, devices[0].partition(":")[0], "Was CPU_NUM_DEVICES set?"
+        )
 
     def end_phase(self, rank: int, error: BaseException | None) -> BaseException | None:
         return self._graphs[self.ranks.index(rank)].end_phase(error) if self._graphs else error
@@ -100,3 +129,9 @@ def _provide_spawn(placement: Placement, notes: list[str]) -> None:
     from . import bindings, spawn
 
     bindings.replace_launcher(functools.partial(spawn.run, placement, notes))
+
+
+def _lay_out_launches(workers: list[dict[str, str | None]] | str) -> None:
+    from . import tpu_launch
+
+    tpu_launch.install(workers)
