@@ -34,7 +34,7 @@ def test_keywords_and_fixtures(suite):
         shared = dict(timeout=0, env={}, fresh=False, scope="class", memory_limit="1GB", idle_ok=True)
         @xla_isolated(**shared, devices=1, resets_tpu=True, exitcode=0)
         def test_isolated(): sys.exit(0)
-        @xla_spawn(nprocs=1, **shared)
+        @xla_spawn(nprocs=1, framework="torch_xla", **shared)
         def test_spawn(): pass
     """)
     suite.run().expect(test_isolated="passed", test_spawn="passed")

@@ -30,3 +30,9 @@ OF_RULES_ALONE: dict[str, Callable[[object], Any]] = {
     "script": values.flag,
     "args": values.arguments,
 }
+MEAN_SPAWN = OF_SPAWN.keys() - OF_ISOLATED.keys()  # in a rule
+
+
+def ranks_take_devices(given: dict[str, Any]) -> bool:
+    """Whether, with these keywords, a rank is a process that may have several devices."""
+    return _frameworks.of_ranks(given.get("framework")).rank_is_a_process

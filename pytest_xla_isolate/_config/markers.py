@@ -102,11 +102,11 @@ def merged_keywords(item: pytest.Item) -> dict[str, Any]:
     of_param = item.callspec.marks if hasattr(item, "callspec") else []
     marks = [mark for mark in (*of_param, *item.iter_markers()) if mark.name in _KEYWORDS]
     given = dict(_ruled(item) or {})
-    kind = marks[0].name if marks else SPAWN if given.keys() & {"nprocs", "framework"} else ISOLATED
+    kind = marks[0].name if marks else SPAWN if given.keys() & keywords.MEAN_SPAWN else ISOLATED
     for mark in reversed(marks):
         given |= _keywords(mark)
     given |= item.stash.get(CHOSEN, {})
-    if kind == SPAWN and not _frameworks.of_ranks(given.get("framework")).rank_is_a_process:
+    if kind == SPAWN and not keywords.ranks_take_devices(given):
         if any(mark.name == SPAWN and mark.kwargs.get("devices") for mark in marks):
             able = next(each.module for each in _frameworks.ALL if each.rank_is_a_process)
             raise SettingsError(f"{SPAWN} has no keyword 'devices' without framework={able!r}")

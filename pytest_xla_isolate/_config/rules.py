@@ -79,8 +79,12 @@ class Rules:
         if not (isinstance(globs, list) and globs and all(type(each) is str for each in globs)):
             raise ValueError("it needs a match: a glob on the test's id, or a list of them")
         others = parsed.keys() - keywords.OF_SPAWN.keys() - keywords.OF_RULES_ALONE.keys()
-        if "nprocs" in parsed and others:
-            raise ValueError(f"nprocs makes it xla_spawn, which does not take {min(others)}")
+        if "devices" in parsed and not keywords.ranks_take_devices(parsed):
+            others.add("devices")
+        if (spawning := parsed.keys() & keywords.MEAN_SPAWN) and others:
+            raise ValueError(
+                f"{max(spawning)} makes it xla_spawn, which does not take {min(others)}"
+            )
         if parsed.get("script") and any("::" in glob for glob in globs):
             raise ValueError("a script is a whole file, so its match cannot have '::'")
         globs = list(map(self._checked, globs))

@@ -72,7 +72,7 @@ class Slot:
                     continue
                 was_busy = not attempt.earlier and diagnosis.was_busy(attempt)
                 if agreed := peers.agree(attempt, was_busy and self._may_be_busy(began)):
-                    self._stays_busy = was_busy
+                    self._stays_busy = was_busy and (bool(notes) or self._stays_busy)
                     return replace(agreed, notes=[*agreed.notes, *notes]) if notes else agreed
                 # A runtime that failed to start stays failed, so each try needs new processes.
                 if self._group and self._group.state is State.IDLE:

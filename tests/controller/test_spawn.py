@@ -163,17 +163,17 @@ def test_a_passing_group_keeps_each_ranks_output_and_properties(suite):
     assert "2 warnings" in run.output  # the other is pytest's, about record_property
 
 
-def test_a_rank_that_ends_before_the_next_is_forked(suite):
+def test_a_rank_that_dies_before_the_next_is_forked(suite):
     suite.write("""
         PYTEST = os.getpid()
         def await_the_fork():
-            if PYTEST not in (os.getpid(), os.getppid()):  # in the template
+            if PYTEST not in (os.getpid(), os.getppid()):  # in the base
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         os.register_at_fork(after_in_parent=await_the_fork)
         @xla_spawn(2)
-        def test_it(): pass
+        def test_it(): os._exit(3)
     """)
-    suite.run().expect(test_it="passed")
+    assert "exit code 3 during call" in suite.run().expect(test_it="failed").text("test_it")
 
 
 def test_a_rank_that_cannot_start(suite):
