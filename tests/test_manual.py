@@ -14,9 +14,15 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.xla
-def test_the_python_samples_pass(suite):
-    samples = [sample for page in PAGES for sample in blocks(page, "python")]
+@pytest.mark.parametrize(
+    "language",
+    [
+        pytest.param("python", marks=pytest.mark.xla),
+        pytest.param("python jax", marks=pytest.mark.jax),
+    ],
+)
+def test_the_python_samples_pass(suite, language):
+    samples = [sample for page in PAGES for sample in blocks(page, language)]
     for number, sample in enumerate(samples):
         (suite.path / f"test_{number}.py").write_text(sample)
     run = suite.run()

@@ -9,9 +9,8 @@ A running job is given up as soon as it cannot pass, since the other ranks would
 failed one until the deadline. After an expected failure they may still fail it, so they go on
 until they finish, or are seen to wait for a peer.
 
-Stopping then escalates: a process is asked to tear down; if it
-does not react, or its teardown takes too long, it gets SIGTERM; and then SIGKILL. Every wait on
-the way has a limit.
+Stopping then escalates: a process is asked to tear down; if it does not react, or its teardown
+takes too long, it gets SIGTERM; and then SIGKILL. Every wait on the way has a limit.
 """
 
 import enum
@@ -28,6 +27,7 @@ from .._process.traces import STOP_SIGNAL
 from .._process.tree import KILL_LIMIT
 from .context import Context
 from .local import LocalProcesses
+from .waiting import Standstill
 
 _TICK = 0.1  # how often participants that cannot wake us are asked
 _SLOW = 60.0
@@ -35,7 +35,7 @@ _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say 
 TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
 _TO_HANG_ALIKE = 1.0
 _TO_LEARN_THE_CAUSE = 0.5  # of a secondary failure, which may turn out to be an expected one
-_CHECK_WAITS = 1.0
+_CHECK_WAITS = 0.5
 _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
@@ -101,7 +101,7 @@ class WorkerGroup:
         self._lost_a_peer: set[int] = set()
         self._may_crash: set[int] = set()  # as an xfail mark expects
         self._at_the_prompt: int | None = None
-        self._given_up = self._failed_as_expected = False
+        self._given_up = self.failed_as_expected = False
         self._start_timers()
         self._send(command)
 
@@ -222,18 +222,27 @@ class WorkerGroup:
             self._send(Quit(grace=0))
 
     def _give_up_if_unexpected(self) -> None:
-        if not self._failed_as_expected:
+        if not self.failed_as_expected:
             self._give_up()
 
     def _let_the_others_go_on(self) -> None:
-        if not self._failed_as_expected:
-            self._failed_as_expected, self._stays = True, False
-            self._send(Quit(grace=math.inf))
+        if not self.failed_as_expected:
+            self.failed_as_expected = True
+            if self._others:  # whose standstill we would not see
+                self._let_ranks_leave()
             self._timers.set("waits", _CHECK_WAITS, self._check_waits)
 
+    def _let_ranks_leave(self) -> None:
+        self._stays = False
+        self._send(Quit(grace=math.inf))
+
     def _check_waits(self) -> None:
+        """A rank that leaves may have its peers aborted, so it stays while they get anywhere."""
         unfinished = [index for index in self.local.running() if index not in self._finished]
-        if unfinished and self.local.wait_for_peers(unfinished):
+        standstill = self.local.standstill(unfinished)
+        if self._stays and (standstill or not unfinished):
+            self._let_ranks_leave()
+        if standstill is Standstill.FOR_A_PEER:
             self._given_up = True  # only here: the ranks of other hosts may still go on
         else:
             self._timers.set("waits", _CHECK_WAITS, self._check_waits)
@@ -284,7 +293,7 @@ class WorkerGroup:
             self._follow()
         if self.has_peers and not self._has_seen(events.Overdue, events.OverLimit):
             self._wait(_TO_FAIL_ALIKE, lambda: not self.local.running())
-            if self._failed_as_expected:
+            if self.failed_as_expected:
                 self._await_clean_exits()
         self._terminate()
         if self._has_reported("failed"):

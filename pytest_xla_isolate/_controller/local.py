@@ -13,7 +13,7 @@ from .._process.fork_server import Reaped
 from .._process.kernel import OomKills
 from .._process.memory import MemoryLimit
 from .._process.traces import Traces
-from .waiting import WaitDetector
+from .waiting import Standstill, WaitDetector
 
 _CHECK_MEMORY = 0.1
 _CHECK_CRASHES = 0.5
@@ -76,13 +76,13 @@ class LocalProcesses:
     def record_stacks(self) -> None:
         snapshot.take(list(zip(self.traces, self.children.trees(), strict=True)))
 
-    def wait_for_peers(self, processes: list[int]) -> bool:
-        """Whether all of these do, as far as can be told from this look and the earlier ones."""
+    def standstill(self, processes: list[int]) -> Standstill | None:
+        """Whether all of these wait, as far as can be told from this look and the earlier ones."""
         chosen = {self.children.members[index].pid: self.traces[index] for index in processes}
         found = [
             (chosen[each.pid], each) for each in self.children.processes() if each.pid in chosen
         ]
-        return self._waits.all_wait(snapshot.peek(found), monotonic())
+        return self._waits.standstill(snapshot.peek(found), monotonic())
 
     def kill(self) -> None:
         tree.send(self.children.processes(), signal.SIGKILL)

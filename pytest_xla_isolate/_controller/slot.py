@@ -198,7 +198,7 @@ class Slot:
         return self._conclude(group, job, began)
 
     def _may_stay(self, group: WorkerGroup, job: Job) -> bool:
-        if events.each(events.EndsRun, group.log):
+        if events.each(events.EndsRun, group.log) or group.failed_as_expected:
             return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
         final = job.execution_count is not None or self._context.stops_at_failures

@@ -5,14 +5,24 @@ need none of this: they raise once a peer has left. A library's rendezvous shows
 TPU's collective shows nowhere, so there it takes a long standstill.
 """
 
+import enum
+
 from .. import _frameworks
 from .._diagnostics import stacks
 from .._model.attempt import Dump
 from .._process.snapshot import Glimpse
 
 _IN_A_LIBRARY = 0.5  # seconds without a change
+_SPINNING = 5.0
 _ON_A_TPU = 30.0
 _IDLE = 0.1  # of a core
+
+
+class Standstill(enum.Enum):
+    """What ranks whose stacks do not change are waiting for."""
+
+    FOR_A_PEER = enum.auto()
+    UNEXPLAINED = enum.auto()
 
 
 class WaitDetector:
@@ -22,17 +32,21 @@ class WaitDetector:
         self._on_a_tpu = on_a_tpu
         self._since: tuple[float, list[Glimpse]] = (0.0, [])
 
-    def all_wait(self, glimpses: list[Glimpse], now: float) -> bool:
+    def standstill(self, glimpses: list[Glimpse], now: float) -> Standstill | None:
         began, first = self._since
         if not glimpses or [each.stacks for each in glimpses] != [each.stacks for each in first]:
             self._since = now, glimpses
-            return False
+            return None
         still = now - began
-        return all(
-            (still >= _IN_A_LIBRARY and _is_in_a_rendezvous(last))
-            or (self._on_a_tpu and still >= _ON_A_TPU and last.cpu - before.cpu < _IDLE * still)
-            for before, last in zip(first, glimpses, strict=True)
-        )
+        idle = [b.cpu - a.cpu < _IDLE * still for a, b in zip(first, glimpses, strict=True)]
+        if all(
+            (still >= _IN_A_LIBRARY and _is_in_a_rendezvous(glimpse))
+            or (self._on_a_tpu and still >= _ON_A_TPU and is_idle)
+            for glimpse, is_idle in zip(glimpses, idle, strict=True)
+        ):
+            return Standstill.FOR_A_PEER
+        patience = _ON_A_TPU if self._on_a_tpu else _IN_A_LIBRARY if all(idle) else _SPINNING
+        return Standstill.UNEXPLAINED if still >= patience else None
 
 
 def _is_in_a_rendezvous(glimpse: Glimpse) -> bool:

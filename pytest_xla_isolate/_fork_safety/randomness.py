@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from .. import _frameworks
 from .._frameworks.base import when_imported
 from . import generators, imports
 from .generators import Generator
@@ -54,7 +55,7 @@ class _Plan:
         """An import that a new interpreter would repeat in full."""
         state = self.states.get(generator)
         unseeded = [each for each in use.stretches[1:] if not each.seeded]
-        if any(each.drew for each in unseeded) or (use.first.drew and state is None):
+        if any(each.suite_drew for each in unseeded) or (use.first.suite_drew and state is None):
             text = f"{culprit} drew from {generator.module} without a seed"
             self.for_ranks = Objection(f"{text}, so forked ranks would get equal values", True)
         if use.first.drew and state is not None:
@@ -69,11 +70,12 @@ class _Plan:
     def follow_part(self, done: _Import, generator: Generator, reached: set[str]) -> None:
         """Another file's import, of which a new interpreter would repeat some helper modules."""
         use = done.uses[generator]
-        if done.modules & reached and any(s.drew and not s.seeded for s in use.stretches):
+        unseeded = [each for each in use.stretches if each.drew and not each.seeded]
+        if done.modules & reached and unseeded:
             text = f"{done.culprit}, or a module that it imports, drew from {generator.module}"
             if generator in self.states:
                 self.for_all = Objection(text, False)
-            else:
+            elif any(each.suite_drew for each in unseeded):
                 self.for_ranks = self.for_ranks or Objection(text, False)
         for stretch in use.stretches:
             if stretch.importing & reached and stretch.seeded:
@@ -111,6 +113,13 @@ class Randomness:
         self._held.watch(self._patches)
         for each in generators.ALL:
             self._cancel.append(when_imported(each.module, functools.partial(self._follow, each)))
+        for framework in _frameworks.ALL:  # JAX draws the delays of its retries as it is imported
+            excuse = functools.partial(self._catch_up, by_the_suite=False)
+            self._cancel.append(when_imported(framework.module, excuse, before=self._catch_up))
+
+    def _catch_up(self, by_the_suite: bool = True) -> None:
+        for watcher in self._watchers.values():
+            watcher.catch_up(by_the_suite)
 
     def _follow(self, generator: Generator) -> None:
         # A suite may have put a stand-in under a library's name.

@@ -21,6 +21,7 @@ class Stretch:
         self.seeded = seeded  # and not from the OS
         self.importing = importing  # the modules whose import set the seed
         self.drew = False
+        self.suite_drew = False  # and not just a framework, as it was imported
 
 
 class Use:
@@ -45,19 +46,20 @@ class SeedWatcher:
 
     def take(self) -> Use | None:
         """What has happened since the last call, if anything."""
-        self._catch_up()
+        self.catch_up()
         use = self._use
         if len(use.stretches) == 1 and not use.first.drew:
             return None
         self._use = Use(use.last.end)
         return use
 
-    def _catch_up(self) -> None:
+    def catch_up(self, by_the_suite: bool = True) -> None:
         state = self._generator.state()
         if self._generator.last_seed() != self._last_seed:
             self._begin(seeded=True)
         elif state != self._use.last.end:
             self._use.last.end, self._use.last.drew = state, True
+            self._use.last.suite_drew |= by_the_suite
 
     def _begin(self, seeded: bool) -> None:
         self._last_seed = self._generator.last_seed()
@@ -66,14 +68,14 @@ class SeedWatcher:
 
     def _seed(self, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        self._catch_up()
+        self.catch_up()
         result = real(*args, **kwargs)
         self._begin(seeded=gives_a_seed(args, kwargs))
         return result
 
     def _set_state(self, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        self._catch_up()
+        self.catch_up()
         result = real(*args, **kwargs)
         use, state = self._use, self._generator.state()
         known = [each for each in use.stretches if state in (each.start, each.end)]

@@ -160,10 +160,14 @@ class Framework(abc.ABC):
         return RankRuntime(placement)
 
 
-def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
-    """Returns a function that ends the wait."""
-    watcher = _Watcher(name, action)
+Action = Callable[[], None]
+
+
+def when_imported(name: str, action: Action, before: Action = lambda: None) -> Action:
+    """Returns a function that ends the wait. ``before`` is called as the import begins."""
+    watcher = _Watcher(name, action, before)
     if sys.modules.get(name):
+        before()
         action()
     else:
         sys.meta_path.insert(0, watcher)
@@ -173,9 +177,10 @@ def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
 class _Watcher(importlib.abc.MetaPathFinder):
     """Waits for one module to be imported."""
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Action, before: Action) -> None:
         self._name = name
         self._action = action
+        self._before = before
         self._looking = False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
@@ -187,7 +192,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
         finally:
             self._looking = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._done)
+            spec.loader = _Loader(spec.loader, self._before, self._done)
         return spec
 
     def cancel(self) -> None:
@@ -201,10 +206,11 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.abc.Loader):
-    """The module's real loader, with a call at its end."""
+    """The module's real loader, with a call at each end."""
 
-    def __init__(self, real: Any, done: Callable[[], None]) -> None:
+    def __init__(self, real: Any, before: Action, done: Action) -> None:
         self._real = real
+        self._before = before
         self._done = done
 
     def __getattr__(self, name: str) -> Any:
@@ -213,5 +219,6 @@ class _Loader(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._real
+        self._before()
         self._real.exec_module(module)
         self._done()

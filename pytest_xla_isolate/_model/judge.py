@@ -58,12 +58,13 @@ class _Story:
         self._xfail: events.Expects | None = None
         self._leaving: int | None = None  # the code that the body gave sys.exit
         self._entered = self._finished = self._exited = self._kernel_killed = False
-        self._prepared = self._lost_a_peer = False
+        self._prepared = self._lost_a_peer = self._was_told_of_a_peer = False
         self._excused = False  # its end is our doing, or is already explained
 
     def read(self, order: int, event: events.Event) -> None:
         if isinstance(event, events.Raised):
             self._raised = order, event
+            self._was_told_of_a_peer |= event.secondary
         elif isinstance(event, events.Report):
             self._read_report(order, event)
         elif cause := self._follow(event):
@@ -138,6 +139,8 @@ class _Story:
                 return Broken(self._phase, reason)
             case events.Exited(code):
                 self._exited = True
+                # What its runtime said as it aborted is lost if pytest was between two phases.
+                self._lost_a_peer |= self._was_told_of_a_peer and code == -signal.SIGABRT
                 return self._judge_exit(code)
         return None
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_xla_isolate._controller.waiting import WaitDetector
+from pytest_xla_isolate._controller.waiting import Standstill, WaitDetector
 from pytest_xla_isolate._process.snapshot import Glimpse
 
 
@@ -68,14 +68,16 @@ def test_a_rank_that_waits_in_the_real_torch_distributed(suite):
 @pytest.mark.parametrize(
     ("on_a_tpu", "seconds", "cpu", "stacks", "waits"),
     [
-        (True, 31, 0.5, "here", True),
-        (True, 20, 0.5, "here", False),
-        (True, 31, 25, "here", False),  # it is compiling
-        (True, 31, 0.5, "further on", False),
-        (False, 999, 0, "here", False),
+        (True, 31, 0.5, "here", Standstill.FOR_A_PEER),
+        (True, 20, 0.5, "here", None),
+        (True, 31, 25, "here", Standstill.UNEXPLAINED),  # it may be compiling
+        (True, 31, 0.5, "further on", None),
+        (False, 999, 0, "here", Standstill.UNEXPLAINED),
+        (False, 1, 0, "here", Standstill.UNEXPLAINED),
+        (False, 1, 1, "here", None),
     ],
 )
-def test_on_a_tpu_a_long_standstill_is_a_wait(on_a_tpu, seconds, cpu, stacks, waits):
+def test_only_on_a_tpu_is_a_long_standstill_a_wait(on_a_tpu, seconds, cpu, stacks, waits):
     detector = WaitDetector(on_a_tpu)
-    assert not detector.all_wait([Glimpse("here", 0)], 0)
-    assert detector.all_wait([Glimpse(stacks, cpu)], seconds) == waits
+    assert detector.standstill([Glimpse("here", 0)], 0) is None
+    assert detector.standstill([Glimpse(stacks, cpu)], seconds) is waits

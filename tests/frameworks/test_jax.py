@@ -118,6 +118,13 @@ def test_ranks(suite):
             sync_global_devices("met")
             if xla_rank == victim: raise KeyError
             sync_global_devices("never")
+        @ranks(2)
+        @pytest.mark.xfail(raises=KeyError)
+        def test_not_hidden(xla_rank):
+            if xla_rank == 0: note("raised"); raise KeyError
+            await_note("raised")
+            for size in range(1, 20): jnp.ones(size).sum().block_until_ready()
+            raise IndexError
         @xla_spawn(2, devices=2)
         def test_not_named(): pass
         """,
@@ -125,6 +132,7 @@ def test_ranks(suite):
     run = suite.run(JAX_PLATFORMS="cpu")
     failed = {"test_crash[0]": "rank 0: SIGSEGV", "test_crash[2]": "rank 2: SIGSEGV"}
     failed["test_failure"] = "rank 0: failed during call: AssertionError: the coordinator"
+    failed["test_not_hidden"] = "rank 1: failed during call: IndexError"
     run.expect(
         **dict.fromkeys(["test_world", "test_shared[0]", "test_shared[1]", "test_fresh"], "passed"),
         **dict.fromkeys(["test_expected[0]", "test_expected[1]"], "xfailed"),
@@ -132,6 +140,18 @@ def test_ranks(suite):
         test_not_named="error",
     )
     assert {name: run.text(name)[: len(start)] for name, start in failed.items()} == failed
+    assert "slower" not in run.output
+
+
+def test_only_the_suites_own_draws_need_new_interpreters(suite):
+    suite.write(
+        "import numpy as np\nDRAWN = np.random.rand()",
+        JAX,
+        "@xla_spawn(2, framework='jax')\ndef test_it(): note('drawn', DRAWN)",
+    )
+    run = suite.run(JAX_PLATFORMS="cpu").expect(test_it="passed")
+    assert len(set(suite.notes("drawn"))) == 2
+    assert "test_it.py drew from numpy.random without a seed" in run.output
 
 
 def test_a_pod(suite):
