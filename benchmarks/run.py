@@ -20,7 +20,10 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 PLUGIN = ("-p", "pytest_xla_isolate")
 # The last pytest that pytest-forked works with.
-REQUIREMENTS = ("pytest==9.0.2", "pytest-forked==1.7.5", "-e", f"{ROOT}[xla]")
+REQUIREMENTS = {
+    "bench": ("pytest==9.0.2", "pytest-forked==1.7.5", "-e", f"{ROOT}[xla]"),
+    "bench-jax": ("jax", "-e", str(ROOT)),
+}
 
 
 class Contender(NamedTuple):
@@ -55,6 +58,7 @@ def weights():
     return value
 """
 PRIVATE = "import psutil; assert psutil.Process().memory_full_info().uss < 50e6"
+JAX_RANKS = "@pytest.mark.xla_spawn(2, framework='jax', {})"
 ONE_CHIP, V4 = "@pytest.mark.xla_isolated(devices=1)", (*PLUGIN, "--xla-simulate=v4-8")
 
 
@@ -63,6 +67,7 @@ class Workload(NamedTuple):
     body: str
     contenders: tuple[Contender, ...]  # ratios are to the first
     whole_command: bool = False  # is timed, with its start-up and collection
+    venv: str = "bench"
 
 
 WORKLOADS = {
@@ -80,6 +85,15 @@ WORKLOADS = {
             Contender("8 ranks", PLUGIN, "@pytest.mark.xla_spawn(8)", 20),
             Contender("scope=module", PLUGIN, "@pytest.mark.xla_spawn(8, scope='module')"),
         ),
+    ),
+    "jax": Workload(
+        "import numpy as np\nfrom jax.experimental.multihost_utils import process_allgather",
+        "assert process_allgather(np.array(1)).sum() == 2",
+        (
+            Contender("2 ranks", PLUGIN, JAX_RANKS.format(""), 20),
+            Contender("2 new interpreters", PLUGIN, JAX_RANKS.format("fresh=True"), 3),
+        ),
+        venv="bench-jax",
     ),
     "jobs": Workload(
         "import time",
@@ -174,18 +188,20 @@ def environment() -> dict[str, str]:
     unwanted = ("PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE")
     return {name: value for name, value in os.environ.items() if name not in unwanted} | {
         "BENCHMARK_PID": str(os.getpid()),
+        "JAX_PLATFORMS": "cpu",
         "PJRT_DEVICE": "CPU",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
 
 
-def install() -> Path:
-    python = ROOT / ".venv-bench/bin/python"
+def install(venv: str = "bench") -> Path:
+    python = ROOT / f".venv-{venv}/bin/python"
     if not python.with_name("uv").exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", "uv"], check=True)
     subprocess.run(
-        [python.with_name("uv"), "pip", "install", "-q", "-p", python, *REQUIREMENTS], check=True
+        [python.with_name("uv"), "pip", "install", "-q", "-p", python, *REQUIREMENTS[venv]],
+        check=True,
     )
     return python
 
@@ -229,8 +245,9 @@ def recorded(python: Path, source: str, *options: str) -> dict[str, float]:
     return {name: float(value) for name, value in pairs if not name.startswith("xla_")}
 
 
-def compare(python: Path, name: str, repeats: int) -> None:
+def compare(name: str, repeats: int) -> None:
     workload = WORKLOADS[name]
+    python = install(workload.venv)
     samples = {contender: [] for contender in workload.contenders}
     for repeat in range(repeats):
         for contender in reversed(samples) if repeat % 2 else samples:
@@ -267,7 +284,7 @@ def main() -> None:
     print("| Workload | Contender | Median, ms per test | Spread | Ratio | pytest grew, MB |")
     print("|---|---|---|---|---|---|")
     for name in arguments.workloads or list(WORKLOADS)[:-1]:
-        compare(python, name, arguments.repeats)
+        compare(name, arguments.repeats)
 
 
 if __name__ == "__main__":
