@@ -50,11 +50,9 @@ class Listings:
         collectors = yield
         if not collectors:
             return collectors
-        first = collectors[-1]
-        role = "module" if isinstance(first, pytest.Module) else "collector"
-        return [
-            look_alike(ListedFile, type(first).__name__, role).from_parent(parent, path=file_path)
-        ]
+        kind = type(collectors[-1])
+        role = "module" if issubclass(kind, pytest.Module) else "collector"
+        return [look_alike(ListedFile, kind.__name__, role).from_parent(parent, path=file_path)]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
@@ -102,15 +100,11 @@ class ListedFile(ListedCollector, pytest.File):
         attempt = scheduler.run(job, None)
         replay.replay_warnings(self, attempt)
         source = attempt.job.source or source
-        whole = Node(self.name, "", "module", [], [], [], {})
         under = f" under [{describe_env(env)}]" if env else ""
+        where = f"\n\nIt was importing {self.nodeid}{under}."
         if attempt.outcome.failures:
-            text = failure_text(attempt, scheduler.context.style)
-            return _Listed(
-                env,
-                source,
-                whole._replace(error=f"{text}\n\nIt was importing {self.nodeid}{under}."),
-            )
+            text = failure_text(attempt, scheduler.context.style) + where
+            return _Listed(env, source, _as_one(self.name, [])._replace(error=text))
         found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)
         self.sections = found.sections
         if found.framework and not (source.framework or source.early):
@@ -118,18 +112,23 @@ class ListedFile(ListedCollector, pytest.File):
             source = source._replace(framework=found.framework)
         heeded = self.config.stash[state.OPTIONS].start == "auto"
         source = source._replace(hazard=found.hazard if heeded else None)
-        for node in found.collectors:  # such as a module and its doctests
-            if node.error and under:
-                node = node._replace(
-                    error=f"{node.error}\n\nIt was importing {self.nodeid}{under}."
-                )
-            if not (node.error or node.skip):
-                whole = node._replace(children=[*whole.children, *node.children])
-            elif node.error or all(each.skip for each in found.collectors):
-                return _Listed(env, source, node)
-            else:
-                whole = whole._replace(children=[*whole.children, node])
-        return _Listed(env, source, whole)
+        node = _as_one(self.name, found.collectors)
+        if node.error and env:
+            node = node._replace(error=node.error + where)
+        return _Listed(env, source, node)
+
+
+def _as_one(name: str, collectors: Sequence[Node]) -> Node:
+    """A file's collectors, such as a module and its doctests."""
+    whole = Node(name, "", "module", [], [], [], {})
+    for node in collectors:
+        if node.error or all(each.skip for each in collectors):
+            return node
+        if node.skip:
+            whole = whole._replace(children=[*whole.children, node])
+        else:
+            whole = node._replace(children=[*whole.children, *node.children])
+    return whole
 
 
 _LISTINGS = pytest.StashKey[dict[tuple[Path, Environment], _Listed]]()

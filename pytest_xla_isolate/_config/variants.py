@@ -19,9 +19,8 @@ from .values import SettingsError
 
 Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 
-_ENV_PLACE = pytest.StashKey[
-    int
-]()  # on a copy that is to share its process: its env's, in the list
+# On a copy that is to share its process: the index of its env in the list.
+_ENV_PLACE = pytest.StashKey[int]()
 
 
 def one_per_value(nodes: Sequence[Node]) -> list[Node]:

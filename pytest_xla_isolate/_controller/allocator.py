@@ -103,7 +103,8 @@ class Allocator:
                 if count := plan.devices or (len(ranks) if plan.spawn else None):
                     own.update(_frameworks.cpu_variables(count))
         own_launch = None
-        if host.kind == "TPU" and not plan.spawn:
+        lays_out_its_own = any(name.startswith("TPU_") for name, _ in settings.env)
+        if host.kind == "TPU" and not (plan.spawn or lays_out_its_own):
             inherited = {} if pod else self._environment
             own_launch = confinement.for_own_launch(
                 host, settings.devices, lease.chips, ports, inherited

@@ -8,7 +8,6 @@ down only itself. A base may also be unfit for just one file, or for its tests w
 
 import contextlib
 import functools
-import sys
 from collections.abc import Sequence
 
 from .._devices import discovery
@@ -46,7 +45,7 @@ class ForkServers:
         self._unsafe: dict[_Key, str] = {}
         self._refused: dict[_Key, dict[_Kind, str]] = {}
         start = context.options.start
-        self._forks = start != "fresh" and sys.platform == "linux"
+        self._forks = context.options.forks
         self._culprits = context.fork_safety.by_file if start == "auto" else {}
         files: dict[Environment, dict[str, None]] = {}
         # Asked now, so that the forks inherit the answers.
@@ -76,9 +75,8 @@ class ForkServers:
     def _fork_this_process(self, forks: int) -> None:
         prepare = functools.partial(self._context.prepare_base, self._for_ranks)
         inherited = forking.prepare(many_forks=forks >= forking.MANY)
-        with contextlib.suppress(
-            OSError, CannotFork
-        ):  # each test tries again, and fails with the cause
+        # Each test tries again, and fails with the cause.
+        with contextlib.suppress(OSError, CannotFork):
             base = ForkServer.forked(self._scratch(), prepare, inherited)
             self._usual = Pool.of(base.once_ready(patience(0), self._context.pause))
 

@@ -2,71 +2,22 @@
 
 import contextlib
 import os
-import sys
-import threading
-from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from .._devices import confinement, discovery
-from .._devices.hosts import Host
 from .._model import events
 from .._model.job import Job, Placement
 from .._model.settings import LOCK_DIR_VARIABLE
 from .._process.children import Children
-from .._process.client import Pool, Program
+from .._process.client import Pool
 from .._process.kernel import OomKills
 from .._process.memory import MemoryLimit
 from .allocator import Allocation
 from .context import Context
-from .fork_servers import ForkServers
-from .interpreters import Interpreters
 from .local import LocalProcesses
-from .module_servers import ModuleServers
+from .servers import Servers
 
 _WORTH_A_SPARE = 3  # uses of a pool. A second server costs as much as it saves in a few tests
-
-
-class Servers:
-    """Every base and fork server of the run. Hold ``lock`` to find a pool, or to take from one."""
-
-    def __init__(self, context: Context) -> None:
-        self.lock = threading.Lock()
-        self._context = context
-        self._interpreters = Interpreters(context)
-        self._imported_here = ForkServers(context, self._interpreters, ())
-        self._modules = ModuleServers(context, self._interpreters)
-
-    @property
-    def notes(self) -> list[str]:
-        return [*self._imported_here.notes, *self._modules.notes]
-
-    def plan(self, jobs: Sequence[Job]) -> None:
-        """Call this before any test has run in this process: it may be forked now."""
-        imported_here = [job for job in jobs if job.source is None]
-        self._imported_here = ForkServers(self._context, self._interpreters, imported_here)
-
-    def find(self, job: Job, host: Host) -> tuple[Pool, Program | None]:
-        """With what its servers are to execute, if a fork will not do. Raises OSError."""
-        self._context.pause(0)
-        if job.source is None:
-            return self._imported_here.for_job(job)
-        return self._modules.for_job(job, job.source, host)
-
-    def origin(self, job: Job) -> Hashable:
-        """Equal for jobs whose processes can be forks of one. None if it needs one of its own."""
-        settings, forks = job.settings, self._context.options.start != "fresh"
-        if settings.fresh or not forks or sys.platform != "linux":
-            return None
-        if job.source is None:
-            return "usual" if self._imported_here.is_usual(job) else (settings.env, job.file)
-        return (
-            None if job.source.hazard else (settings.env, job.file, settings.args, settings.devices)
-        )
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for each in (self._interpreters, self._modules, self._imported_here):
-                stack.callback(each.close)
 
 
 class Launcher:
@@ -114,9 +65,7 @@ class Launcher:
                 devices=plan.devices,
                 hosts=plan.hosts,
                 framework=job.settings.framework,
-                own_launch=None
-                if any(n.startswith("TPU_") for n, _ in job.settings.env)
-                else allocation.own_launch,
+                own_launch=allocation.own_launch,
                 dumps_graphs=job.has_a_budget,
                 collectives=self._context.options.collectives,
                 directory=allocation.directory or children.directory,
@@ -139,10 +88,8 @@ class Launcher:
         if size >= (os.cpu_count() or 1):
             return  # no core is idle, so it would only slow this job down
         if not self._spare and self._last and self._last.uses >= _WORTH_A_SPARE:
-            with (
-                self._servers.lock,
-                contextlib.suppress(OSError),
-            ):  # the next job will meet it again
+            # The next job will meet an error again.
+            with self._servers.lock, contextlib.suppress(OSError):
                 scratch = self._directories.scratch()
                 self._spare = Children(self._last.take(), scratch, [{}] * size, None, events.Sent)
 

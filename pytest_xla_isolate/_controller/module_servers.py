@@ -12,7 +12,6 @@ justice to.
 """
 
 import contextlib
-import sys
 import tempfile
 from collections.abc import Hashable
 
@@ -43,7 +42,7 @@ class ModuleServers:
         self.notes: dict[str, None] = {}  # for the summary
         self._context = context
         self._interpreters = interpreters
-        self._forks = context.options.start != "fresh" and sys.platform == "linux"
+        self._forks = context.options.forks
         self._bases: dict[_BaseKey, Pool] = {}
         self._modules: dict[tuple[_BaseKey, str, Hashable], Pool] = {}
         self._unsafe: set[Hashable] = set()  # keys of either

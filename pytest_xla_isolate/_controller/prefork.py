@@ -21,8 +21,9 @@ from .._process.client import Pool
 from .allocator import Allocator
 from .context import Context
 from .fork_servers import kind_of
-from .launcher import Launcher, Servers
+from .launcher import Launcher
 from .remote import Peers
+from .servers import Servers
 from .slot import NotBuilt, Slot
 
 Stack = tuple[tuple[Fixture, Job], ...]  # each with a job that needs it

@@ -14,9 +14,10 @@ from .._process import kernel
 from .allocator import Allocator
 from .context import Context
 from .dispatcher import Dispatcher
-from .launcher import Launcher, Servers
+from .launcher import Launcher
 from .prefork import PreforkFixtures
 from .remote import Peers, RemoteHosts
+from .servers import Servers
 from .slot import Slot
 
 

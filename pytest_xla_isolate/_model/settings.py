@@ -1,6 +1,7 @@
 """What the user asked for, validated: of the whole run, and of one test."""
 
 import re
+import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -51,6 +52,10 @@ class Options(NamedTuple):
     @property
     def isolates_all(self) -> bool:
         return self.isolate in ("all", "imports")
+
+    @property
+    def forks(self) -> bool:
+        return self.start != "fresh" and sys.platform == "linux"
 
     def allows_skip(self, reason: str) -> bool:
         return not self.strict or any(re.search(each, reason) for each in self.allow_skip)

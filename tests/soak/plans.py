@@ -1,0 +1,140 @@
+"""Draws the rounds of a soak: a combination of features, and tests whose right verdicts are known."""
+
+import itertools
+import random
+import signal
+from typing import NamedTuple
+
+# "import" and "prefork" come before the test's own process. In "graph" a rank is in a collective.
+EARLY = ("import", "prefork")
+OWN = ("setup", "call", "teardown")
+BEFORE_EXIT = (*EARLY, *OWN, "graph")
+ANY = (*EARLY, *OWN, "exit")
+
+
+class Fault(NamedTuple):
+    kind: str
+    code: str
+    says: str = ""  # a pattern for the report's first line
+    weight: float = 1
+    phases: tuple = ANY
+    outcome: str = "failed"
+
+
+FATAL = (
+    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT XCPU XFSZ VTALRM "
+    "PROF IO PWR SYS"
+)
+NONE = Fault("none", "pass", weight=60, phases=("call",), outcome="passed")
+FAULTS = (
+    NONE,
+    Fault("assertion", "assert 1 == 2", "1 == 2|AssertionError", 4, ("call",)),
+    *(Fault("signal", f"die(signal.SIG{name})", f"SIG{name}") for name in FATAL.split()),
+    Fault("signal", "segfault()", "SIGSEGV", 3, (*ANY, "graph")),
+    Fault("signal", "os.abort()", "SIGABRT", 3, (*ANY, "graph")),
+    Fault("exit", "os._exit(0)", "exit code 0", 4, BEFORE_EXIT),
+    Fault("exit", "os._exit(3)", "exit code 3", 2, (*ANY, "graph")),
+    Fault("exit", "ctypes.CDLL(None).exit(0)", "exit code 0", 2, (*EARLY, *OWN)),
+    Fault("exit", "os.execvp('true', ['true'])", "exit code 0", 1, BEFORE_EXIT),
+    Fault("descriptors", "os.closerange(3, 4096)", "", 3, OWN),
+    Fault("descriptors", "flood()", "", 3, OWN),
+    Fault("descriptors", "os.write(2, b'x' * 200_000)", outcome="passed"),
+    Fault("leftover", "leave(detached=False)", outcome="passed"),
+    Fault("leftover", "leave(detached=True)", outcome="passed"),
+    Fault("leftover", "leave(detached=True); segfault()", "SIGSEGV"),
+    Fault("hang", "hang()", "timed out", 0.15),
+    Fault("hang", "hang_in_c()", "timed out", 0.1),
+    Fault("stop", "os.kill(os.getpid(), signal.SIGSTOP)", "timed out", 0.15),
+    Fault("fork server killed", "kill(os.getppid())", "fork server", 0.6),
+)
+KILL_WORKER = Fault("worker killed", "kill(int(os.environ['WORKER']))", "crashed", 0.6, OWN)
+KILL_PYTEST = Fault("pytest killed", "leave(detached=True); note('doomed'); hang()", phases=OWN)
+
+# How likely a round is to have each. It has at most one of xdist and jobs.
+FEATURES = {
+    "ranks": 0.35,
+    "shared": 0.3,
+    "imports": 0.4,
+    "rules": 0.4,
+    "scripts": 0.3,
+    "prefork": 0.4,
+    "simulated": 0.3,
+    "jobs": 0.4,
+    "xdist": 0.15,
+    "fresh": 0.05,
+}
+
+
+class Planned(NamedTuple):
+    fault: Fault
+    phase: str
+    rank: str | None = None  # the only one that meets the fault
+    alone: bool = False  # shares no process, even if the others do
+    script: bool = False
+    prefork: bool = False  # it uses a sound prefork fixture
+
+    @property
+    def outcome(self):
+        is_a_collection_error = self.phase == "import" and self.fault.outcome == "failed"
+        return "error" if is_a_collection_error else self.fault.outcome
+
+
+class Round(NamedTuple):
+    features: frozenset
+    framework: str | None
+    tests: dict
+    kill: int | None  # a signal for pytest, for which one of the tests waits
+
+    @property
+    def ranks(self):
+        return 2 if "ranks" in self.features else 1
+
+
+def draw_features(rng, framework):
+    likely = FEATURES | ({"ranks": 0.7, "fresh": 0} if framework else {})
+    features = {name for name, chance in likely.items() if rng.random() < chance}
+    return frozenset(features - ({"jobs"} if "xdist" in features else set()))
+
+
+def draw_test(rng, fault, features, framework, before):
+    absent = {
+        "import": "imports" not in features,
+        "prefork": "prefork" not in features,
+        "graph": not (framework and "ranks" in features),
+    }
+    phase = rng.choice([each for each in fault.phases if not absent.get(each)])
+    rank = str(rng.randrange(2)) if "ranks" in features and phase not in EARLY else None
+    # A shared process's exit is its last test's. With xdist, nobody knows which test is next.
+    alone = phase == "exit" if "xdist" in features else bool(before and before.phase == "exit")
+    # A script may end with 0 in any way that it likes.
+    can_be_a_script = phase in ("call", "exit") and fault.kind not in ("exit", "descriptors")
+    script = "scripts" in features and can_be_a_script and rng.random() < 0.2
+    return Planned(fault, phase, rank, alone, script, "prefork" in features and rng.random() < 0.5)
+
+
+def draw_round(rng, features, framework, size, kill=None):
+    faults = FAULTS + (KILL_WORKER,) * ("xdist" in features)
+    chosen = rng.choices(faults, [fault.weight for fault in faults], k=size)
+    if kill:
+        chosen[rng.randrange(size // 2, size)] = KILL_PYTEST
+    tests, before = {}, None  # in the same file
+    for index, fault in enumerate(chosen):
+        test = tests[f"test_{index}"] = draw_test(rng, fault, features, framework, before)
+        before = before if test.script or test.phase == "import" else test
+    return Round(features, framework, tests, kill)
+
+
+def rounds(total, seed, framework=None, size=150):
+    """Every fifth is killed. Those are on top of the total."""
+    rng = random.Random(seed)
+    for number in itertools.count(1):
+        features = draw_features(rng, framework)
+        most = min(size, 6) if "fresh" in features else size
+        if number % 5:
+            yield draw_round(rng, features, framework, min(total, most))
+            total -= min(total, most)
+        else:
+            kill = rng.choice([signal.SIGKILL, signal.SIGTERM])
+            yield draw_round(rng, features, framework, min(most, 20), kill)
+        if not total:
+            return

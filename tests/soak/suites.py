@@ -1,0 +1,126 @@
+"""Writes the files of a round, and gives its command line."""
+
+import json
+
+CONFTEST = """\
+import os
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        os.environ.setdefault("WORKER", str(os.getpid()))
+"""
+SUPPORT = """
+    def die(number):
+        if number != signal.SIGKILL: signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+        hang()
+    def kill(pid):
+        leave(detached=True)
+        os.kill(pid, signal.SIGKILL)
+        hang()
+    def leave(detached):
+        os.posix_spawnp("sleep", ["sleep", "999"], os.environ, setsid=detached)
+    def flood():
+        for name in os.listdir("/proc/self/fd"):
+            if Path("/proc/self/fd", name).is_socket(): os.write(int(name), b"?" * 5000)
+    def at(name, now):
+        phase, rank, fault = PLAN[name]
+        if now == phase and rank in (None, os.environ.get("RANK")): fault()
+    def body(name):
+        phase, rank, fault = PLAN[name]
+        at(name, "call")
+        if phase == "graph":  # the other rank never joins, so this one is still inside
+            threading.Timer(0.2, fault).start() if rank == os.environ["RANK"] else hang()
+        work()
+        note("ran", name)
+    @pytest.fixture
+    def inject(request):
+        name = request.node.name
+        at(name, "setup")
+        if PLAN[name][0] == "exit": atexit.register(at, name, "exit")
+        yield
+        at(name, "teardown")
+    @pytest.fixture(scope="session")
+    @xla_prefork
+    def model(): return ["built"]
+    PLAN = {}
+"""
+WORK = {
+    None: "def work(): pass",
+    "torch_xla": """
+        import torch, torch_xla.core.xla_model as xm
+        def work(): assert xm.all_reduce("sum", torch.ones(1, device="xla")).item() == RANKS
+    """,
+    "jax": """
+        import jax, numpy
+        from jax.experimental.multihost_utils import process_allgather
+        def work(): assert process_allgather(numpy.array(1)).sum() == RANKS
+    """,
+}
+OPTIONS = {
+    "imports": ("--xla-isolate=imports", "--continue-on-collection-errors"),
+    "simulated": ("--xla-simulate=v4-8",),
+    "jobs": ("--xla-jobs=3",),
+    "xdist": ("-p", "xdist", "-n2", "--max-worker-restart=999"),
+    "fresh": ("--xla-start=fresh",),
+}
+
+
+def options(round_):
+    chosen = [each for name in sorted(round_.features) for each in OPTIONS.get(name, ())]
+    return [*chosen, "--xla-rules=rules.toml"]
+
+
+def keywords(round_, test):
+    features = round_.features
+    given = {"nprocs": 2} if "ranks" in features else {"devices": 1}
+    if "ranks" in features and round_.framework:
+        given["framework"] = round_.framework
+    if "shared" in features and not test.alone:
+        given["scope"] = "module"
+    if test.fault.says == "timed out":
+        given["timeout"] = 8 if round_.framework or "fresh" in features else 2
+    return given
+
+
+def source(name, test, marker):
+    lines = [
+        f"def fault(): {test.fault.code}",
+        f"PLAN[{name!r}] = {test.phase!r}, {test.rank!r}, fault",
+    ]
+    if test.script:
+        return [*lines, f"atexit.register(at, {name!r}, 'exit')", f"body({name!r})"]
+    fixtures = ["inject", *["model"] * test.prefork]
+    if test.phase == "prefork":
+        fixtures.append(f"of_{name}")
+        lines += ["@pytest.fixture(scope='module')", "@xla_prefork"]
+        lines.append(f"def of_{name}(): at({name!r}, 'prefork')")
+    lines.append(f"at({name!r}, 'import')")
+    return [*lines, marker, f"def {name}({', '.join(fixtures)}): body({name!r})"]
+
+
+def write(suite, round_):
+    """A script, and a test that meets its fault at import, has a file of its own."""
+    files, rules = {"test_it": []}, []
+    for name, test in round_.tests.items():
+        given, marker = keywords(round_, test), ""
+        file = name if test.script or test.phase == "import" else "test_it"
+        if file == name:
+            rules.append({"match": f"{name}.py", "script": test.script, **given})
+        elif "rules" in round_.features:
+            rules.append({"match": f"test_it.py::{name}", **given})
+        else:
+            marker = f"@{'xla_spawn' if 'nprocs' in given else 'xla_isolated'}(**{given})"
+        files.setdefault(file, []).extend(source(name, test, marker))
+    for file, lines in files.items():
+        top = SUPPORT, WORK[round_.framework], f"RANKS = {round_.ranks}"
+        suite.write(*top, "\n".join(lines), name=file)
+    (suite.path / "conftest.py").write_text(CONFTEST)
+    with (suite.path / "rules.toml").open("w") as file:
+        for rule in rules:
+            print(
+                "[[rule]]",
+                *(f"{k} = {json.dumps(v)}" for k, v in rule.items()),
+                sep="\n",
+                file=file,
+            )
