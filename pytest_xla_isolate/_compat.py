@@ -21,6 +21,7 @@ from _pytest.junitxml import xml_key
 from _pytest.scope import Scope
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
+from _pytest.warnings import catch_warnings_for_item
 
 # Configuration
 
@@ -38,10 +39,15 @@ def ini_value(config: pytest.Config, name: str) -> object:
     try:
         value = config.getini(name)
     except (TypeError, pytest.UsageError):
-        private: Any = config
-        table = getattr(config, "_inicfg", None) or private.inicfg
-        value = getattr(table[name], "value", table[name])
+        value = raw_ini_value(config, name)
     return None if value == "" else value
+
+
+def raw_ini_value(config: pytest.Config, name: str) -> object:
+    """As the file has it, or None. ``getini`` cannot tell a default from a setting."""
+    private: Any = config
+    found = (private._inicfg if hasattr(config, "_inicfg") else private.inicfg).get(name)
+    return getattr(found, "value", found)
 
 
 def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> None:
@@ -157,6 +163,16 @@ def fixture_definitions(item: pytest.Item) -> dict[str, Any]:
     return {name: each[-1] for name, each in found.items() if each and name in item.fixturenames}  # type: ignore[attr-defined]
 
 
+def fixture_inputs(item: pytest.Item, name: str) -> list[str]:
+    """The names that a fixture takes, and those of any that it overrides and takes."""
+    names: list[str] = []
+    for each in reversed(item._fixtureinfo.name2fixturedefs[name]):  # type: ignore[attr-defined]
+        names += each.argnames
+        if name not in each.argnames:
+            break
+    return names
+
+
 def fixture_home(fixturedef: Any) -> str:
     """The id of the node that it was defined for."""
     return str(fixturedef.baseid)
@@ -164,7 +180,8 @@ def fixture_home(fixturedef: Any) -> str:
 
 def set_up_one_fixture(item: pytest.Item, name: str) -> None:
     """As the item's setup would, with its collectors, but without its other fixtures."""
-    with pytest.MonkeyPatch.context() as patch:
+    filters = catch_warnings_for_item(item.config, item.ihook, "runtest", item)
+    with filters, pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(item), "setup", lambda: item._request.getfixturevalue(name))  # type: ignore[attr-defined]
         item.session._setupstate.setup(item)
 

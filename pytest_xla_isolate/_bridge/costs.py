@@ -72,11 +72,16 @@ class RunCosts:
         self._baseline = config.stash.get(state.BASELINE, None)
         self._tests: dict[str, Facts] = {}
         self._written: int | None = None
+        self._unguarded: list[str] = []
 
     def add(self, nodeid: str, facts: Facts) -> None:
         self._tests.pop(nodeid, None)  # only a test's last attempt counts
         if facts.runtime and (self._options.baseline or self._options.costs is not None):
             self._tests[nodeid] = facts
+
+    def add_unisolated(self, nodeid: str) -> None:
+        if self._baseline and self._baseline.record("", nodeid):
+            self._unguarded.append(nodeid)
 
     def save(self) -> None:
         """Raises OSError or UsageError."""
@@ -106,6 +111,7 @@ class RunCosts:
         file = self._baseline.file
         yield f"without a record in {file} (--xla-baseline-update adds them)", new
         yield f"cheaper than in {file} (--xla-baseline-update lowers them)", better
+        yield f"not held to their record in {file}, since they are not isolated", self._unguarded
 
     def lines(self) -> Iterator[str]:
         if self._written is not None:

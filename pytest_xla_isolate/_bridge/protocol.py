@@ -15,6 +15,7 @@ import pytest
 
 from .. import _frameworks
 from .._compat import settled_skip
+from .._config import state
 from .._config.fingerprints import Fingerprints
 from .._config.markers import names_in_file
 from .._config.prefork import fixtures_of
@@ -83,6 +84,7 @@ class IsolatedProtocol:
     ) -> None:
         self._items = list(session.items)
         self._jobs = jobs
+        self._current: pytest.Item | None = None  # or the last
         self._scheduler = scheduler
         self._style = scheduler.context.style
 
@@ -90,6 +92,7 @@ class IsolatedProtocol:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
+        self._current = item
         self.end_batch(unless_for=self._jobs.get(item))
         if item not in self._jobs:
             return None
@@ -132,6 +135,8 @@ class IsolatedProtocol:
 
     def _report_late(self, attempt: Attempt) -> None:
         item = self._items[attempt.job.index]
+        if self._current and state.is_an_xdist_worker(item.config):
+            item = self._current  # xdist takes no report of any other
         replay.warn_of_leftovers(item, attempt.leftovers)
         if attempt.outcome.failures:
             report = reports.late_error(item, attempt, self._style)
@@ -193,10 +198,11 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
 
 def _without_its_group(item: pytest.Item) -> str:
     """xdist's ``--dist=loadgroup`` adds that to an id."""
-    is_grouped = item.config.getoption("loadgroup", False) and item.get_closest_marker(
-        "xdist_group"
-    )
-    return item.nodeid.rpartition("@")[0] or item.nodeid if is_grouped else item.nodeid
+    marks = item.iter_markers("xdist_group")
+    names = {
+        str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks
+    }
+    return item.nodeid.removesuffix(f"@{'_'.join(sorted(names))}") if names else item.nodeid
 
 
 @functools.cache

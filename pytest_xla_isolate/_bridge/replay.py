@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import pytest
 
 from .._compat import failure_repr, has_fixtures_up, junit_case, junit_writer, tear_down
+from .._config import state
 from .._model import events
 from .._model.attempt import Attempt
 from .._process import wire
@@ -42,7 +43,16 @@ def replay_warnings(node: pytest.Item | pytest.File, attempt: Attempt) -> None:
     for index, event in attempt.log:
         # What every rank warns of is said once.
         if isinstance(event, events.Warned) and warned.setdefault(event, index) == index:
-            _warn(node, stand_in(event.classes, event.message), event.filename, event.lineno)
+            _warn(node, _warning(node.config, event), event.filename, event.lineno)
+
+
+def _warning(config: pytest.Config, event: events.Warned) -> BaseException:
+    (module, name), *_ = event.classes
+    if module in sys.modules or not state.is_an_xdist_worker(config):
+        return stand_in(event.classes, event.message)
+    # xdist's controller would import the module of its class.
+    known = tuple(each for each in event.classes if each[0] in sys.modules)
+    return stand_in(known, f"{name}: {event.message}")
 
 
 def warn_of_leftovers(

@@ -35,6 +35,8 @@ def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.Test
     report, text = _blank(item, attempt, "teardown"), failure_text(attempt, style)
     if attempt.job.builds:
         text = f"the prefork fixture {attempt.job.builds.name} ended badly: {text}"
+    elif attempt.job.nodeid != item.nodeid:
+        text = f"the process of {attempt.job.nodeid} ended badly: {text}"
     report.outcome, report.longrepr = "failed", failure_repr(item, text)
     return report
 

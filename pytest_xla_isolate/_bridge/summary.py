@@ -81,6 +81,8 @@ class WholeRun:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if (fields := getattr(report, _FACTS, None)) is None:
+            if getattr(report, "when", None) == "teardown" and report.passed:
+                self._costs.add_unisolated(report.nodeid)
             return
         facts = Facts(**fields)
         if not state.is_an_xdist_worker(self._session.config):

@@ -7,6 +7,7 @@ apart, so one that we miss makes a report poorer, and never a count lower.
 import contextlib
 import functools
 import inspect
+import os
 from collections import Counter
 from collections.abc import Callable
 from types import TracebackType
@@ -64,6 +65,7 @@ class xla_budget(contextlib.ContextDecorator):
         _watch_frameworks()
         _finish_tracing()
         self._at_entry = {each: each.costs() for each in _frameworks.imported()}
+        self._workers = _workers()
         self._final, self._lines, self._earlier_graphs = None, Counter(), dumps.files()
         _open.append(self)
         return self
@@ -77,6 +79,11 @@ class xla_budget(contextlib.ContextDecorator):
         finally:
             _open.remove(self)
             spent = self._final = self._spent()
+        if kind is None and not _started() and _workers() != self._workers:
+            raise RuntimeError(
+                "xla_budget counts only for its own process, and this block left the device to"
+                " others. Put the budget in the worker, or use @xla_spawn."
+            )
         if kind is None and (exceeded := spent.above(self._limits)):
             for name in exceeded:
                 self._count(name)
@@ -93,7 +100,7 @@ class xla_budget(contextlib.ContextDecorator):
         count: int | None = getattr(self._spent(), name)
         if count is None:
             blind = [each.module for each in _started() if getattr(each.costs(), name) is None]
-            raise RuntimeError(f"xla_budget cannot count {name} with {blind[0]}, only compiles.")
+            raise RuntimeError(f"xla_budget cannot count {name} with {blind[0]} here.")
         return count
 
     @property
@@ -119,6 +126,13 @@ class xla_budget(contextlib.ContextDecorator):
 def _runs_later(function: object) -> bool:
     kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
     return any(is_one(function) for is_one in kinds)
+
+
+def _workers() -> object:
+    """Changes when a child process is started or has ended."""
+    import multiprocessing  # slow to import, and most runs never get here
+
+    return set(multiprocessing.active_children()), os.times().children_user
 
 
 def _started() -> list[Framework]:

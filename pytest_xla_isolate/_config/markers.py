@@ -1,11 +1,13 @@
 """Any process: the markers, and the one validated value that they and the options give a test."""
 
+import contextlib
+import math
 from typing import Any
 
 import pytest
 
 from .. import _frameworks
-from .._compat import make_mark
+from .._compat import make_mark, raw_ini_value
 from .._model.settings import DEFAULT_TIMEOUT, Environment, Options, Settings
 from . import keywords, state, values
 from .options import NO_XDIST_IN_A_POD
@@ -154,15 +156,17 @@ def _inherited_timeouts(item: pytest.Item | pytest.File, option: float | None) -
     limit = None
     if mark := item.get_closest_marker("timeout"):
         limit = mark.args[0] if mark.args else mark.kwargs.get("timeout")
-        func_only = mark.kwargs.get("func_only", func_only)
+        func_only = func_only if (own := mark.kwargs.get("func_only")) is None else own
     if limit is None and option is None and everywhere:
         limit = everywhere.timeout
+        if limit is None:  # pytest-timeout 2.5 drops a 0
+            limit = 0 if str(raw_ini_value(item.config, "timeout")) in ("0", "0.0") else None
 
     usual = DEFAULT_TIMEOUT if option is None else option
     if limit is None:
         return {"timeout": usual}
-    # pytest-timeout takes a negative limit as none.
-    limit = 0 if isinstance(limit, int | float) and limit < 0 else limit
+    with contextlib.suppress(TypeError, ValueError):  # pytest-timeout takes these as no limit
+        limit = 0 if float(limit) < 0 or float(limit) == math.inf else limit
     seconds: float = values.parse_keyword("timeout", "timeout", limit, values.seconds)
     if not func_only:
         return {"timeout": seconds}

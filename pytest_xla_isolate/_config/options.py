@@ -150,7 +150,7 @@ def _with_a_pod(options: Options, command_line: object) -> Options:
         pod = values.words(os.environ.get("TPU_WORKER_HOSTNAMES", ""))  # also set on single hosts
         if len(pod) > 1 and not options.simulate and discover(os.environ).kind != "TPU":
             pod = ()
-    elif len(pod) > 1 and getattr(command_line, "numprocesses", None):
+    elif len(pod) > 1 and _starts_xdist(command_line):
         raise pytest.UsageError(f"--xla-pod: {NO_XDIST_IN_A_POD}")
     if index is None and len(pod) > 1 and os.environ.get("TPU_WORKER_ID", "").strip().isdecimal():
         index = int(os.environ["TPU_WORKER_ID"])
@@ -165,11 +165,18 @@ def _with_a_pod(options: Options, command_line: object) -> Options:
     return options._replace(pod=pod, pod_index=index, pod_was_given=bool(options.pod))
 
 
+def _starts_xdist(command_line: object) -> bool:
+    given = vars(command_line)
+    if (count := given.get("numprocesses")) is not None:
+        return bool(count)
+    return bool(given.get("tx")) and (given.get("distload") or given.get("dist", "no") != "no")
+
+
 def _with_jobs(options: Options, config: pytest.Config, command_line: object) -> Options:
     def given(*names: str) -> bool:
         return any(getattr(command_line, name, None) for name in names)
 
-    xdist = given("numprocesses", "tx") or hasattr(config, "workerinput")
+    xdist = _starts_xdist(command_line) or hasattr(config, "workerinput")
     if given("usepdb", "trace") or (options.jobs == "auto" and (xdist or options.pod)):
         return options._replace(jobs=1)
     if options.jobs != 1 and (xdist or options.pod):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from .._compat import fixture_definitions, fixture_home
+from .._compat import fixture_definitions, fixture_home, fixture_inputs
 from .._model.job import Fixture
 from . import state
 
@@ -43,21 +43,29 @@ def fixtures_of(item: pytest.Item) -> tuple[Fixture, ...]:
         definition = definitions.get(name)
         if name in (*found, *within) or not (definition and is_prefork(definition, item.config)):
             return
-        for each in definition.argnames:
+        takes = fixture_inputs(item, name)
+        for each in takes:
             visit(each, (*within, name))
-        inputs = [found[each] for each in definition.argnames if each in found]
-        values = [_parameter(item, each) for each in (name, *definition.argnames)]
+        inputs = [found[each] for each in takes if each in found]
+        takes += definitions if _may_take_any(definition.func) else ()
+        values = {each: value for each in (name, *takes) if (value := _parameter(item, each))}
         owner = (
             item.getparent(_SCOPES[definition.scope]) or item.getparent(_SCOPES["module"]) or item
         )
         home = f"{fixture_home(definition)}::{name}"
-        varies = any(values) or any(each.rank % 2 for each in inputs)
+        varies = bool(values) or any(each.rank % 2 for each in inputs)
         key = repr((home, owner.nodeid, values, [each.key for each in inputs]))
-        found[name] = Fixture(name, home, key, 2 * [*_SCOPES].index(definition.scope) + varies)
+        rank = 2 * [*_SCOPES].index(definition.scope) + varies
+        found[name] = Fixture(name, home, key, rank, owner.nodeid)
 
     for name in definitions:
         visit(name, ())
     return tuple(found.values())
+
+
+def _may_take_any(function: Callable[..., Any]) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and "getfixturevalue" in code.co_names
 
 
 def _parameter(item: pytest.Item, name: str) -> str:

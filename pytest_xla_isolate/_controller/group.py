@@ -113,6 +113,10 @@ class WorkerGroup:
         else:
             self._stop()
 
+    def watch(self) -> None:
+        """While IDLE: note a process that has died, and tell the other hosts."""
+        self._note(self.local.receive(0))
+
     def stop(self, together: bool = True) -> None:
         """End an IDLE group. How it ends is added to its last job's log.
 
@@ -188,6 +192,8 @@ class WorkerGroup:
                 self._timers.set("skip", TO_SKIP_ALIKE, self._give_up)
                 if len(self._skipped) == self.local.size:
                     self._timers.cancel("skip")
+                    for participant in self._others:
+                        participant.send(Quit(grace=TO_SKIP_ALIKE))
             case events.LostAPeer():
                 self._lost_a_peer.add(index)
             case events.Exited() if index in self._lost_a_peer:

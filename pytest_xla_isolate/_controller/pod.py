@@ -123,7 +123,11 @@ class Pod:
         self._broken = self._broken or reason
 
     def exchange(
-        self, said: Message, decide: Callable[[list[Message], list[int]], Message], patience: float
+        self,
+        said: Message,
+        decide: Callable[[list[Message], list[int]], Message],
+        patience: float,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Message:
         """``decide`` runs on host 0, with what each host said and who raised alarms, in order."""
         with self._changed:
@@ -131,7 +135,7 @@ class Pod:
                 raise PodBroken(self._broken)
             if not self._leads:
                 self._connections[0].send(said)
-            heard = self._gather(time.monotonic() + patience)
+            heard = self._gather(time.monotonic() + patience, meanwhile)
             alarms = [host for host, _ in self._alarms.get(self._attempt, [])]
             try:
                 answer = decide([said, *heard], alarms) if self._leads else heard[0]
@@ -147,7 +151,7 @@ class Pod:
                 self._attempt += 1
             return answer
 
-    def _gather(self, limit: float) -> list[Message]:
+    def _gather(self, limit: float, meanwhile: Callable[[], None]) -> list[Message]:
         while late := [peer for peer, inbox in self._inboxes.items() if not inbox]:
             if time.monotonic() > limit:
                 self._break(
@@ -156,6 +160,7 @@ class Pod:
             if reason := self._look_for_a_break():
                 raise PodBroken(reason)
             self._changed.wait(0.1)
+            meanwhile()
         return [inbox.popleft() for inbox in self._inboxes.values()]
 
     def close(self, reason: str) -> None:

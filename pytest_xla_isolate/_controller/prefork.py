@@ -42,7 +42,8 @@ def plan_stacks(jobs: Sequence[Job]) -> dict[int, Stack]:
     for job in jobs:
         own = {each.home: each for each in job.prefork}
         for depth, each in enumerate(stack):
-            if own.get(each.home, each) != each or (each.rank and last_use[each] < job.index):
+            is_over = each.rank and last_use[each] < job.index
+            if is_over or own.get(each.home, each) != each or not each.is_in_scope_of(job.nodeid):
                 stack = dict([*stack.items()][:depth])
                 break
         new = {each: job for each in job.prefork if each not in stack}
@@ -50,6 +51,7 @@ def plan_stacks(jobs: Sequence[Job]) -> dict[int, Stack]:
         highest = max((each.rank for each in new), default=0)
         for each, user in in_file[job.file].items():
             lasts = each.rank < highest and each.rank % 2 == 0 and last_use[each] > job.index
+            lasts = lasts and each.is_in_scope_of(job.nodeid)
             if lasts and all(each.home != other.home for other in (*stack, *new)):
                 new[each] = user
         stack |= dict(sorted(new.items(), key=lambda pair: pair[0].rank))

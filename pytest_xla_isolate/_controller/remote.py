@@ -65,8 +65,11 @@ class Peers:
         """Wait until every host has its lease. Raises NotStartedElsewhere, or OSError."""
         return allocation, ()
 
-    def finish(self, job: Job, could_stay: bool) -> bool | None:
-        """Wait until all hosts' ranks are done. Whether they stay, or None if some have left."""
+    def finish(self, job: Job, could_stay: bool, watch: Callable[[], None]) -> bool | None:
+        """Wait until all hosts' ranks are done. Whether they stay, or None if some have left.
+
+        ``watch`` is called meanwhile, since a rank that is done can still die.
+        """
         return could_stay
 
     def agree(self, attempt: Attempt, busy: bool) -> Attempt | None:
@@ -139,11 +142,11 @@ class RemoteHosts(Peers):
                 return dataclasses.replace(allocation, variables=variables, directory=world), [self]
         raise NotStartedElsewhere
 
-    def finish(self, job: Job, could_stay: bool) -> bool | None:
+    def finish(self, job: Job, could_stay: bool, watch: Callable[[], None]) -> bool | None:
         if not self._spans_hosts:
             return could_stay
         try:
-            answer = self._round(job, job.settings.timeout or math.inf, done=could_stay)
+            answer = self._round(job, job.settings.timeout or math.inf, watch, done=could_stay)
         except PodBroken:
             return None
         return bool(answer["stay"]) if "stay" in answer else None
@@ -184,11 +187,18 @@ class RemoteHosts(Peers):
         facts = attempt.facts._replace(skip=None, idle=False, hung=bool(answer.get("hung")))
         return dataclasses.replace(attempt, outcome=decide([finding]), facts=facts)
 
-    def _round(self, job: Job, patience: float = 0, **said: object) -> Message:
+    def _round(
+        self,
+        job: Job,
+        patience: float = 0,
+        meanwhile: Callable[[], None] = lambda: None,
+        **said: object,
+    ) -> Message:
         return self._pod.exchange(
             {"test": job.nodeid, **said},
             lambda everyone, alarms: next_step(everyone, alarms, self.slice.name),
             self._patience + patience,
+            meanwhile,
         )
 
 

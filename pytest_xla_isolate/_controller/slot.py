@@ -192,7 +192,8 @@ class Slot:
             self._launcher.fork_ahead(group.local.size)
         group.wait()
         if group.state is State.IDLE:
-            stay = peers.finish(job, command.then is not None and self._may_stay(group, job))
+            could_stay = command.then is not None and self._may_stay(group, job)
+            stay = peers.finish(job, could_stay, group.watch)
             if not stay:
                 group.stop(together=stay is not None)
         return self._conclude(group, job, began)

@@ -38,15 +38,11 @@ class WaitDetector:
             self._since = now, glimpses
             return None
         still = now - began
-        idle = [b.cpu - a.cpu < _IDLE * still for a, b in zip(first, glimpses, strict=True)]
-        if all(
-            (still >= _IN_A_LIBRARY and _is_in_a_rendezvous(glimpse))
-            or (self._on_a_tpu and still >= _ON_A_TPU and is_idle)
-            for glimpse, is_idle in zip(glimpses, idle, strict=True)
-        ):
-            return Standstill.FOR_A_PEER
-        patience = _ON_A_TPU if self._on_a_tpu else _IN_A_LIBRARY if all(idle) else _SPINNING
-        return Standstill.UNEXPLAINED if still >= patience else None
+        idle = all(b.cpu - a.cpu < _IDLE * still for a, b in zip(first, glimpses, strict=True))
+        if still < (_ON_A_TPU if self._on_a_tpu else _IN_A_LIBRARY if idle else _SPINNING):
+            return None
+        is_a_wait = idle and (self._on_a_tpu or all(map(_is_in_a_rendezvous, glimpses)))
+        return Standstill.FOR_A_PEER if is_a_wait else Standstill.UNEXPLAINED
 
 
 def _is_in_a_rendezvous(glimpse: Glimpse) -> bool:

@@ -75,9 +75,12 @@ def how_to_get_more(dumps: list[Dump]) -> str | None:
     outputs = [dump.native for dump in dumps if dump.native is not None]
     if not outputs:
         return "For native frames, install pystack (the extra 'native')."
-    if any("Traceback for thread" in output for output in outputs):
+    if any("(C) " in output for output in outputs):
         return None
-    return "pystack gave no native frames. It needs ptrace: in a container, --cap-add=SYS_PTRACE."
+    said = next((each.strip().splitlines()[-1] for each in outputs if each.strip()), "")
+    if re.search("not permitted|cannot be traced", "".join(outputs)):
+        said = "it needs ptrace. In a container, add --cap-add=SYS_PTRACE"
+    return f"pystack gave no native frames: {said.strip()[:160] or 'it ran out of time'}"
 
 
 def show(frames: list[Frame], full: bool) -> list[str]:

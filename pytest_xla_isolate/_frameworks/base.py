@@ -6,6 +6,7 @@ We never import a framework to ask about it: one that is not imported has done n
 import abc
 import importlib.abc
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -146,6 +147,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         """What keeps its runtime on the CPU, and gives it that many devices."""
+
+    def keep_on_the_cpu(self) -> None:
+        """In case this process goes on to start its runtime."""
+        os.environ.update(self.cpu_variables(None))
 
     @abc.abstractmethod
     def prepare_fork_server(self, for_ranks: bool) -> None:

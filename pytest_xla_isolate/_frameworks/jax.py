@@ -23,7 +23,7 @@ class Jax(Framework):
         "JAX distributed service detected fatal errors",
         "Gloo .* failed.*(Connection (closed|reset|refused)|Broken pipe|GetKeyValue)",
     )
-    waits_for_peers_in = "jax/_src/distributed"
+    waits_for_peers_in = "/jax/"
 
     def __init__(self) -> None:
         self._compiled = False
@@ -59,7 +59,9 @@ class Jax(Framework):
 
     def costs(self) -> Costs:
         self._listen()
-        return UNKNOWN._replace(compiles=self._compiles)
+        listeners = sys.modules["jax._src.monitoring"].get_event_duration_listeners()
+        is_heard = self._note_event in listeners  # a test can clear them
+        return UNKNOWN._replace(compiles=self._compiles if is_heard else None)
 
     def finish_tracing(self) -> None:
         """JAX leaves nothing traced behind."""
@@ -74,6 +76,11 @@ class Jax(Framework):
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
+
+    def keep_on_the_cpu(self) -> None:
+        super().keep_on_the_cpu()
+        if jax := sys.modules.get(self.module):  # which has read that variable
+            jax.config.update("jax_platforms", "cpu")
 
     def prepare_fork_server(self, for_ranks: bool) -> None:
         # It waits for effects, such as jax.debug.print, that are still on their way.

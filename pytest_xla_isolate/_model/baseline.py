@@ -21,7 +21,9 @@ class Baseline:
     records: Records = field(default_factory=dict)
 
     def record(self, runtime: str, test: str) -> Costs | None:
-        return self.records.get(runtime, {}).get(test)
+        """``runtime`` is "" if it is unknown, as after a worker's death: then any will do."""
+        tables = [self.records.get(runtime, {})] if runtime else self.records.values()
+        return next((table[test] for table in tables if test in table), None)
 
 
 def parse(text: str) -> Records:

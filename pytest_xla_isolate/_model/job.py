@@ -34,6 +34,10 @@ class Fixture(NamedTuple):
     home: str  # equal for one definition
     key: str  # equal where one value serves: the same definition, scope, parameters and inputs
     rank: int  # lower for one that lasts longer. Odd if it has parameters
+    owner: str  # the id of the session, package, file or class that it is for
+
+    def is_in_scope_of(self, nodeid: str) -> bool:
+        return self.owner in ("", ".") or nodeid.startswith((f"{self.owner}/", f"{self.owner}::"))
 
 
 class Build(NamedTuple):

@@ -34,7 +34,7 @@ def apply_policy(
         if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
             refusal = options.refuse_unproved(job.nodeid, facts.doubt)
         if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
-            refusal = _excess(facts, baseline, job.in_baseline)
+            refusal = _excess(usage(log), baseline, job.in_baseline)
             facts = facts._replace(recordable=None if refusal else job.in_baseline)
         if refusal is None:
             return judged, facts
@@ -106,10 +106,10 @@ def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
     return None
 
 
-def _excess(facts: Facts, baseline: Baseline, test: str) -> str | None:
-    if (record := baseline.record(facts.runtime, test)) is None:
+def _excess(used: events.Used, baseline: Baseline, test: str) -> str | None:
+    if (record := baseline.record(used.runtime, test)) is None:
         return None
-    costs, lines = Costs(*facts.costs), []
+    costs, lines = Costs(*used.costs), []
     for name in costs.above(record):
         spent = getattr(costs, name)
         spent = f"an unknown number of {name}" if spent is None else counted(spent, name)

@@ -33,8 +33,15 @@ _PYTHON = re.compile(r"(python|pytest|torchrun|accelerate|deepspeed)[\d.]*|.*\.(
 def descendants(pid: int) -> list[psutil.Process]:
     try:
         return psutil.Process(pid).children(recursive=True)
+    except (psutil.AccessDenied, PermissionError):  # to any process at all, as under hidepid=1
+        return _readable_descendants(pid, list(psutil.process_iter(["ppid"])))
     except psutil.Error:
         return []
+
+
+def _readable_descendants(pid: int, everyone: list[psutil.Process]) -> list[psutil.Process]:
+    children = [each for each in everyone if each.info["ppid"] == pid]
+    return children + [p for each in children for p in _readable_descendants(each.pid, everyone)]
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:

@@ -136,6 +136,8 @@ class Runner:
         base = Base(channel, prepare, forking.prepare(True, self._inherited))
         for request in itertools.takewhile(lambda each: isinstance(each, Branch), commands):
             base.branch(cast(Branch, request))
+        for framework in _frameworks.ALL:  # the lease is long gone
+            framework.keep_on_the_cpu()
         self._tear_down_the_rest()
         _save_coverage()
         return 0

@@ -391,3 +391,14 @@ def test_on_the_real_jax(suite):
     """)
     suite.write("import jax\ndef test_other(): assert jax.device_count() == 1", name="test_other")
     suite.run(IMPORTS).expect(test_it="passed", test_other="passed")
+
+
+def test_a_warning_does_not_have_xdists_controller_import_its_module(suite):
+    suite.write("""
+        note("importers", os.getpid())
+        class Stale(UserWarning): pass
+        def test_it(): warnings.warn("old weights", Stale)
+    """)
+    run = suite.run("--xla-isolate=imports", "-p", "xdist", "-n1").expect(test_it="passed")
+    assert "UserWarning: Stale: old weights" in run.output
+    assert str(run.process.pid) not in suite.notes("importers")

@@ -72,6 +72,23 @@ def test_a_killed_update_loses_nothing(suite):
     assert (suite.path / "costs.json").read_text() == FORMAT_1
 
 
+def test_no_record_is_passed_over_in_silence(suite):
+    suite.write("""
+        import multiprocessing
+        def work(): note("up"); hang()
+        @xla_isolated
+        def test_killed_worker():
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start(); await_note("up"); worker.kill(); worker.join()
+        def test_plain(): pass
+    """)
+    tests = {f"test_it.py::test_{name}": Costs(1) for name in ("killed_worker", "plain")}
+    (suite.path / "costs.json").write_text(baseline.dump({"CPU torch_xla 2.9.0": tests}))
+    run = suite.run(UPDATE[0]).expect(test_killed_worker="failed", test_plain="passed")
+    assert run.text("test_killed_worker").startswith("an unknown number of compiles")
+    assert "since they are not isolated\n  test_it.py::test_plain" in run.output
+
+
 def test_bad_budgets():
     with pytest.raises(ValueError, match=r"xla_budget\(compiles=-1\)"):
         xla_budget(compiles=-1)

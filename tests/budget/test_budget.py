@@ -107,6 +107,16 @@ CASES = """
         with xla_budget(compiles=0):
             pending = torch.ones(3).to("xla").cos()
 
+    @xla_isolated(devices=2)
+    def test_fails_on_another_device():
+        with xla_budget(compiles=0):
+            pending = torch.ones(3).to("xla:1").cos()
+
+    @xla_isolated(devices=2)
+    def test_workers_are_refused():
+        with pytest.raises(RuntimeError, match="only for its own process"), xla_budget():
+            torch_xla.launch(step, start_method="fork")
+
     @xla_isolated
     def test_fails_everywhere():
         with xla_budget(compiles=0, graphs=0, transfers=0, fallbacks=0):
@@ -127,7 +137,7 @@ def message(run, name):
 
 
 def test_counts(run):
-    assert len(run.outcomes) == 13, run.output
+    assert len(run.outcomes) == 15, run.output
     run.expect(**{name: "failed" if "fails" in name else "passed" for name in run.outcomes})
 
 

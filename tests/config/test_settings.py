@@ -85,3 +85,17 @@ def test_func_only_limits_the_body_alone(suite):
         def test_it(slow): hang()
     """)
     assert "after 0.3 s during call" in suite.run("-p", "timeout").text("test_it")
+
+
+def test_pytest_timeouts_ways_to_say_no_limit(suite):
+    suite.ini("timeout = 0")
+    suite.write("""
+        from pytest_xla_isolate._config import markers, state
+        @pytest.mark.parametrize(
+            "how", [None, *(pytest.param(n, marks=pytest.mark.timeout(n)) for n in ("-1", -1))]
+        )
+        def test_it(request, how):
+            options = request.config.stash[state.OPTIONS]
+            assert markers.settings_for(request.node, options).timeout == 0
+    """)
+    assert [*suite.run("-p", "timeout").outcomes.values()] == ["passed"] * 3

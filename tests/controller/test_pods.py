@@ -265,3 +265,26 @@ def test_strangers_are_kept_out_and_disturb_nobody(suite):
         with socket.create_connection(("127.0.0.1", port)):  # and a silent one
             host(1, "secret").wait().expect(test_it="passed")
     leader.wait().expect(test_it="passed")
+
+
+def test_a_rank_that_dies_while_its_host_waits_for_the_others(suite):
+    suite.write("""
+        pytestmark = xla_spawn(timeout=0, scope="module")
+        def test_it(xla_rank): threading.Timer(1, os._exit, [7]).start() if xla_rank else hang()
+        def test_next(): pass
+    """)
+    for run in start(suite, "", ""):
+        run.wait().expect(test_it="failed", test_next="passed")
+        assert run.text("test_it").startswith("host 1 (127.0.0.1): rank 1: exit code 7")
+
+
+def test_a_host_whose_ranks_all_skip_is_not_waited_for(suite):
+    suite.write(
+        "from pytest_xla_isolate._controller import group\ngroup.TO_SKIP_ALIKE = 1", name="conftest"
+    )
+    suite.write(
+        "@xla_spawn(timeout=0)\ndef test_it(xla_rank): pytest.skip() if xla_rank else hang()"
+    )
+    for run in start(suite, "", ""):
+        text = run.wait().expect(test_it="failed").text("test_it")
+        assert text.startswith("host 1 (127.0.0.1): skipped, while other hosts did not")

@@ -201,3 +201,76 @@ def test_with_torch(suite):
     run = suite.run().expect(test_ranks="passed", test_runtime="failed")
     assert "on_device failed: it started the torch_xla runtime" in run.text("test_runtime")
     assert "themselves" not in run.output
+
+
+def test_a_bad_teardown_under_xdist(suite):
+    suite.write(
+        DEFINE,
+        """
+        @prefork("module")
+        def data(): yield; raise KeyError
+        @xla_isolated
+        def test_first(data): pass
+        @xla_isolated
+        def test_last(data): pass
+        """,
+    )
+    run = suite.run("-p", "xdist", "-n1").expect(test_first="passed", test_last="error")
+    assert run.text("test_last").startswith("the prefork fixture data ended badly")
+
+
+def test_the_verdicts_are_those_of_plain_pytest(suite):
+    suite.write(
+        DEFINE,
+        """
+        @pytest.fixture(scope="session", params=["f32", "bf16"])
+        def dtype(request): return request.param
+        @prefork("session")
+        def model(size): return size
+        """,
+        name="conftest",
+    )
+    suite.write(
+        DEFINE,
+        """
+        @prefork("module")
+        def lenient():
+            with pytest.MonkeyPatch.context() as patch: patch.setenv("LENIENT", "1"); yield
+        def test_sets(lenient, dtype): pass
+        """,
+        name="test_a",
+    )
+    suite.write(
+        DEFINE,
+        """
+        @prefork("module")
+        def other(): pass
+        def test_leak(other, dtype): assert "LENIENT" in os.environ
+        @prefork("module")
+        def model(model): return model
+        @pytest.mark.parametrize("size", [1, 2], scope="session")
+        def test_override(model): assert model == 1
+        @prefork("module")
+        def warns(): warnings.warn("old")
+        @pytest.mark.filterwarnings("error")
+        def test_warning(warns): pass
+        """,
+        name="test_b",
+    )
+    plain = suite.run("--xla-isolate=off").outcomes
+    assert sorted(plain.values()) == ["error"] + ["failed"] * 3 + ["passed"] * 3
+    suite.run("--xla-isolate=all").expect(**plain)
+
+
+def test_a_teardown_has_no_lease_so_it_is_kept_off_the_tpu(suite):
+    suite.write(
+        DEFINE,
+        """
+        @prefork("session")
+        def data(): yield; note("backend", os.environ["PJRT_DEVICE"], os.environ["JAX_PLATFORMS"])
+        @xla_isolated
+        def test_it(data): pass
+        """,
+    )
+    suite.run(PJRT_DEVICE=None, JAX_PLATFORMS=None).expect(test_it="passed")
+    assert suite.notes("backend") == ["CPU cpu"]

@@ -65,12 +65,16 @@ def test_budgets_count_compiles_and_refuse_the_rest(suite):
         def test_shape():
             double(np.ones(4))
             with xla_budget(compiles=0): double(np.ones(5))
+        def test_deaf():
+            with xla_budget(compiles=0): jax.monitoring.clear_event_listeners(); work()
         def test_transfers():
             with xla_budget(transfers=0): work()
         """,
     )
     run = suite.run(JAX_PLATFORMS="cpu")
-    run.expect(test_steady="passed", test_shape="failed", test_transfers="failed")
+    run.expect(
+        test_steady="passed", test_shape="failed", test_deaf="failed", test_transfers="failed"
+    )
     assert "f32[4] and is now f32[5]" in run.text("test_shape")
     assert "cannot count transfers with jax" in run.text("test_transfers")
     assert run.properties("test_steady")["xla_compiles"] == "1"
@@ -120,6 +124,13 @@ def test_ranks(suite):
             sync_global_devices("never")
         @ranks(2)
         @pytest.mark.xfail(raises=KeyError)
+        @pytest.mark.parametrize("victim", [0, 1])
+        @pytest.mark.parametrize("waits", [False, True])
+        def test_early(xla_rank, victim, waits):
+            if xla_rank == victim: raise KeyError
+            sync_global_devices("never") if waits else time.sleep(2)
+        @ranks(2)
+        @pytest.mark.xfail(raises=KeyError)
         def test_not_hidden(xla_rank):
             if xla_rank == 0: note("raised"); raise KeyError
             await_note("raised")
@@ -136,6 +147,7 @@ def test_ranks(suite):
     run.expect(
         **dict.fromkeys(["test_world", "test_shared[0]", "test_shared[1]", "test_fresh"], "passed"),
         **dict.fromkeys(["test_expected[0]", "test_expected[1]"], "xfailed"),
+        **{f"test_early[{waits}-{n}]": "xfailed" for waits in (False, True) for n in (0, 1)},
         **dict.fromkeys(failed, "failed"),
         test_not_named="error",
     )

@@ -8,8 +8,10 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import psutil
 import pytest
 
+from pytest_xla_isolate._process import tree
 from tests.harness import Suite
 
 TESTS = """
@@ -165,3 +167,12 @@ def test_an_unprivileged_user_after_root():
         run_through(suite, "setpriv", *identity, f"--inh-caps={read}", f"--ambient-caps={read}")
         suite.write(TESTS, f"@xla_isolated\ndef test_user(): assert os.geteuid() == {NOBODY}")
         suite.run(LOGNAME="nobody").expect(test_user="passed", **RIGHT)
+
+
+def test_descendants_are_found_though_another_users_process_is_unreadable(monkeypatch):
+    def refuse(*_, **__):
+        raise psutil.AccessDenied(1)
+
+    monkeypatch.setattr(psutil.Process, "children", refuse)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert child.pid in [each.pid for each in tree.descendants(os.getpid())]

@@ -95,7 +95,11 @@ class TorchXla(Framework):
         return counters.costs() if self.runtime_started() else Costs()
 
     def finish_tracing(self) -> None:
-        sys.modules[self.module].sync()
+        sys.modules[self.module].sync()  # of the default device
+        for device in set(self._native._xla_get_devices()) - {
+            self._native._xla_get_default_device()
+        }:
+            self._native._xla_step_marker(device, [], wait=False)
 
     def watch_costs(self, spend: Spend) -> None:
         from . import spending
