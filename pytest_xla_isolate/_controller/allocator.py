@@ -87,17 +87,19 @@ class Allocator:
                 " test or test module runs in the pytest process. In a conftest.py, move that work"
                 " into a fixture, and ask pytest_xla_isolate.host() about the host."
             )
+        is_apart = pod and plan.hosts == 1 and host.is_exclusive
+        single = confinement.as_a_single_host(host) if is_apart else {}
+        inherited = {k: v for k, v in (self._environment | single).items() if v is not None}
         lease = self.lease(job.nodeid, host, plan)
         try:
             ports = _free_ports(
                 max(len(plan.ranks), len(lease.chips)) + 1 if plan.spawn or lease.chips else 0
             )
-            variables = confinement.for_processes(host, plan, lease.chips, ports, self._environment)
+            variables = confinement.for_processes(host, plan, lease.chips, ports, inherited)
         except (OSError, topology.NoTopology):
             lease.release()
             raise
-        if pod and plan.hosts == 1 and host.is_exclusive:
-            variables = [confinement.as_a_single_host(host) | own for own in variables]
+        variables = [single | own for own in variables]
         if host.kind == "CPU":
             for own, ranks in zip(variables, plan.ranks, strict=True):
                 if count := plan.devices or (len(ranks) if plan.spawn else None):
@@ -105,7 +107,6 @@ class Allocator:
         own_launch = None
         lays_out_its_own = any(name.startswith("TPU_") for name, _ in settings.env)
         if host.kind == "TPU" and not (plan.spawn or lays_out_its_own):
-            inherited = {} if pod else self._environment
             own_launch = confinement.for_own_launch(
                 host, settings.devices, lease.chips, ports, inherited
             )

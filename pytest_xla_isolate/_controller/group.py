@@ -33,6 +33,7 @@ _TICK = 0.1  # how often participants that cannot wake us are asked
 _SLOW = 60.0
 _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
 TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
+_MAY_LEAVE = 1e9  # a grace without end too, in which ranks that are done no longer wait
 _TO_HANG_ALIKE = 1.0
 _TO_LEARN_THE_CAUSE = 0.5  # of a secondary failure, which may turn out to be an expected one
 _CHECK_WAITS = 0.5
@@ -114,8 +115,8 @@ class WorkerGroup:
             self._stop()
 
     def watch(self) -> None:
-        """While IDLE: note a process that has died, and tell the other hosts."""
-        self._note(self.local.receive(0))
+        """While IDLE: note a process that has died, and what the other hosts say."""
+        self._receive(0)
 
     def stop(self, together: bool = True) -> None:
         """End an IDLE group. How it ends is added to its last job's log.
@@ -192,8 +193,7 @@ class WorkerGroup:
                 self._timers.set("skip", TO_SKIP_ALIKE, self._give_up)
                 if len(self._skipped) == self.local.size:
                     self._timers.cancel("skip")
-                    for participant in self._others:
-                        participant.send(Quit(grace=TO_SKIP_ALIKE))
+                    self._tell_the_other_hosts(TO_SKIP_ALIKE)
             case events.LostAPeer():
                 self._lost_a_peer.add(index)
             case events.Exited() if index in self._lost_a_peer:
@@ -202,6 +202,9 @@ class WorkerGroup:
                 self._finished.add(index)
             case events.XFailing() | events.CalledOff(math.inf):
                 self._let_the_others_go_on()
+            case events.CalledOff(grace) if grace == _MAY_LEAVE:
+                self._let_the_others_go_on()
+                self._let_ranks_leave()
             case events.CalledOff(grace):
                 # Hosts reach a deadline together, and each should get to take its stacks.
                 if self._timers.time_left("deadline") > _TO_HANG_ALIKE:
@@ -234,13 +237,17 @@ class WorkerGroup:
     def _let_the_others_go_on(self) -> None:
         if not self.failed_as_expected:
             self.failed_as_expected = True
-            if self._others:  # whose standstill we would not see
-                self._let_ranks_leave()
+            self._tell_the_other_hosts(math.inf)
             self._timers.set("waits", _CHECK_WAITS, self._check_waits)
 
     def _let_ranks_leave(self) -> None:
         self._stays = False
-        self._send(Quit(grace=math.inf))
+        self.local.send(Quit(grace=math.inf))
+        self._tell_the_other_hosts(_MAY_LEAVE)
+
+    def _tell_the_other_hosts(self, grace: float) -> None:
+        for participant in self._others:
+            participant.send(Quit(grace))
 
     def _check_waits(self) -> None:
         """A rank that leaves may have its peers aborted, so it stays while they get anywhere."""

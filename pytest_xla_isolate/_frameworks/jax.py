@@ -103,7 +103,10 @@ class JaxRanks(RankRuntime):
         jax = self._jax = importlib.import_module("jax")
         # Its exit handler would wait minutes for a rank that has failed.
         atexit.unregister(sys.modules["jax._src.api"].clean_up)
-        if placement.backend == "CPU":  # left alone, gloo listens on the host's public address
+        if placement.backend == "CPU":
+            # Or a collective that only one rank calls would pass, if nobody read its result.
+            jax.config.update("jax_cpu_enable_async_dispatch", False)
+            # Left alone, gloo listens on the host's public address.
             native = sys.modules["jax._src.lib"]._jax
             gloo = functools.partial(native.make_gloo_tcp_collectives, hostname="127.0.0.1")
             native.make_gloo_tcp_collectives = gloo

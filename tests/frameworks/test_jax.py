@@ -136,6 +136,15 @@ def test_ranks(suite):
             await_note("raised")
             for size in range(1, 20): jnp.ones(size).sum().block_until_ready()
             raise IndexError
+        @xla_spawn(2, framework="jax", timeout=10)
+        @pytest.mark.parametrize("each", [1, pytest.param(2, marks=xla_spawn(devices=2))])
+        def test_unread_collective(xla_rank, each):
+            mesh, Spec = jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec
+            rows, whole = (jax.NamedSharding(mesh, Spec(*axes)) for axes in ("x", ""))
+            matrix = jax.make_array_from_process_local_data(rows, np.ones((500, 1000), "f"))
+            total = jax.jit(lambda a: (a @ a).sum(), out_shardings=whole)
+            total(matrix).block_until_ready()
+            if xla_rank == 0: total(matrix)
         @xla_spawn(2, devices=2)
         def test_not_named(): pass
         """,
@@ -143,6 +152,7 @@ def test_ranks(suite):
     run = suite.run(JAX_PLATFORMS="cpu")
     failed = {"test_crash[0]": "rank 0: SIGSEGV", "test_crash[2]": "rank 2: SIGSEGV"}
     failed["test_failure"] = "rank 0: failed during call: AssertionError: the coordinator"
+    failed |= {f"test_unread_collective[{n}]": "rank 0: timed out" for n in (1, 2)}
     failed["test_not_hidden"] = "rank 1: failed during call: IndexError"
     run.expect(
         **dict.fromkeys(["test_world", "test_shared[0]", "test_shared[1]", "test_fresh"], "passed"),
@@ -175,8 +185,20 @@ def test_a_pod(suite):
         def test_by_host(): assert (process_allgather(np.array(1)).sum(), jax.device_count()) == (2, 8)
         @ranks()
         def test_crash(xla_rank): segfault() if xla_rank else sync_global_devices("never")
+        @ranks()
+        @pytest.mark.xfail(raises=KeyError)
+        @pytest.mark.parametrize("other", ["waits", "sleeps", "fails"])
+        def test_expected(xla_rank, other):
+            if xla_rank == 0: note(other); raise KeyError
+            await_note(other)
+            if other == "waits": sync_global_devices("never")
+            if other == "sleeps": return time.sleep(2)
+            for size in range(1, 20): jnp.ones(size).sum().block_until_ready()
+            raise IndexError
         """,
     )
+    expected = {f"test_expected[{n}]": "xfailed" for n in ("waits", "sleeps")}
+    expected["test_expected[fails]"] = "failed"
     for run in start(suite, "", "", host="v4-8", JAX_PLATFORMS="cpu"):
-        run.wait().expect(test_by_host="passed", test_crash="failed")
+        run.wait().expect(test_by_host="passed", test_crash="failed", **expected)
         assert run.text("test_crash").startswith("host 1 (127.0.0.1): rank 1: SIGSEGV")

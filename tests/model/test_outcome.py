@@ -59,7 +59,11 @@ def test_nor_does_it_once_the_hosts_outcomes_have_been_sent(case):
             for index, part in enumerate(host)
         ]
         attempt = Attempt(None, combine(own), Facts(), [], 0, [Evidence()] * len(own))
-        said.append(json.loads(json.dumps({"test": "t", "busy": False, **remote.describe(attempt, Style())})))
+        said.append(
+            json.loads(
+                json.dumps({"test": "t", "busy": False, **remote.describe(attempt, Style())})
+            )
+        )
     assert remote.next_step(said, [], str)["verdict"] == combine(parts).verdict.value
 
 

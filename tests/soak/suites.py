@@ -15,6 +15,8 @@ SUPPORT = """
         os.kill(os.getpid(), number)
         hang()
     def kill(pid):
+        environment = Path(f"/proc/{pid}/environ").read_bytes().split(b"\\0")
+        assert b"SUITE=" + os.environb[b"SUITE"] in environment, "not a process of this round"
         leave(detached=True)
         os.kill(pid, signal.SIGKILL)
         hang()
