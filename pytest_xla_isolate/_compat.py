@@ -339,6 +339,16 @@ def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:
         os.close(fd)
 
 
+def keep_native_stderr_captured(config: pytest.Config) -> None:
+    """Also between phases, when pytest points it at the terminal. ``sys.stderr`` goes there still."""
+    capture = _captures(config)[2]
+    if hasattr(capture, "targetfd_save"):
+        terminal = open(os.dup(capture.targetfd_save), "w", 1, errors="backslashreplace")  # noqa: SIM115
+        capture.syscapture._old = terminal
+        os.dup2(capture.tmpfile.fileno(), capture.targetfd_save, inheritable=False)
+        os.dup2(capture.tmpfile.fileno(), capture.targetfd)
+
+
 def _copy_writes(stream: Any, fd: int) -> None:
     write, truncate = stream.write, stream.truncate
 

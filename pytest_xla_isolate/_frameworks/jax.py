@@ -21,6 +21,7 @@ class Jax(Framework):
     rank_is_a_process = True
     lost_a_peer = (
         "JAX distributed service detected fatal errors",
+        "CoordinationServiceAgent::SetError",  # in the stack that follows those words
         "Gloo .* failed.*(Connection (closed|reset|refused)|Broken pipe|GetKeyValue)",
     )
     waits_for_peers_in = "/jax/"
@@ -127,4 +128,14 @@ class JaxRanks(RankRuntime):
 
     def close(self, together: bool) -> None:
         if together:  # or a rank that outlives the first one is aborted
+            self._await_collectives()
             self._jax.distributed.shutdown()
+
+    def _await_collectives(self) -> None:
+        """Work on several CPU devices is never synchronous, but it does run in order."""
+        jax, devices = self._jax, self._jax.local_devices()
+        if len(devices) > 1 and devices[0].platform == "cpu":
+            on_all = jax.NamedSharding(
+                jax.sharding.Mesh(devices, "all"), jax.sharding.PartitionSpec()
+            )
+            jax.jit(lambda: 0, out_shardings=on_all)().block_until_ready()

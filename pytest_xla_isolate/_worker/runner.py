@@ -21,6 +21,7 @@ from .._budget import dumps
 from .._compat import (
     capture_into,
     has_fixtures_up,
+    keep_native_stderr_captured,
     mute,
     release_logging,
     set_basetemp,
@@ -155,6 +156,8 @@ class Runner:
 
     def _take(self, placement: Placement) -> bool:
         stash, plugins = self._config.stash, self._config.pluginmanager
+        if placement.size > 1:  # a runtime that aborts for a peer's sake says so at any moment
+            keep_native_stderr_captured(self._config)
         try:
             for framework in _frameworks.ALL:  # one that only the test imports
                 when_imported(framework.module, _frameworks.check_releases)

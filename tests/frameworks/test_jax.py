@@ -163,6 +163,7 @@ def test_ranks(suite):
     )
     assert {name: run.text(name)[: len(start)] for name, start in failed.items()} == failed
     assert "slower" not in run.output
+    assert "Check failure" not in run.output.partition("= ERRORS =")[0]
 
 
 def test_only_the_suites_own_draws_need_new_interpreters(suite):

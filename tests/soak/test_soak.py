@@ -20,7 +20,7 @@ def soak(*options):
 
 
 def test_a_short_soak():
-    output = soak("--tests=100", "--size=12", "--seed=1")
+    output = soak("--tests=100", "--size=12", "--seed=40")
     assert all(f"{word} " in output for word in [*plans.FEATURES, "pytest killed"])
 
 
@@ -29,7 +29,7 @@ def test_a_short_soak():
     [pytest.param("torch_xla", marks=pytest.mark.xla), pytest.param("jax", marks=pytest.mark.jax)],
 )
 def test_a_round_with_a_framework(framework):
-    assert "graph " in soak("--tests=30", "--seed=1", f"--framework={framework}")
+    assert "graph " in soak("--tests=30", "--seed=40", f"--framework={framework}")
 
 
 def test_the_seed_fixes_the_suites():
