@@ -340,7 +340,7 @@ def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:
 
 
 def keep_native_stderr_captured(config: pytest.Config) -> None:
-    """Also between phases, when pytest points it at the terminal. ``sys.stderr`` goes there still."""
+    """Also between phases, when pytest points it at the terminal. Not so ``sys.stderr``."""
     capture = _captures(config)[2]
     if hasattr(capture, "targetfd_save"):
         terminal = open(os.dup(capture.targetfd_save), "w", 1, errors="backslashreplace")  # noqa: SIM115

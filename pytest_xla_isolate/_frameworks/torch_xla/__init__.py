@@ -96,9 +96,8 @@ class TorchXla(Framework):
 
     def finish_tracing(self) -> None:
         sys.modules[self.module].sync()  # of the default device
-        for device in set(self._native._xla_get_devices()) - {
-            self._native._xla_get_default_device()
-        }:
+        devices = {f"xla:{index}" for index in range(len(self._native._xla_get_devices()))}
+        for device in devices - {self._native._xla_get_default_device()}:
             self._native._xla_step_marker(device, [], wait=False)
 
     def watch_costs(self, spend: Spend) -> None:
