@@ -36,6 +36,8 @@ _OUT_OF_SIGHT = {
     ("posix", "posix_spawnp"): _ANOTHER_PROGRAM,
     ("sys", "setprofile"): _A_PROFILER,
 }
+_NATIVE_NAMES = {name for _, name in _OUT_OF_SIGHT} | {"enable"}  # the last is cProfile's
+_POPEN = "_execute_child"
 _UNDERSTOOD = ("threading", "subprocess", __name__)  # their uses of those calls
 _set_everywhere = getattr(threading, "setprofile_all_threads", None)  # since Python 3.12
 
@@ -97,6 +99,8 @@ class EntryCheck:
             self._on_entry()
 
     def _arguments_for_a_spawned_child(self) -> tuple[object, ...]:
+        if self.entered:  # watching would only slow it down, and its imports most of all
+            return None, ""
         if self._log is None:
             descriptor, self._log = tempfile.mkstemp(prefix="xla-isolate-", dir=self._scratch)
             os.close(descriptor)
@@ -127,15 +131,16 @@ def _unwatched() -> str | None:
     return None
 
 
-def _watch_in_a_spawned_child(target: body.Body, path: str) -> None:
+def _watch_in_a_spawned_child(target: body.Body | None, path: str) -> None:
     def found() -> None:
         profiler.stop()
         with contextlib.suppress(OSError), open(path, "r+b") as log:
             log.seek(0, os.SEEK_END)
             log.write(b"+")
 
-    profiler = EntryProfiler(target, found)
-    profiler.start()
+    if target is not None:
+        profiler = EntryProfiler(target, found)
+        profiler.start()
 
 
 class EntryProfiler:
@@ -144,6 +149,7 @@ class EntryProfiler:
     def __init__(self, target: body.Body, found: Callable[[], None]) -> None:
         self.doubt: str | None = None
         self._target = target
+        self._names = {target.name, _POPEN}
         self._found = found
         self._resumed: dict[FrameType, int] = {}
         self._active = False
@@ -176,25 +182,38 @@ class EntryProfiler:
         if not self._active:
             sys.setprofile(None)
             return
-        # Closing a generator or coroutine that never ran also "calls" it, but moves it no further.
+        # This runs for every call of a wrapper, and of any import that it makes. So it asks little.
+        if self._resumed and self._has_resumed(frame, event):
+            self._enter()
+        elif event == "call":
+            if frame.f_code.co_name in self._names:
+                self._see_call(frame)
+        elif event == "c_call" and getattr(argument, "__name__", "") in _NATIVE_NAMES:
+            self._see_native_call(frame, argument)
+
+    def _has_resumed(self, frame: FrameType, event: str) -> bool:
+        """Closing a generator or coroutine that never ran also "calls" it, but does not move it."""
         for resumed, offset in list(self._resumed.items()):
             if resumed.f_lasti != offset:
                 self._resumed.pop(resumed, None)
-                self._enter()
-                return
+                return True
         if event == "return":
             self._resumed.pop(frame, None)
-        elif event == "call" and self._target.runs_in(frame):
-            if frame.f_code.co_flags & _RESUMABLE:
-                self._resumed[frame] = frame.f_lasti
-            else:
-                self._enter()
-        elif event == "call" and frame.f_code.co_name == "_execute_child":  # of subprocess.Popen
-            if may_run_python(frame.f_locals.get("args")):
+        return False
+
+    def _see_call(self, frame: FrameType) -> None:
+        if not self._target.runs_in(frame):
+            if frame.f_code.co_name == _POPEN and may_run_python(frame.f_locals.get("args")):
                 self.doubt = _ANOTHER_PROGRAM
-        elif event == "c_call" and frame.f_globals.get("__name__") not in _UNDERSTOOD:
-            key = getattr(argument, "__module__", ""), getattr(argument, "__name__", "")
-            profiler = type(getattr(argument, "__self__", None)).__name__ in ("Profile", "Profiler")
+        elif frame.f_code.co_flags & _RESUMABLE:
+            self._resumed[frame] = frame.f_lasti
+        else:
+            self._enter()
+
+    def _see_native_call(self, frame: FrameType, function: Any) -> None:
+        if frame.f_globals.get("__name__") not in _UNDERSTOOD:
+            key = getattr(function, "__module__", ""), function.__name__
+            profiler = type(getattr(function, "__self__", None)).__name__ in ("Profile", "Profiler")
             self.doubt = _A_PROFILER if profiler else _OUT_OF_SIGHT.get(key, self.doubt)
 
     def _enter(self) -> None:

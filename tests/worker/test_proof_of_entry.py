@@ -52,6 +52,10 @@ SOURCE = """
     def make(): return lambda: None
     test_honest_made = make()
     def test_honest_and_then_unwatched(): assert sys.getprofile() is None
+    def note_profile(path): path.write_text(str(sys.getprofile()))
+    def test_honest_and_then_its_children_unwatched(tmp_path):
+        in_process("spawn", note_profile, tmp_path / "profile")
+        assert (tmp_path / "profile").read_text() == "None"
     class Base(parameterized.TestCase):
         @parameterized.named_parameters(("one", 1))
         def test_honest_absl(self, x): pass
@@ -116,7 +120,7 @@ MODES = {
 def test_wrappers(suite, mode):
     suite.write(SOURCE)
     run = suite.run("-p", "asyncio", *MODES[mode])
-    assert len(run.outcomes) == 29
+    assert len(run.outcomes) == 30
     for name, outcome in run.outcomes.items():
         assert outcome == ("failed" if "forgotten" in name else "passed"), name + run.text(name)
         assert ("never ran" in run.text(name)) == ("forgotten" in name)
