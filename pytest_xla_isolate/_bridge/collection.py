@@ -22,10 +22,11 @@ from .._config.variants import describe_env, one_per_value
 from .._devices import discovery
 from .._diagnostics.report import failure_text
 from .._model import events, listing
+from .._model.facts import Facts
 from .._model.job import Job, Source
 from .._model.listing import Node
 from .._model.settings import Environment
-from . import replay
+from . import replay, summary
 from .controller import scheduler_of
 from .stand_ins import Absent, ListedCollector, ListedItem, look_alike
 
@@ -61,6 +62,8 @@ class Listings:
         report = yield
         if isinstance(collector, ListedCollector):
             report.sections += collector.sections
+            if isinstance(collector, ListedFile) and collector.hung:
+                summary.attach(Facts(hung=True), report)
             if problem := collector.problem:  # as it was raised there, and not here
                 error = failure_repr(collector, problem.error or "", problem.message)
                 report.longrepr = problem.skip or error
@@ -78,6 +81,8 @@ class _Listed(NamedTuple):
 
 class ListedFile(ListedCollector, pytest.File):
     """Has its file listed when it is collected."""
+
+    hung = False
 
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         envs = environments_of(self)
@@ -103,6 +108,7 @@ class ListedFile(ListedCollector, pytest.File):
         under = f" under [{describe_env(env)}]" if env else ""
         where = f"\n\nIt was importing {self.nodeid}{under}."
         if attempt.outcome.failures:
+            self.hung |= attempt.facts.hung
             text = failure_text(attempt, scheduler.context.style) + where
             return _Listed(env, source, _as_one(self.name, [])._replace(error=text))
         found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)

@@ -54,7 +54,12 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
         stack.callback(protocol.retire, None)
         stack.callback(protocol.end_batch)
-        yield
+        try:
+            yield
+        except KeyboardInterrupt as error:
+            if not isinstance(error, session.Interrupted):  # a plugin's orderly stop
+                scheduler.context.interrupted.set()
+            raise
 
 
 @contextlib.contextmanager

@@ -17,11 +17,11 @@ import pytest
 
 from .._compat import exact_id, is_pytests_own, settled_skip
 from .._model.job import Source
-from .._model.listing import Node, Outline
+from .._model.listing import Edit, Node, Outline, by_name
 from .._model.settings import Environment
 
 # We have read what these do with an item's function in the pytest process: nothing that matters.
-_CONTENT_WITH_LESS = ("_hypothesis_pytestplugin", "hypothesis", "pytest_asyncio")
+_CONTENT_WITH_LESS = ("_hypothesis_pytestplugin", "anyio", "hypothesis", "pytest_asyncio")
 _ROLES = {"module": pytest.Module, "class": pytest.Class, "function": pytest.Function}
 
 
@@ -35,6 +35,8 @@ class Absent:
         outline: Outline = object.__getattribute__(self, "_outline")
         if name in outline.told:
             return outline.told[name]
+        if (found := (outline.inspected or {}).get(name)) is not None and not _is_content(_asker()):
+            return getattr(types, found) if name == "__class__" else found
         if outline.names is not None and name not in (*outline.names, "__class__"):
             raise AttributeError(name)
         _refuse_unless_content(outline, f"read {name} of")
@@ -73,11 +75,19 @@ class Absent:
 
 
 def _refuse_unless_content(outline: Outline, what: str) -> None:
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame and _package(frame) in sys.stdlib_module_names:
-        frame = frame.f_back
-    if not (frame and (is_pytests_own(frame) or _package(frame) in _CONTENT_WITH_LESS)):
+    if not _is_content(frame := _asker()):
         _refuse(f"{what} {outline.description}", frame)
+
+
+def _asker() -> types.FrameType | None:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and (frame.f_globals is globals() or _package(frame) in sys.stdlib_module_names):
+        frame = frame.f_back
+    return frame
+
+
+def _is_content(frame: types.FrameType | None) -> bool:
+    return frame is not None and (is_pytests_own(frame) or _package(frame) in _CONTENT_WITH_LESS)
 
 
 def _package(frame: types.FrameType) -> str:
@@ -89,6 +99,7 @@ def _refuse(what: str, frame: types.FrameType | None = None) -> NoReturn:
     raise pytest.UsageError(
         f"{frame.f_code.co_filename}:{frame.f_lineno}: cannot {what}: with --xla-isolate=imports it"
         " lives in another process. Go by the test's marks or names, or do this in a fixture."
+        " A plugin that the suite does not need can be left out with -p no:NAME."
     )
 
 
@@ -228,9 +239,10 @@ def look_alike(base: type, name: str, role: str) -> Any:
 
 def edits_of(item: pytest.Item) -> bytes:
     """What hooks have made of an item, for the process that has the real one."""
-    places = {id(mark): place for place, mark in enumerate(getattr(item, "listed_marks", ()))}
+    own = by_name(getattr(item, "listed_marks", ()))
+    keys = {id(mark): key for key, mark in own.items()}
     above = set(map(id, getattr(item, "marks_from_above", ())))
-    marks = [places.get(id(mark), mark) for mark in item.own_markers if id(mark) not in above]
+    marks = [keys.get(id(mark), mark) for mark in item.own_markers if id(mark) not in above]
     for node in reversed(item.listchain()[:-1]):
         listed = set(map(id, getattr(node, "listed_marks", ())))
         marks += [mark for mark in node.own_markers if id(mark) not in listed]
@@ -240,10 +252,15 @@ def edits_of(item: pytest.Item) -> bytes:
             f"{item.nodeid}: a hook took a mark off its class or module, which with"
             " --xla-isolate=imports lives in another process"
         )
-    fixturenames = getattr(item, "fixturenames", None)
-    edits = {"name": item.name, "marks": marks, "user_properties": list(item.user_properties)}
+    fixtures = item.node.attributes.get("fixturenames", ()) if isinstance(item, ListedItem) else ()
+    edits = {
+        "name": item.name,
+        "marks": Edit([*own], marks),
+        "fixturenames": Edit([*fixtures], [*getattr(item, "fixturenames", ())]),
+        "user_properties": list(item.user_properties),
+    }
     try:
-        return pickle.dumps(edits | {"fixturenames": fixturenames})
+        return pickle.dumps(edits)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise pytest.UsageError(
             f"{item.nodeid}: a hook added a mark or a property that cannot be pickled, so it cannot"

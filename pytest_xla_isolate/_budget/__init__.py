@@ -73,18 +73,19 @@ class xla_budget(contextlib.ContextDecorator):
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
+        is_done = kind is None or issubclass(kind, SystemExit)  # as a script ends
         try:
-            if kind is None:
+            if is_done:
                 _finish_tracing()
         finally:
             _open.remove(self)
             spent = self._final = self._spent()
-        if kind is None and not _started() and _workers() != self._workers:
+        if is_done and not _started() and _workers() != self._workers:
             raise RuntimeError(
                 "xla_budget counts only for its own process, and this block left the device to"
                 " others. Put the budget in the worker, or use @xla_spawn."
             )
-        if kind is None and (exceeded := spent.above(self._limits)):
+        if is_done and (exceeded := spent.above(self._limits)):
             for name in exceeded:
                 self._count(name)
             raise AssertionError(

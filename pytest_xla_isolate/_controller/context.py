@@ -63,6 +63,7 @@ class Context:
     setup_only: bool = False
     stops_at_failures: bool = False  # as with -x
     stopping: threading.Event = field(default_factory=threading.Event)  # the threads' Ctrl-C
+    interrupted: threading.Event = field(default_factory=threading.Event)  # the user's own
 
     def pause(self, seconds: float) -> None:
         """Every long wait calls this, so that it ends when the run is stopped."""

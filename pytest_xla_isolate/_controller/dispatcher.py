@@ -56,7 +56,7 @@ class Dispatcher:
         """A job that was not submitted, such as a rerun, goes to the front."""
         with self._changed:
             if (future := self._futures.pop(job.index, None)) is None:
-                self._waiting.appendleft([(job, future := Future())])
+                self._put_back([(job, future := Future())])
             self._asked_for = job.index
             self._may_end_the_run = {each for each in self._may_end_the_run if each >= job.index}
             self._changed.notify_all()
@@ -71,18 +71,25 @@ class Dispatcher:
 
         slot.on_lease = let_the_next_start
         while batch := self._next(slot):
-            for (job, future), then in itertools.zip_longest(batch, batch[1:]):
+            while batch:
+                (job, future), *batch = batch
                 try:
                     self._context.pause(0)
-                    attempt = slot.run(job, then and then[0], Peers())
+                    attempt = slot.run(job, batch[0][0] if batch else None, Peers())
                 except BaseException as error:
                     future.set_exception(error)
                 else:
                     if self._could_end_the_run(attempt):
                         with self._changed:
                             self._may_end_the_run.add(job.index)
+                            if batch and slot.is_empty:  # the rest wait, as other jobs do
+                                self._put_back(batch)
+                                batch = []
                     future.set_result(attempt)
                 let_the_next_start()
+
+    def _put_back(self, batch: _Batch) -> None:
+        self._waiting = deque(sorted([batch, *self._waiting], key=lambda each: each[0][0].index))
 
     def _next(self, slot: Slot) -> _Batch | None:
         def is_due() -> bool:

@@ -124,6 +124,8 @@ class WorkerGroup:
         ``together``: the ranks of all other hosts are told the same.
         """
         self._start_timers()
+        if self._context.interrupted.is_set():
+            self._timers.set("interrupted", _TO_REACT, self._give_up)
         if not together:
             self.local.send(Quit(grace=math.inf))
         self._stop()

@@ -58,6 +58,10 @@ class Slot:
         self._pool: Pool | None = None  # that has the job's prefork fixtures
         self._stays_busy = False
 
+    @property
+    def is_empty(self) -> bool:
+        return self._group is None
+
     def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         """If ``following`` is of the same batch, the processes may stay for it."""
         notes: list[str] = []

@@ -88,6 +88,9 @@ class RankRuntime:
     def leave(self, rank: int) -> None:
         """This rank's thread is done, while another of the process may go on."""
 
+    def await_work(self) -> None:
+        """Before another test shares the process: no collective of this one may meet its."""
+
     def end_round(self) -> None:
         """Called before and after teardown, so that its collectives never meet a body's."""
 

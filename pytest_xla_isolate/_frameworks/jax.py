@@ -128,14 +128,19 @@ class JaxRanks(RankRuntime):
 
     def close(self, together: bool) -> None:
         if together:  # or a rank that outlives the first one is aborted
-            self._await_collectives()
+            self.await_work()
             self._jax.distributed.shutdown()
 
-    def _await_collectives(self) -> None:
+    def await_work(self) -> None:
         """Work on several CPU devices is never synchronous, but it does run in order."""
-        jax, devices = self._jax, self._jax.local_devices()
+        devices = self._jax.local_devices()
         if len(devices) > 1 and devices[0].platform == "cpu":
-            on_all = jax.NamedSharding(
-                jax.sharding.Mesh(devices, "all"), jax.sharding.PartitionSpec()
-            )
-            jax.jit(lambda: 0, out_shardings=on_all)().block_until_ready()
+            self._jax.block_until_ready(self._on_every_device())
+
+    @functools.cached_property
+    def _on_every_device(self) -> Any:
+        jax = self._jax
+        mesh = jax.sharding.Mesh(jax.local_devices(), "all")
+        return jax.jit(
+            lambda: 0, out_shardings=jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        )

@@ -43,9 +43,11 @@ class Outline(NamedTuple):
     """Of a value that is not plain."""
 
     description: str
-    told: dict[str, str | None]  # attributes, with their values
+    told: dict[str, object]  # attributes, with their values
     own: tuple[str, ...]  # the names in its ``__dict__``, for a function
     names: tuple[str, ...] | None  # of all its attributes, for a function or a class
+    # What ``inspect.iscoroutinefunction`` and its like read. A class is a name in ``types``.
+    inspected: dict[str, Any] | None = None
 
 
 class Node(NamedTuple):
@@ -72,6 +74,31 @@ class Listing(NamedTuple):
     sections: Sequence[tuple[str, str]]  # what the import printed
     framework: str | None  # that it imported
     hazard: str | None  # why its process could not have been forked
+
+
+class Edit(NamedTuple):
+    """What hooks have made of a list, such as a test's marks, by the keys of its entries.
+
+    The test's own process may have other entries than were listed, if its environment differs.
+    """
+
+    listed: list[Any]
+    edited: list[Any]  # the keys that are left, among the values that were added
+
+    def applied_to(self, real: dict[Any, Any]) -> list[Any]:
+        if self.edited == self.listed:
+            return [*real.values()]
+        unlisted = [value for key, value in real.items() if key not in self.listed + self.edited]
+        left = [each for each in self.edited if each in [*real] or each not in self.listed]
+        return unlisted + [real[each] if each in self.listed else each for each in left]
+
+
+def by_name(marks: Iterable[Any]) -> dict[tuple[str, int], Any]:
+    """And by how many of that name came before."""
+    keyed: dict[tuple[str, int], Any] = {}
+    for mark in marks:
+        keyed[mark.name, sum(name == mark.name for name, _ in keyed)] = mark
+    return keyed
 
 
 def dump(listing: Listing, plain: Iterable[type]) -> bytes:
@@ -126,9 +153,11 @@ class _Unpickler(pickle.Unpickler):
 
 def _outline(value: Any) -> Outline:
     kind = type(value)
+    if kind is types.CodeType:  # enough to tell a coroutine or a generator
+        return Outline(f"<the code of {value.co_name}>", {"co_flags": value.co_flags}, (), None)
     if not issubclass(kind, type | types.FunctionType | types.MethodType | types.ModuleType):
         return Outline(f"<{kind.__module__}.{kind.__qualname__}>", {}, (), None)
-    told = {}
+    told: dict[str, object] = {}
     for name in _TOLD:
         with contextlib.suppress(AttributeError):
             if type(found := getattr(value, name)) in (str, type(None)):
@@ -136,4 +165,9 @@ def _outline(value: Any) -> Outline:
     if issubclass(kind, types.ModuleType):
         return Outline(f"<module {told.get('__name__')}>", told, (), tuple(vars(value)))
     own = () if issubclass(kind, type) else tuple(value.__dict__)
-    return Outline(f"<{told.get('__qualname__')}>", told, own, tuple(dir(value)))
+    outline = Outline(f"<{told.get('__qualname__')}>", told, own, tuple(dir(value)))
+    if kind is types.FunctionType:
+        return outline._replace(inspected={"__class__": "FunctionType", "__code__": value.__code__})
+    if kind is types.MethodType:
+        return outline._replace(inspected={"__class__": "MethodType", "__func__": value.__func__})
+    return outline

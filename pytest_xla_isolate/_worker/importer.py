@@ -166,17 +166,17 @@ def _attributes(item: pytest.Item) -> dict[str, Any]:
 def _edited(
     item: pytest.Item,
     name: str,
-    marks: list[int | pytest.Mark],
-    fixturenames: list[str] | None,
+    marks: listing.Edit,
+    fixturenames: listing.Edit,
     user_properties: list[tuple[str, object]],
 ) -> pytest.Item:
-    """``marks`` has the places of those that the item had here, among the ones that were added."""
-    own = [item.own_markers[each] if isinstance(each, int) else each for each in marks]
+    own = marks.applied_to(listing.by_name(item.own_markers))
+    fixtures = fixturenames.applied_to({each: each for each in getattr(item, "fixturenames", ())})
     if name != item.name:
         item = renamed(item, name) or item
     item.own_markers[:] = own
     item.keywords.update({mark.name: mark for mark in own})
     item.user_properties = user_properties
-    if fixturenames is not None:
-        vars(item)["fixturenames"] = fixturenames
+    if fixtures or hasattr(item, "fixturenames"):
+        vars(item)["fixturenames"] = fixtures
     return item

@@ -60,6 +60,7 @@ class Runner:
         self._finder = finder
         self._inherited: InheritedState | None = None  # in a fork
         self._has_inherited_generators = forked
+        self._has_run_a_test = False
         self._reporter = EventReporter(config)
         self._phases = Phases(self._reporter, forked)
         state.become_a_test_process(config)
@@ -200,7 +201,9 @@ class Runner:
             meter.begin()
             self._prefork.wanted = command.prefork
             self._reporter.begin(item)
-            self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._following(command))
+            following = self._following(item, command)
+            self._has_run_a_test = True
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         except NotFound as error:
             send(events.Trouble(wire.text(error)))
         except pytest.exit.Exception as error:
@@ -218,7 +221,9 @@ class Runner:
                 send(events.Trouble(problem))
             for note in self._config.stash[RUNTIME].notes:
                 send(events.Noted(note))
-            send(meter.read())
+            send(used := meter.read())
+            if command.then and used.computed is not False:
+                self._config.stash[RUNTIME].await_work()
             send(events.Finished())
             self._config.stash[RUNTIME].end_round()
             return
@@ -230,9 +235,13 @@ class Runner:
         """With the traceback of the exception that is being handled."""
         self._reporter.send(events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
 
-    def _following(self, command: Run) -> pytest.Item | None:
-        with contextlib.suppress(NotFound):  # that test will say so
-            return self._finder.find(command.then) if command.then else None
+    def _following(self, item: pytest.Item, command: Run) -> pytest.Item | None:
+        """pytest leaves up the fixtures of all that is above that one."""
+        if command.then:
+            with contextlib.suppress(NotFound):  # that test will say so
+                return self._finder.find(command.then)
+        elif self._has_run_a_test and item.get_closest_marker("xfail"):
+            return cast(pytest.Item, item.parent)  # its mark must not cover what others have used
         return None
 
     def _tear_down_the_rest(self) -> None:

@@ -201,12 +201,81 @@ def test_what_hooks_do_to_the_whole_list_reaches_the_test(suite):
     assert (suite.notes("added"), run.properties("test_a")["first"]) == ([""], "yes")
 
 
+def test_a_hook_can_tell_a_coroutine_and_anyio_runs_one(suite):
+    suite.write(
+        """
+        import inspect
+        def pytest_collection_modifyitems(items):
+            note("async", *(i.originalname for i in items if inspect.iscoroutinefunction(i.obj)))
+        """,
+        name="conftest",
+    )
+    suite.write("""
+        pytestmark = pytest.mark.anyio
+        @pytest.fixture
+        def anyio_backend(): return "asyncio"
+        def test_plain(): pass
+        async def test_function(): raise KeyError
+        class TestIt:
+            def test_plain_method(self): pass
+            async def test_method(self): pass
+    """)
+    run = suite.run(IMPORTS, "-p", "anyio")
+    run.expect(
+        test_plain="passed",
+        test_plain_method="passed",
+        test_method="passed",
+        test_function="failed",
+    )
+    assert "KeyError" in run.text("test_function")
+    assert suite.notes("async") == ["test_function test_method"]
+
+
+@pytest.mark.parametrize("edited", ["", "yes"])
+def test_marks_and_fixtures_that_only_a_tests_own_env_gives_are_kept(suite, edited):
+    suite.write(
+        """
+        @pytest.fixture(autouse=os.environ.get("WITH") == "fixture")
+        def check(): raise KeyError
+        @pytest.fixture
+        def added(): pass
+        def pytest_collection_modifyitems(items):
+            for item in items if os.environ["EDITED"] else ():
+                item.add_marker(pytest.mark.skipif(False, reason=""))
+                item.fixturenames.append("added")
+        """,
+        name="conftest",
+    )
+    suite.write("""
+        def only(under, mark): return mark if os.environ.get("WITH") == under else lambda f: f
+        @xla_isolated(env={"WITH": "fixture"})
+        def test_fixture(): pass
+        @only("mark", pytest.mark.filterwarnings("error"))
+        @xla_isolated(env={"WITH": "mark"})
+        def test_mark(): warnings.warn("deprecated")
+        @only(None, pytest.mark.xfail)
+        @xla_isolated(env={"WITH": "none"})
+        def test_no_mark(): assert False
+    """)
+    run = suite.run(IMPORTS, EDITED=edited)
+    run.expect(test_fixture="error", test_mark="failed", test_no_mark="failed")
+
+
+def test_hangs_at_import_count_as_timeouts(suite):
+    for name in "abc":
+        suite.write("hang()", name=f"test_{name}")
+    run = suite.run(IMPORTS, "--xla-timeout=2", "--xla-max-hangs=1")
+    assert run.code != 0
+    assert run.output.count("ERROR collecting") == 1
+    assert "stopping after 1 timeouts" in run.output
+
+
 @pytest.mark.parametrize(
     "use",
     [
         "item.function.tag",
         "getattr(item.module, 'LIMIT', None)",
-        "inspect.iscoroutinefunction(item.function)",
+        "inspect.signature(item.function)",
         "item.obj()",
         "item.callspec.params['value'] == 1",
         "bool(item.callspec.params['value'])",

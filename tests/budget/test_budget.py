@@ -112,6 +112,12 @@ CASES = """
         with xla_budget(compiles=0):
             pending = torch.ones(3).to("xla:1").cos()
 
+    @xla_isolated(exitcode=0)
+    def test_fails_though_it_exits():
+        with xla_budget(compiles=0):
+            step()
+            sys.exit(0)
+
     @xla_isolated(devices=2)
     def test_workers_are_refused():
         with pytest.raises(RuntimeError, match="only for its own process"), xla_budget():
@@ -137,7 +143,7 @@ def message(run, name):
 
 
 def test_counts(run):
-    assert len(run.outcomes) == 15, run.output
+    assert len(run.outcomes) == 16, run.output
     run.expect(**{name: "failed" if "fails" in name else "passed" for name in run.outcomes})
 
 

@@ -121,6 +121,20 @@ def test_a_stop_reaches_them_all(suite, args, env, number):
     leases.acquire(str(suite.path / "locks"), host, plan, "next", wait).release()
 
 
+@pytest.mark.parametrize(("most", "ran"), [(1, 1), (2, 4)])
+def test_the_rest_of_a_batch_waits_to_learn_if_the_run_goes_on(suite, most, ran):
+    suite.write("""
+        @xla_isolated(scope="module")
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n): note("ran"); assert n
+    """)
+    suite.write(
+        "def pytest_runtest_logfinish(): time.sleep(0.3)  # a slow reporter", name="conftest"
+    )
+    assert suite.run("--xla-jobs=2", f"--maxfail={most}").code == 1
+    assert len(suite.notes("ran")) == ran
+
+
 def test_kills_never_leave_two_holders_of_a_chip(suite):
     """Each process holds a lock of its own on each of its chips, until it is gone."""
     suite.write("""

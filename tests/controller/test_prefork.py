@@ -1,5 +1,7 @@
 """@xla_prefork: fixtures that are built once, before the forks."""
 
+import signal
+
 import pytest
 
 DEFINE = """
@@ -125,6 +127,22 @@ def test_a_bad_teardown_fails_the_run(suite, ending):
     )
     run = suite.run().expect(test_it="error")
     assert run.text("test_it").startswith("the prefork fixture data ended badly")
+
+
+def test_ctrl_c_does_not_wait_for_a_teardown_that_hangs(suite):
+    suite.write(
+        DEFINE,
+        """
+        @prefork("session")
+        def data(): yield; note("down"); hang()
+        @xla_isolated(timeout=0)
+        def test_it(data): note("began"); hang()
+        """,
+    )
+    run = suite.start()
+    suite.await_note("began")
+    run.process.send_signal(signal.SIGINT)
+    assert (run.wait().code, suite.notes("down")) == (pytest.ExitCode.INTERRUPTED, [""])
 
 
 def test_it_is_torn_down_when_the_run_stops_early(suite):

@@ -174,6 +174,28 @@ def test_an_xfail_mark_does_not_cover_an_earlier_tests_crash(suite):
     assert "SIGABRT at exit" in run.text("test_2")
 
 
+@pytest.mark.parametrize("marker", ["xla_isolated(", "xla_spawn(2, "])
+def test_an_xfail_mark_covers_only_its_own_teardown(suite, marker):
+    suite.write(f"""
+        @pytest.fixture(scope="class")
+        def wide(): yield; raise OSError("in its " + "teardown")
+        @pytest.fixture
+        def own(): yield; raise KeyError
+        @{marker}scope="class")
+        class TestWide:
+            def test_1(self, wide): pass
+            @pytest.mark.xfail
+            def test_2(self): assert False
+        @{marker}scope="class")
+        class TestOwn:
+            def test_3(self): pass
+            @pytest.mark.xfail
+            def test_4(self, own): assert False
+    """)
+    run = suite.run().expect(test_1="passed", test_2="failed", test_3="passed", test_4="xfailed")
+    assert "in its teardown" in run.text("test_2")
+
+
 def test_a_rerun_does_not_erase_a_wider_fixtures_error(suite):
     suite.write("""
         pytestmark = xla_isolated(scope="module")

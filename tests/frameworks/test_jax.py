@@ -100,7 +100,7 @@ def test_ranks(suite):
             assert process_allgather(np.array(xla_rank)).tolist() == [0, 1]
             listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
             assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        @ranks(2, scope="module")
+        @ranks(2, devices=2, scope="module")
         @pytest.mark.parametrize("n", range(2))
         def test_shared(n): sync_global_devices("met")
         @ranks(2, fresh=True)
@@ -145,6 +145,10 @@ def test_ranks(suite):
             total = jax.jit(lambda a: (a @ a).sum(), out_shardings=whole)
             total(matrix).block_until_ready()
             if xla_rank == 0: total(matrix)
+        @xla_spawn(2, framework="jax", devices=2, scope="module", timeout=10)
+        @pytest.mark.parametrize("caller", [0, 1])
+        def test_unread_in_a_shared_process(xla_rank, caller):
+            if xla_rank == caller: jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(2))
         @xla_spawn(2, devices=2)
         def test_not_named(): pass
         """,
@@ -153,6 +157,7 @@ def test_ranks(suite):
     failed = {"test_crash[0]": "rank 0: SIGSEGV", "test_crash[2]": "rank 2: SIGSEGV"}
     failed["test_failure"] = "rank 0: failed during call: AssertionError: the coordinator"
     failed |= {f"test_unread_collective[{n}]": "rank 0: timed out" for n in (1, 2)}
+    failed |= {f"test_unread_in_a_shared_process[{n}]": f"rank {n}: timed out" for n in (0, 1)}
     failed["test_not_hidden"] = "rank 1: failed during call: IndexError"
     run.expect(
         **dict.fromkeys(["test_world", "test_shared[0]", "test_shared[1]", "test_fresh"], "passed"),
