@@ -326,11 +326,8 @@ def test_other_collectors_odd_paths_and_new_names(suite):
     (suite.path / "a[1]").mkdir()
     suite.write("def test_it(): pass", name="a[1]/test_[x] y")
     outcomes = suite.run(IMPORTS).outcomes
-    assert (outcomes.pop("test_it"), outcomes.pop("lint"), *outcomes.values()) == (
-        "passed",
-        "failed",
-        "skipped",
-    )
+    by_name = {name.rpartition("::")[2]: outcome for name, outcome in outcomes.items()}  # pytest 8
+    assert by_name == {"test_it": "passed", "lint": "failed", "test_skips.py": "skipped"}
 
 
 def test_coverage_and_reruns(suite):

@@ -267,7 +267,7 @@ def test_the_verdicts_are_those_of_plain_pytest(suite):
         @prefork("module")
         def model(model): return model
         @pytest.mark.parametrize("size", [1, 2], scope="session")
-        def test_override(model): assert model == 1
+        def test_override(model, size): assert model == 1
         @prefork("module")
         def warns(): warnings.warn("old")
         @pytest.mark.filterwarnings("error")
