@@ -59,12 +59,18 @@ class Absent:
         return True
 
     def __eq__(self, other: object) -> bool:
-        if other is not self and other is not None:
-            _refuse_unless_content(object.__getattribute__(self, "_outline"), "compare")
-        return other is self
+        if other is self or other is None:
+            return other is self
+        outline: Outline = object.__getattribute__(self, "_outline")
+        if type(other) is Absent:
+            equal = outline.equals(object.__getattribute__(other, "_outline"))
+            if equal is not None:
+                return equal
+        _refuse_unless_content(outline, "compare")
+        return False
 
     def __hash__(self) -> int:
-        return id(self)
+        return hash(object.__getattribute__(self, "_outline").name or id(self))
 
     def __repr__(self) -> str:
         return str(object.__getattribute__(self, "_outline").description)

@@ -22,7 +22,7 @@ class Jax(Framework):
     lost_a_peer = (
         "JAX distributed service detected fatal errors",
         "CoordinationServiceAgent::SetError",  # in the stack that follows those words
-        "Gloo .* failed.*(Connection (closed|reset|refused)|Broken pipe|GetKeyValue)",
+        "Gloo .* failed.*(Connection (closed|reset|refused)|Broken pipe|GetKeyValue|UNAVAILABLE)",
     )
     waits_for_peers_in = "/jax/"
 

@@ -48,6 +48,17 @@ class Outline(NamedTuple):
     names: tuple[str, ...] | None  # of all its attributes, for a function or a class
     # What ``inspect.iscoroutinefunction`` and its like read. A class is a name in ``types``.
     inspected: dict[str, Any] | None = None
+    # For one that equals only itself: its full name, and whether that name leads to it.
+    name: str | None = None
+    is_importable: bool = False
+
+    def equals(self, other: "Outline") -> bool | None:
+        """Of two values that may come from different imports. None if there is no telling."""
+        if self.name is None or other.name is None:
+            return None
+        if self.name != other.name:
+            return False
+        return True if self.is_importable and other.is_importable else None
 
 
 class Node(NamedTuple):
@@ -163,9 +174,18 @@ def _outline(value: Any) -> Outline:
             if type(found := getattr(value, name)) in (str, type(None)):
                 told[name] = found
     if issubclass(kind, types.ModuleType):
-        return Outline(f"<module {told.get('__name__')}>", told, (), tuple(vars(value)))
+        outline = Outline(f"<module {told.get('__name__')}>", told, (), tuple(vars(value)))
+        return outline._replace(
+            name=f"{outline.description} {told.get('__file__')}", is_importable=True
+        )
     own = () if issubclass(kind, type) else tuple(value.__dict__)
     outline = Outline(f"<{told.get('__qualname__')}>", told, own, tuple(dir(value)))
+    if kind.__eq__ is object.__eq__:
+        module, path = str(told.get("__module__")), str(told.get("__qualname__"))
+        found = sys.modules.get(module)
+        for part in path.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        outline = outline._replace(name=f"{module}:{path}", is_importable=found is value)
     if kind is types.FunctionType:
         return outline._replace(inspected={"__class__": "FunctionType", "__code__": value.__code__})
     if kind is types.MethodType:

@@ -201,6 +201,33 @@ def test_what_hooks_do_to_the_whole_list_reaches_the_test(suite):
     assert (suite.notes("added"), run.properties("test_a")["first"]) == ([""], "yes")
 
 
+def test_a_hook_can_group_by_module_class_and_function(suite):
+    suite.write(
+        """
+        def pytest_collection_modifyitems(items):
+            for name in ("module", "cls", "function"):
+                values = [getattr(item, name) for item in items]
+                note("groups", name, len(set(values)), *map(values.index, values))
+        """,
+        name="conftest",
+    )
+    suite.write("class Base:\n    def test_inherited(self): pass", name="base")
+    for name in ("test_a", "test_b"):
+        suite.write(
+            """
+            from base import Base
+            class TestOne(Base):
+                @pytest.mark.parametrize("n", range(2))
+                def test_own(self, n): pass
+            class TestTwo(Base): pass
+            def test_plain(): pass
+            """,
+            name=name,
+        )
+    assert suite.run("--collect-only").code == suite.run(IMPORTS, "--collect-only").code == 0
+    assert suite.notes("groups")[3:] == suite.notes("groups")[:3] != []
+
+
 def test_a_hook_can_tell_a_coroutine_and_anyio_runs_one(suite):
     suite.write(
         """
