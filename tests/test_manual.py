@@ -1,10 +1,18 @@
-"""The manual's samples are run. A block marked `py` is a sketch, and one marked `python` a suite."""
+"""The manual's samples are run.
+
+A block marked `python` is a suite that passes, and one marked `py` has a test of its own here.
+What needs a cloud, or a checkout of pytorch/xla, is left out.
+"""
 
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
+
+from pytest_xla_isolate._model import baseline
+from tests.controller.test_pods import free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,11 +38,89 @@ def test_the_python_samples_pass(suite, language):
     assert len(run.cases) >= len(samples) > 0
 
 
-def test_the_ci_recipes(suite):
-    suite.write("@xla_spawn(2)\ndef test_it(): pass")
-    simulated, on_a_tpu = (shlex.split(line)[1:] for line in blocks(ROOT / "docs/ci.md", "sh"))
-    suite.run(*simulated).expect(test_it="passed")
-    assert "--xla-require=TPU, but the host is CPU" in suite.run(*on_a_tpu).text("test_it")
+def commands(page):
+    """The arguments of each command that is one line of pytest, for the reader's own suite."""
+    lines = "".join(blocks(page, "sh")).replace(" & ", "\n")
+    found = re.findall(r"(?m)^pytest(?! examples)(.*[^\\\n]|)$", lines)
+    return [shlex.split(line, comments=True) for line in found]
+
+
+@pytest.fixture
+def project(suite):
+    """Has each file that the manual names."""
+    tests = "test/test_ops test/test_operations test/spmd/test_debug tests/unit/test_a tests/models/test_b"
+    for name in tests.split():
+        (suite.path / name).parent.mkdir(parents=True, exist_ok=True)
+        suite.write("@xla_isolated\ndef test_add(): pass", name=name)
+    for name in ("train", "train_mnist", "test_mp_all_gather"):
+        suite.write("", name=f"test/{name}")
+    (suite.path / "rules.toml").write_text(blocks(ROOT / "docs/rules.md", "toml")[0])
+    return suite
+
+
+def pages_with(find):
+    return pytest.mark.parametrize("page", [*filter(find, PAGES)], ids=lambda page: page.name)
+
+
+@pages_with(commands)
+def test_the_commands(project, page):
+    for arguments in commands(page):
+        run = project.run("-p", "rerunfailures", *arguments)
+        if "--xla-require=TPU" in arguments:
+            assert run.code == 1
+            assert "--xla-require=TPU, but the host is CPU" in run.output
+        else:
+            assert run.code == 0
+            assert re.search(r"\d+ (passed|tests collected)", run.output)
+
+
+@pages_with(lambda page: blocks(page, "toml"))
+def test_the_rules(project, page):
+    for rules in blocks(page, "toml"):
+        (project.path / "rules.toml").write_text(rules)
+        run = project.run("--xla-isolate=imports", "--xla-rules=rules.toml")
+        assert (run.code, set(run.outcomes.values())) == (0, {"passed"}), run.output
+
+
+@pages_with(lambda page: blocks(page, "ini"))
+def test_the_ini_files(project, page):
+    for ini in blocks(page, "ini"):
+        (project.path / "pytest.ini").write_text(ini)
+        project.run("--strict-config").expect(test_add="passed")
+
+
+def test_the_baseline():
+    [text] = blocks(ROOT / "docs/budgets.md", "json")
+    assert baseline.dump(baseline.parse(text)) == text
+
+
+def test_the_rerun(suite):
+    suite.write(*blocks(ROOT / "docs/reruns.md", "py"))
+    assert "1 passed, 1 rerun" in suite.run("-p", "rerunfailures").output
+
+
+def test_the_simulated_pod(suite):
+    page = ROOT / "docs/pods.md"
+    suite.write(blocks(page, "py")[0], name="test_slice")
+    command = re.search(r"(?s)pytest (.*) &", blocks(page, "sh")[0])[1]
+    command = command.replace("\\\n", "").replace("/tmp/", "") + f" --xla-pod-port={free_port()}"
+    for run in [suite.start(*command.replace("$i", i).split()) for i in "01"]:
+        assert run.wait().text("test_one_rank_crashes").startswith(blocks(page, "text")[0])
+
+
+@pytest.mark.xla
+def test_the_fragments(suite):
+    [hang], [above], [wrapper] = (
+        blocks(ROOT / f"docs/{name}.md", "py") for name in ("cpu-ranks", "imports", "migrating")
+    )
+    head = "@xla_spawn(2)\ndef test_hang(xla_rank):\n    loss = torch.ones((), device='xla')\n"
+    xmp = "import torch_xla.distributed.xla_multiprocessing as xmp"
+    suite.write(head + textwrap.indent(hang, "    "), xmp, wrapper, xla=True)
+    debugs = "def test_above(): assert torch_xla._XLAC._get_ir_debug()"
+    suite.write(above, debugs, name="test_above")
+    run = suite.run("--xla-isolate=imports")
+    run.expect(test_hang="failed", test_sum="passed", test_above="passed")
+    assert "The ranks disagree on a collective" in run.text("test_hang")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
