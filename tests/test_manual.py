@@ -114,13 +114,16 @@ def test_the_fragments(suite):
         blocks(ROOT / f"docs/{name}.md", "py") for name in ("cpu-ranks", "imports", "migrating")
     )
     head = "@xla_spawn(2)\ndef test_hang(xla_rank):\n    loss = torch.ones((), device='xla')\n"
+    head += "    for step in range(2):\n"
     xmp = "import torch_xla.distributed.xla_multiprocessing as xmp"
-    suite.write(head + textwrap.indent(hang, "    "), xmp, wrapper, xla=True)
+    suite.write(head + textwrap.indent(hang, 8 * " "), xmp, wrapper, xla=True)
     debugs = "def test_above(): assert torch_xla._XLAC._get_ir_debug()"
     suite.write(above, debugs, name="test_above")
     run = suite.run("--xla-isolate=imports")
     run.expect(test_hang="failed", test_sum="passed", test_above="passed")
-    assert "The ranks disagree on a collective" in run.text("test_hang")
+    shown = blocks(ROOT / "docs/cpu-ranks.md", "text")[0]
+    said = [re.sub(r"test_\w+\.py:\d+|\s+", "", text) for text in (shown, run.text("test_hang"))]
+    assert said[0] in said[1], run.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
