@@ -146,7 +146,7 @@ def test_ranks(suite):
             total(matrix).block_until_ready()
             if xla_rank == 0: total(matrix)
         @xla_spawn(2, framework="jax", devices=2, scope="module", timeout=10)
-        @pytest.mark.parametrize("caller", [0, 1])
+        @pytest.mark.parametrize("caller", [0, 1, None])
         def test_unread_in_a_shared_process(xla_rank, caller):
             if xla_rank == caller: jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(2))
         @xla_spawn(2, devices=2)
@@ -164,6 +164,7 @@ def test_ranks(suite):
         **dict.fromkeys(["test_expected[0]", "test_expected[1]"], "xfailed"),
         **{f"test_early[{waits}-{n}]": "xfailed" for waits in (False, True) for n in (0, 1)},
         **dict.fromkeys(failed, "failed"),
+        **{"test_unread_in_a_shared_process[None]": "passed"},
         test_not_named="error",
     )
     assert {name: run.text(name)[: len(start)] for name, start in failed.items()} == failed
