@@ -41,7 +41,8 @@ def play(suite, round_, counts):
         run.process.kill()
         run.process.wait()
         return
-    yield from audit.audit_remains(suite)
+    killed = kill or any(test.fault == plans.KILL_WORKER for test in tests.values())
+    yield from audit.audit_remains(suite, killed)
     if "INTERNALERROR" in run.output:
         yield "broken run", "INTERNALERROR"
         return

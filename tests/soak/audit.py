@@ -72,10 +72,11 @@ def audit_verdicts(tests, verdicts, ran, ranks=1, complete=True):
             yield "wrong verdict", f"{name} {outcome}: {test}"
 
 
-def remains(suite):
+def remains(suite, killed):
     for process in suite.processes():
         yield "leftover process", str(process)
-    for path in suite.tmp.iterdir():
+    # torch removes a directory of its own at exit, which no killed process gets to do.
+    for path in suite.tmp.glob("xla-isolate-*" if killed else "*"):
         yield "temporary file", path.name
     for path in suite.path.glob("locks/*/*/*.lock"):
         with path.open() as file:
@@ -85,9 +86,9 @@ def remains(suite):
                 yield "held lock", path.name
 
 
-def audit_remains(suite, patience=15):
+def audit_remains(suite, killed=False, patience=15):
     """Waits for locks too: a dying process loses its environment before it closes its files."""
     limit = time.monotonic() + patience
-    while (left := list(remains(suite))) and time.monotonic() < limit:
+    while (left := list(remains(suite, killed))) and time.monotonic() < limit:
         time.sleep(0.02)
     return left
