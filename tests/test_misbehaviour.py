@@ -18,7 +18,7 @@ class Case(NamedTuple):
     fixtures: str = ""
 
 
-DEADLINE = "timeout=2"
+DEADLINE = "timeout=SECONDS"
 CASES = {
     "passes": Case("pass", "passed"),
     "asserts": Case("assert [1, 2] == [1, 3]", "failed", "At index 1 diff"),
@@ -62,7 +62,7 @@ CASES = {
     ),
     "fork_returns": Case("if os.fork(): os.wait(); os._exit(0)", "failed", "exit code 0"),
     "detaches": Case("subprocess.Popen(['sleep', '999'], start_new_session=True)", "passed"),
-    "hangs": Case("hang()", "failed", "timed out after 2 s during call.*in hang", DEADLINE),
+    "hangs": Case("hang()", "failed", "timed out after (3|12) s during call.*in hang", DEADLINE),
     "hangs_in_c": Case(
         "signal.signal(signal.SIGTERM, signal.SIG_IGN); hang_in_c()",
         "failed",
@@ -119,7 +119,8 @@ def run(request, tmp_path_factory):
         for name, case in CASES.items()
     ]
     with Suite(tmp_path_factory.mktemp(request.param)) as suite:
-        suite.write(SUPPORT, *tests)
+        # A deadline also covers the start of a new interpreter, on a busy machine.
+        suite.write(SUPPORT, f"SECONDS = {12 if request.param == 'fresh' else 3}", *tests)
         return suite.run(*options)
 
 

@@ -124,7 +124,7 @@ TROUBLE = {
     "crash": ("segfault()", "SIGSEGV during import.*in segfault.*test_crash.py"),
     "leaves": ("print('by' + 'e', flush=True); os._exit(0)", "exit code 0 during import.*bye"),
     "exits": ("sys.exit(0)", "exit code 0|SystemExit: 0"),
-    "hangs": ("hang()", "timed out after 4 s during import.*in hang"),
+    "hangs": ("hang()", "timed out after 12 s during import.*in hang"),
     "raises": ("1 / 0", "ZeroDivisionError"),
     "syntax": ("def (", "SyntaxError"),
     "at_exit": ("atexit.register(os.abort)", "SIGABRT at exit"),
@@ -140,7 +140,7 @@ def test_trouble_at_import_is_that_modules_error(suite, start):
     for name, (code, _) in TROUBLE.items():
         suite.write(code, name=f"test_{name}")
     suite.write("def test_good(): pass")
-    run = suite.run(IMPORTS, GO_ON, "--xla-timeout=4", f"--xla-start={start}")
+    run = suite.run(IMPORTS, GO_ON, "--xla-timeout=12", f"--xla-start={start}")
     assert (run.code, run.outcomes.pop("test_good")) == (1, "passed")
     assert list(run.outcomes.values()) == ["error"] * len(TROUBLE)
     for name, (_, says) in TROUBLE.items():
