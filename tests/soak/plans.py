@@ -29,7 +29,11 @@ NONE = Fault("none", "pass", weight=60, phases=("call",), outcome="passed")
 FAULTS = (
     NONE,
     Fault("assertion", "assert 1 == 2", "1 == 2|AssertionError", 4, ("call",)),
-    *(Fault("signal", f"die(signal.SIG{name})", f"SIG{name}") for name in FATAL.split()),
+    *(
+        Fault("signal", f"die(signal.SIG{name})", f"SIG{name}")
+        for name in FATAL.split()
+        if hasattr(signal, f"SIG{name}")  # Python 3.10 has no name for one
+    ),
     Fault("signal", "segfault()", "SIGSEGV", 3, (*ANY, "graph")),
     Fault("signal", "os.abort()", "SIGABRT", 3, (*ANY, "graph")),
     Fault("exit", "os._exit(0)", "exit code 0", 4, BEFORE_EXIT),
