@@ -232,6 +232,8 @@ class Graphs:
             self._wait()
 
     def _forget_the_past(self) -> None:
+        if self._has_run and any(node.first_run for node in self._nodes.values()):
+            self._wait()  # a read returns before its run has let go of the buffers
         self._has_run = False
         for node in reversed([*self._nodes.values()]):
             node.dropped = not node.by_its_results.is_held()

@@ -57,3 +57,14 @@ def test_programs(xla_rank, xla_device):
     torch.manual_seed(xla_rank)
     lines = [f"{[*program(random.Random(seed), xla_device)]}\n" for seed in range(20)]
     Path(os.environ["SUITE"], f"programs-{xla_rank}.txt").write_text("".join(lines))
+
+
+@xla_spawn(4)
+def test_a_result_that_was_read_and_dropped_is_repeated_on_no_rank(xla_device):
+    ones = torch.ones(2).to(xla_device)
+    for _ in range(150):  # the read's run races with the sync
+        read, kept = xm.all_reduce("sum", ones), xm.all_reduce("max", ones)
+        assert read.tolist() == [4, 4]
+        del read
+        torch_xla.sync()
+    assert kept.tolist() == [1, 1]
