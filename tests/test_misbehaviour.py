@@ -62,7 +62,7 @@ CASES = {
     ),
     "fork_returns": Case("if os.fork(): os.wait(); os._exit(0)", "failed", "exit code 0"),
     "detaches": Case("subprocess.Popen(['sleep', '999'], start_new_session=True)", "passed"),
-    "hangs": Case("hang()", "failed", "timed out after (3|12) s during call.*in hang", DEADLINE),
+    "hangs": Case("hang()", "failed", "timed out after SECONDS s during call.*in hang", DEADLINE),
     "hangs_in_c": Case(
         "signal.signal(signal.SIGTERM, signal.SIG_IGN); hang_in_c()",
         "failed",
@@ -102,6 +102,8 @@ MODES = {
     "imports": ("xla_isolated(", ["--xla-isolate=imports"]),
     "xdist": ("xla_isolated(", ["-p", "xdist", "-n2"]),
 }
+# A deadline also covers the start of a new interpreter, on a busy machine.
+SECONDS = dict.fromkeys(MODES, 3) | {"fresh": 12}
 
 
 @pytest.fixture(
@@ -119,16 +121,16 @@ def run(request, tmp_path_factory):
         for name, case in CASES.items()
     ]
     with Suite(tmp_path_factory.mktemp(request.param)) as suite:
-        # A deadline also covers the start of a new interpreter, on a busy machine.
-        suite.write(SUPPORT, f"SECONDS = {12 if request.param == 'fresh' else 3}", *tests)
+        suite.write(SUPPORT, f"SECONDS = {SECONDS[request.param]}", *tests)
         return suite.run(*options)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_verdict(run, name):
+def test_verdict(run, name, request):
     text = run.text(f"test_{name}")
     assert run.outcomes[f"test_{name}"] == CASES[name].outcome, text
-    assert re.search(CASES[name].says, text, re.DOTALL), text
+    seconds = SECONDS[request.node.callspec.params["run"]]
+    assert re.search(CASES[name].says.replace("SECONDS", str(seconds)), text, re.DOTALL), text
 
 
 def test_each_test_has_one_verdict(run):
