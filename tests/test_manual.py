@@ -122,7 +122,9 @@ def test_the_fragments(suite):
     run = suite.run("--xla-isolate=imports")
     run.expect(test_hang="failed", test_sum="passed", test_above="passed")
     shown = blocks(ROOT / "docs/cpu-ranks.md", "text")[0]
-    said = [re.sub(r"test_\w+\.py:\d+|\s+", "", text) for text in (shown, run.text("test_hang"))]
+    # Either rank may be the first to fail, and so lead the report.
+    varying = r"(?m)^rank \d|test_\w+\.py:\d+| +|\n"
+    said = [re.sub(varying, "", text) for text in (shown, run.text("test_hang"))]
     assert said[0] in said[1], run.output
 
 
