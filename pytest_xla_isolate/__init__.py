@@ -3,6 +3,10 @@
 PYTEST_DONT_REWRITE: a fresh interpreter imports this package before pytest starts.
 """
 
+from . import _compat
+
+_compat.exempt_from_rewriting(__name__)
+
 from ._budget import xla_budget
 from ._config.markers import xla_isolated, xla_spawn
 from ._config.prefork import xla_prefork

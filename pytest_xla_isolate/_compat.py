@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import re
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,7 @@ from typing import Any, cast
 import pytest
 from _pytest import tmpdir
 from _pytest._code import code
+from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.debugging import pytestPDB
 from _pytest.fixtures import resolve_fixture_function
 from _pytest.junitxml import xml_key
@@ -24,6 +26,16 @@ from _pytest.unittest import TestCaseFunction
 from _pytest.warnings import catch_warnings_for_item
 
 # Configuration
+
+
+def exempt_from_rewriting(package: str) -> None:
+    """pytest would ignore its installed bytecode, and on a read-only disk compile it in each run.
+
+    ``PYTEST_DONT_REWRITE`` does not prevent that.
+    """
+    for hook in sys.meta_path:
+        if isinstance(hook, AssertionRewritingHook):
+            hook._must_rewrite.discard(package)
 
 
 def make_mark(name: str, *args: object, **kwargs: object) -> pytest.Mark:

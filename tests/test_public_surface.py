@@ -70,3 +70,14 @@ def test_the_lock_format(suite):
     assert isinstance(record.pop("since"), float)
     assert record == {"pid": run.process.pid, "test": "test_it.py::test_all", "released": True}
     assert lock_files.DEFAULT_DIRECTORY == "/tmp/pytest-xla-isolate"
+
+
+def test_pytest_does_not_compile_the_package_again(suite):
+    suite.write("""
+        @xla_isolated
+        def test_it():
+            loaders = {name: each.__loader__ for name, each in sys.modules.items() if name.startswith("pytest_xla_isolate.")}
+            rewritten = [name for name, each in loaders.items() if isinstance(each, type(__loader__))]
+            assert len(rewritten) <= 2 < len(loaders), rewritten
+    """)
+    suite.run().expect(test_it="passed")
