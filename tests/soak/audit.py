@@ -5,7 +5,7 @@ import re
 import time
 from collections import Counter
 
-from .plans import KILL_WORKER
+from .plans import KILL_WORKER, OF_ONE_RANK
 
 VIOLATIONS = (
     "false pass",
@@ -49,7 +49,7 @@ def filed(run):
 def audit_causes(tests, first_lines):
     for name, test in tests.items():
         line = first_lines.get(name) or ""
-        is_a_ranks = test.rank and test.fault.kind in ("assertion", "signal", "exit")
+        is_a_ranks = test.rank and test.fault.kind in OF_ONE_RANK
         if not re.search(test.fault.says, line) or (
             is_a_ranks and f"rank {test.rank}:" not in line
         ):
@@ -75,9 +75,10 @@ def audit_verdicts(tests, verdicts, ran, ranks=1, complete=True):
 def remains(suite, killed):
     for process in suite.processes():
         yield "leftover process", str(process)
-    # torch removes a directory of its own at exit, which no killed process gets to do.
-    for path in suite.tmp.glob("xla-isolate-*" if killed else "*"):
-        yield "temporary file", path.name
+    for path in suite.tmp.iterdir():
+        # torch removes this directory of its own at exit, which no killed process gets to do.
+        if not (killed and (path / "_remote_module_non_scriptable.py").exists()):
+            yield "temporary file", path.name
     for path in suite.path.glob("locks/*/*/*.lock"):
         with path.open() as file:
             try:

@@ -51,6 +51,7 @@ FAULTS = (
     Fault("stop", "os.kill(os.getpid(), signal.SIGSTOP)", "timed out", 0.15),
     Fault("fork server killed", "kill(os.getppid())", "fork server", 0.6),
 )
+OF_ONE_RANK = ("assertion", "signal", "exit")  # the kinds whose report must name it first
 KILL_WORKER = Fault("worker killed", "kill(int(os.environ['WORKER']))", "crashed", 0.6, OWN)
 KILL_PYTEST = Fault("pytest killed", "leave(detached=True); note('doomed'); hang()", phases=OWN)
 
@@ -76,6 +77,7 @@ class Planned(NamedTuple):
     alone: bool = False  # shares no process, even if the others do
     script: bool = False
     prefork: bool = False  # it uses a sound prefork fixture
+    knock_on: bool = False  # the other rank waits to be stopped, and then fails too
 
     @property
     def outcome(self):
@@ -113,7 +115,9 @@ def draw_test(rng, fault, features, framework, before):
     # A script may end with 0 in any way that it likes.
     can_be_a_script = phase in ("call", "exit") and fault.kind not in ("exit", "descriptors")
     script = "scripts" in features and can_be_a_script and rng.random() < 0.2
-    return Planned(fault, phase, rank, alone, script, "prefork" in features and rng.random() < 0.5)
+    prefork = "prefork" in features and rng.random() < 0.5
+    knock_on = bool(rank) and phase == "call" and fault.kind in OF_ONE_RANK and not script
+    return Planned(fault, phase, rank, alone, script, prefork, knock_on and rng.random() < 0.7)
 
 
 def draw_round(rng, features, framework, size, kill=None):

@@ -31,6 +31,7 @@ SUPPORT = """
     def body(name):
         phase, rank, fault = PLAN[name]
         at(name, "call")
+        if name in KNOCK_ON: hang()
         if phase == "graph":  # the other rank never joins, so this one is still inside
             threading.Timer(0.2, fault).start() if rank == os.environ["RANK"] else hang()
         work()
@@ -42,10 +43,11 @@ SUPPORT = """
         if PLAN[name][0] == "exit": atexit.register(at, name, "exit")
         yield
         at(name, "teardown")
+        if name in KNOCK_ON and PLAN[name][1] != os.environ["RANK"]: raise KeyError("a knock-on")
     @pytest.fixture(scope="session")
     @xla_prefork
     def model(): return ["built"]
-    PLAN = {}
+    PLAN, KNOCK_ON = {}, set()
 """
 WORK = {
     None: "def work(): pass",
@@ -89,6 +91,7 @@ def source(name, test, marker):
     lines = [
         f"def fault(): {test.fault.code}",
         f"PLAN[{name!r}] = {test.phase!r}, {test.rank!r}, fault",
+        *[f"KNOCK_ON.add({name!r})"] * test.knock_on,
     ]
     if test.script:
         return [*lines, f"atexit.register(at, {name!r}, 'exit')", f"body({name!r})"]
