@@ -89,7 +89,7 @@ class RankRuntime:
         """This rank's thread is done, while another of the process may go on."""
 
     def await_work(self) -> None:
-        """Before another test shares the process: no collective of this one may meet its."""
+        """So that a collective which nobody has read hangs in its own test, and on its own rank."""
 
     def end_round(self) -> None:
         """Called before and after teardown, so that its collectives never meet a body's."""

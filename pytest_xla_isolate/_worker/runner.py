@@ -222,7 +222,7 @@ class Runner:
             for note in self._config.stash[RUNTIME].notes:
                 send(events.Noted(note))
             send(used := meter.read())
-            if command.then and used.computed is not False:
+            if (command.then or command.waits) and used.computed is not False:
                 self._config.stash[RUNTIME].await_work()
             send(events.Finished())
             self._config.stash[RUNTIME].end_round()

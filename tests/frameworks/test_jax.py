@@ -144,7 +144,7 @@ def test_ranks(suite):
             matrix = jax.make_array_from_process_local_data(rows, np.ones((500, 1000), "f"))
             total = jax.jit(lambda a: (a @ a).sum(), out_shardings=whole)
             total(matrix).block_until_ready()
-            if xla_rank == 0: total(matrix)
+            if xla_rank == each - 1: total(matrix)
         @xla_spawn(2, framework="jax", devices=2, scope="module", timeout=10)
         @pytest.mark.parametrize("caller", [0, 1, None])
         def test_unread_in_a_shared_process(xla_rank, caller):
@@ -156,7 +156,7 @@ def test_ranks(suite):
     run = suite.run(JAX_PLATFORMS="cpu")
     failed = {"test_crash[0]": "rank 0: SIGSEGV", "test_crash[2]": "rank 2: SIGSEGV"}
     failed["test_failure"] = "rank 0: failed during call: AssertionError: the coordinator"
-    failed |= {f"test_unread_collective[{n}]": "rank 0: timed out" for n in (1, 2)}
+    failed |= {f"test_unread_collective[{n}]": f"rank {n - 1}: timed out" for n in (1, 2)}
     failed |= {f"test_unread_in_a_shared_process[{n}]": f"rank {n}: timed out" for n in (0, 1)}
     failed["test_not_hidden"] = "rank 1: failed during call: IndexError"
     run.expect(
