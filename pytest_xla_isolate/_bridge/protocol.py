@@ -104,11 +104,14 @@ class IsolatedProtocol:
         faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
         self._scheduler.look_ahead(self._jobs[item], lambda: self._from(item))
         log: events.Log = []
+        notes: list[str] = []  # of all attempts: only the last one's teardown report is published
 
         def run() -> tuple[Attempt, list[pytest.TestReport]]:
             attempt = self._attempt(item, nextitem)
             log.extend(attempt.log)
-            return attempt, self._reports(item, nextitem, attempt)
+            noted = (each.text for each in events.each(events.Noted, attempt.log))
+            notes.extend([*attempt.notes, *attempt.facts.notes, *noted])
+            return attempt, self._reports(item, nextitem, attempt, notes)
 
         if not run_with_reruns(item, nextitem, run):
             hook = item.ihook
@@ -167,13 +170,12 @@ class IsolatedProtocol:
         return job._replace(skip=skip, execution_count=execution_count, edits=edits)
 
     def _reports(
-        self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt
+        self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt, notes: list[str]
     ) -> list[pytest.TestReport]:
         replay.replay(item, attempt)
         made = reports.build(item, attempt, self._style)
         replay.tear_down_here(item, nextitem, made[-1])
-        noted = (each.text for each in events.each(events.Noted, attempt.log))
-        notes = [*attempt.notes, *noted, *_frameworks.untested_releases()]
+        notes = [*notes, *_frameworks.untested_releases()]
         summary.attach(attempt.facts._replace(notes=notes), made[-1])
         return made
 

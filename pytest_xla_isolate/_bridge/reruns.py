@@ -47,7 +47,7 @@ def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -
             when: Literal["setup", "call", "teardown"] = report.when
             replay = functools.partial(_replay, result, report)
             hook(item=item, call=pytest.CallInfo.from_call(replay, when))
-        if result.may_be_an_earlier_tests_doing:  # alone, this test would pass, and hide that
+        if result.facts.answers_for_earlier:  # alone, this test would pass, and hide that
             vars(item)["execution_count"] = plugin.get_reruns_count(item) + 1
         # As in pytest, subtests are logged at once, and do not pass through the loop.
         for report in filter(is_subtest, reports):

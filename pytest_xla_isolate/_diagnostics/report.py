@@ -159,9 +159,11 @@ class _Writer:
     def _remarks(self) -> Iterator[str]:
         attempt = self._attempt
         causes = [each.cause for each in attempt.outcome.failures]
-        if attempt.may_be_an_earlier_tests_doing:
-            count = attempt.earlier
-            yield f"Earlier tests in the same process: {count}. Any of them may be the cause."
+        if attempt.facts.answers_for_earlier:
+            yield (
+                f"Earlier tests in the same process: {attempt.earlier}. Any of them may be the"
+                " cause, so no xfail mark or rerun covers this."
+            )
         if any(isinstance(cause, Hung) for cause in causes):
             dumps = [dump for each in attempt.evidence for dump in (each.own, *each.workers)]
             yield from filter(None, [native.how_to_get_more(dumps)])

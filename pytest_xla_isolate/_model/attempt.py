@@ -9,7 +9,6 @@ from .causes import Cause
 from .facts import Facts
 from .job import Job
 from .outcome import Outcome
-from .policy import failed_outside_the_test
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,6 @@ class Attempt:
     @property
     def rank_count(self) -> int:
         return sum(map(len, self.ranks)) or 1
-
-    @property
-    def may_be_an_earlier_tests_doing(self) -> bool:
-        return self.earlier > 0 and failed_outside_the_test(self.outcome)
 
     def reports(self, process: int) -> list[events.Report]:
         return events.each(events.Report, (entry for entry in self.log if entry[0] == process))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from .._devices.hosts import Host
 from . import events
 from .baseline import Baseline
-from .causes import Broken, Cause, Died, Failed, Hung, Refused, Skipped
+from .causes import Broken, Cause, Died, Failed, Hung, OutOfMemory, Refused, Skipped
 from .costs import Costs, counted
 from .facts import Facts
 from .job import Job
@@ -15,6 +15,10 @@ from .settings import Options, Settings
 _IDLE = (
     "the test never used the device: it passed without running a computation\n\n"
     "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
+)
+_LOST = (
+    "{} ended a shared process, so the teardown and exit of its earlier tests went unchecked."
+    " --xla-strict fails that. scope='function' gives it a process of its own."
 )
 
 
@@ -39,7 +43,10 @@ def apply_policy(
         if refusal is None:
             return judged, facts
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
-    if not (earlier and failed_outside_the_test(judged)):  # an xfail mark covers no other test
+    lost = bool(earlier) and _lost_a_process(judged)
+    if (earlier and _failed_outside_the_test(judged)) or (lost and options.strict):
+        facts = facts._replace(answers_for_earlier=True)
+    else:
         expected = [
             each if each.xfail is None else replace(each, kind=Kind.XFAIL)
             for each in judged.findings
@@ -48,11 +55,18 @@ def apply_policy(
         # A lone process's crash is worth showing beside its other failure. Another rank's is not.
         if outcome.verdict is Verdict.XFAILED or judged.size > 1:
             judged = outcome
+        if lost and (judged.verdict is Verdict.XFAILED or job.execution_count is not None):
+            facts = facts._replace(notes=[_LOST.format(job.nodeid)])
     hung = any(isinstance(each.cause, Hung) for each in judged.failures)
     return judged, facts._replace(hung=hung)
 
 
-def failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
+def _lost_a_process(outcome: Outcome[Cause]) -> bool:
+    lost = Died | Hung | OutOfMemory | Broken
+    return any(isinstance(each.cause, lost) for each in outcome.failures)
+
+
+def _failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
     """Where the fixtures and exit handlers of a shared process's earlier tests run too."""
     return any(
         (isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit"))

@@ -62,6 +62,11 @@ WAYS = {
         beside="",
         xla=True,
     ),
+    "An excused crash ends a shared process before its teardown": Way(
+        "pytestmark = xla_isolated(scope='module')\ndef test_1(): pass\n@pytest.mark.xfail(raises=ProcessCrashed)\ndef test_2(): segfault()",
+        "--xla-strict",
+        "no xfail mark or rerun covers this",
+    ),
 }
 
 

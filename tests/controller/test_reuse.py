@@ -208,3 +208,25 @@ def test_a_rerun_does_not_erase_a_wider_fixtures_error(suite):
     run = suite.run("-p", "rerunfailures")
     assert run.code == 1
     assert "in its teardown" in run.output
+
+
+@pytest.mark.parametrize(
+    ("mark", "lenient"),
+    [("xfail(raises=ProcessCrashed)", "xfailed"), ("flaky(reruns=1)", "passed")],
+)
+def test_an_excused_crash_that_skips_a_shared_teardown_is_named(suite, mark, lenient):
+    suite.write(f"""
+        pytestmark = xla_isolated(scope="module")
+        def test_1(): atexit.register(os.abort)
+        @pytest.mark.{mark}
+        @pytest.mark.parametrize("place", ["later", "first"])
+        def test_2(request, place):
+            if getattr(request.node, "execution_count", 1) == 1: segfault()
+    """)
+    args = "-p", "rerunfailures", "-k", "not first"
+    run = suite.run(*args).expect(test_1="passed", **{"test_2[later]": lenient})
+    assert "test_2[later] ended a shared process" in run.output
+    run = suite.run(*args[:2], "--xla-strict")
+    run.expect(test_1="passed", **{"test_2[later]": "failed", "test_2[first]": lenient})
+    assert "no xfail mark or rerun covers this" in run.text("test_2[later]")
+    assert "ended a shared process" not in run.output
