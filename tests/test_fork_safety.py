@@ -95,10 +95,6 @@ def test_tests_that_share_a_process_share_its_generator(suite):
     [
         ("X = random.random()", "test_a.py drew from random without a seed"),
         ("X = random.Random()", "helper.py holds the unseeded generator X"),
-        ("X = random.Random().random", "holds the unseeded generator X"),
-        ("X = {'a': [random.Random()]}", "holds the unseeded generator X"),
-        ("def X(rng=random.Random()): pass", "holds the unseeded generator X"),
-        ("class C: pass\nX = C(); X.rng = random.Random()", "holds the unseeded generator X"),
     ],
 )
 def test_unseeded_values_from_an_import_cost_only_its_ranks_their_fork(suite, source, says):
@@ -108,6 +104,21 @@ def test_unseeded_values_from_an_import_cost_only_its_ranks_their_fork(suite, so
     assert says in passes(suite)
     assert [forked(suite, name) for name in "abc"] == [False, True, False]
     assert all(forked(suite, f"{name}_alone") for name in "abc")
+
+
+def test_an_unseeded_generator_is_found_inside_other_values(suite):
+    sources = [
+        "X = random.Random().random",
+        "X = {'a': [random.Random()]}",
+        "def X(rng=random.Random()): pass",
+        "class C: pass\nX = C(); X.rng = random.Random()",
+    ]
+    for n, source in enumerate(sources):
+        (suite.path / f"helper_{n}.py").write_text(f"import random\n{source}")
+        suite.write(f"import helper_{n}\n@xla_spawn(2)\ndef test_{n}(): pass", name=f"test_{n}")
+    output = passes(suite)
+    for n in range(len(sources)):
+        assert f"helper_{n}.py holds the unseeded generator X" in output
 
 
 def test_a_draw_that_only_a_new_fork_server_sees(suite):

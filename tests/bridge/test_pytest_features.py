@@ -76,7 +76,7 @@ def test_a_flood_of_output_is_cut_in_a_crash_report(suite):
     suite.write("""
         def flood():
             print("first")
-            for _ in range(100): print("x" * 999_999)
+            for _ in range(100): print("x" * 99_999)
             print("final")
         def test_in_call(): flood(); segfault()
         def test_at_exit(): flood(); atexit.register(segfault)

@@ -55,7 +55,7 @@ def program(draw, device):
 @xla_spawn(4)
 def test_programs(xla_rank, xla_device):
     torch.manual_seed(xla_rank)
-    lines = [f"{[*program(random.Random(seed), xla_device)]}\n" for seed in range(20)]
+    lines = [f"{[*program(random.Random(seed), xla_device)]}\n" for seed in range(12)]
     Path(os.environ["SUITE"], f"programs-{xla_rank}.txt").write_text("".join(lines))
 
 

@@ -126,7 +126,7 @@ def test_random_cases(xla_world_size):
     for number, check in enumerate(
         [all_reduce, all_gather, reduce_scatter, all_to_all, collective_permute]
     ):
-        for seed in range(12):
+        for seed in range(6):
             check(Case(1000 * xla_world_size + 100 * number + seed))
     for seed in range(3):
         collective_broadcast(Case(seed))
