@@ -36,6 +36,7 @@ class Lease:
         self.chips = chips
         self.descriptors = [file.fd for file in files]
         self._files = files
+        self.is_held = True
         # How long the chips had been free. A holder that was killed could not say when it left.
         now = time.time()
         of_chips = files[: len(chips)] or files  # a share's last holder may have had other chips
@@ -43,10 +44,6 @@ class Lease:
         self.rested = min((abs(now - r.since) * r.released for r in last), default=math.inf)
         self._record = Record(os.getpid(), test, now)
         self.rename(test)
-
-    @property
-    def is_held(self) -> bool:
-        return bool(self._files)
 
     def rename(self, test: str) -> None:
         self._record = self._record._replace(test=test)
@@ -59,6 +56,7 @@ class Lease:
             file.write(self._record._replace(since=time.time(), released=True))
             file.unlock()
             file.close()
+        self.is_held = False
 
 
 def acquire(root: str, host: Host, plan: Plan, test: str, wait: "Wait") -> Lease:
@@ -113,10 +111,11 @@ class Wait:
         self._notify = notify
         self._sleep = sleep
         self._behind_our_own = behind_our_own
+        self._was_behind = behind_our_own()  # before a try, since they may leave just after it
         self._next_notice = _FIRST_NOTICE
 
     def pause(self, seconds: float, holders: Callable[[], list[str]]) -> None:
-        if self._behind_our_own():
+        if self._was_behind or self._behind_our_own():
             self._began = time.monotonic() + 1  # the next in the queue may still be ours
         waited = time.monotonic() - self._began
         if waited >= min(self._timeout, self._next_notice):
@@ -129,6 +128,7 @@ class Wait:
             self._notify(f"waiting for the device, which is held by {held}")
             self._next_notice = waited + _LATER_NOTICES
         self._sleep(seconds)
+        self._was_behind = self._behind_our_own()
 
 
 class _Locker:

@@ -309,3 +309,12 @@ def test_a_holder_without_our_lock(tmp_path, monkeypatch):
             acquire(tmp_path, host=host, timeout=0)
         acquire(tmp_path, host=host, notify=lambda _: cat.stdin.close()).release()
         assert cat.stdin.closed
+
+
+def test_a_try_that_our_own_test_spoilt_just_before_it_left_does_not_count():
+    ours = ["a lease"]
+    wait = leases.Wait(0, print, behind_our_own=lambda: bool(ours))
+    ours.clear()
+    wait.pause(0, list)
+    with pytest.raises(leases.LeaseError, match="not free within 0 s"):
+        leases.Wait(0, print, behind_our_own=lambda: bool(ours)).pause(0, list)
