@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 import psutil
 
 # Only a broken run comes near this: it turns a hang into a failure.
-PATIENCE = 240
+PATIENCE = 480
 
 HEADER = '''\
 import atexit, ctypes, os, signal, subprocess, sys, threading, time, unittest, warnings

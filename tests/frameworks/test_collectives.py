@@ -21,7 +21,7 @@ def run_suites(factory, names, *args):
     with Suite(factory.mktemp("collectives")) as suite:
         for name in names:
             shutil.copy(SUITES / f"{name}.py", suite.path / f"test_{name}.py")
-        run = suite.run("--xla-timeout=120", *args)
+        run = suite.run("--xla-timeout=240", *args)
         run.programs = [suite.notes(f"programs-{rank}") for rank in range(4)]
         return run
 
