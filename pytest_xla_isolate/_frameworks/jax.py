@@ -1,6 +1,7 @@
 """Any process: JAX."""
 
 import atexit
+import contextlib
 import functools
 import importlib
 import os
@@ -135,12 +136,14 @@ class JaxRanks(RankRuntime):
         """Work on several CPU devices is never synchronous, but it does run in order."""
         devices = self._jax.local_devices()
         if len(devices) > 1 and devices[0].platform == "cpu":
-            self._jax.block_until_ready(self._on_every_device())
+            mesh, on_every_device = self._nothing
+            with getattr(self._jax, "set_mesh", contextlib.nullcontext)(mesh):  # not the test's
+                self._jax.block_until_ready(on_every_device())
 
     @functools.cached_property
-    def _on_every_device(self) -> Any:
+    def _nothing(self) -> tuple[Any, Any]:
+        """A mesh of this process's devices, and an empty computation on it."""
         jax = self._jax
         mesh = jax.sharding.Mesh(jax.local_devices(), "all")
-        return jax.jit(
-            lambda: 0, out_shardings=jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
-        )
+        whole = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        return mesh, jax.jit(lambda: 0, out_shardings=whole)

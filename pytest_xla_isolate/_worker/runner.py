@@ -223,13 +223,19 @@ class Runner:
                 send(events.Noted(note))
             send(used := meter.read())
             if (command.then or command.waits) and used.computed is not False:
-                self._config.stash[RUNTIME].await_work()
+                self._await_work()
             send(events.Finished())
             self._config.stash[RUNTIME].end_round()
             return
         send(events.Phase("teardown"))
         with contextlib.suppress(BaseException):  # the test has failed already
             tear_down(session, None)
+
+    def _await_work(self) -> None:
+        try:
+            self._config.stash[RUNTIME].await_work()
+        except Exception as error:
+            self._send_trouble(f"the wait for the test's last computations failed: {error!r}")
 
     def _send_trouble(self, summary: str) -> None:
         """With the traceback of the exception that is being handled."""

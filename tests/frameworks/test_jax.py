@@ -28,6 +28,7 @@ def test_ranks(suite):
             assert process_allgather(np.array(xla_rank)).tolist() == [0, 1]
             listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
             assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+            jax.set_mesh(jax.sharding.Mesh(jax.devices(), "left as the global mesh"))
         @ranks(2, devices=2, scope="module")
         @pytest.mark.parametrize("n", range(2))
         def test_shared(n): sync_global_devices("met")
