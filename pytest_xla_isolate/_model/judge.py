@@ -134,7 +134,8 @@ class _Story:
             case events.Overdue(seconds):
                 self._excused = True
                 return Hung(self._phase, seconds)
-            case events.Trouble(reason) if not self._excused:
+            # A process that we stopped still answers for the fixtures that it tears down.
+            case events.Trouble(reason) if not self._excused or self._phase == "teardown":
                 self._excused = True
                 return Broken(self._phase, reason)
             case events.Exited(code):

@@ -17,8 +17,8 @@ _IDLE = (
     "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
 )
 _LOST = (
-    "{} ended a shared process, so the teardown and exit of its earlier tests went unchecked."
-    " --xla-strict fails that. scope='function' gives it a process of its own."
+    "ended a shared process, so the teardown and exit of its earlier tests went unchecked."
+    " --xla-strict forbids that. scope='function' gives it a process of its own."
 )
 
 
@@ -33,6 +33,8 @@ def apply_policy(
 ) -> tuple[Outcome[Cause], Facts]:
     """The outcome to report. ``earlier``: how many tests the processes ran before this one."""
     facts = _facts(judged, log, job.settings, options, host)
+    if earlier:
+        facts = _after_earlier_tests(facts, judged, log, job, options)
     if judged.verdict is not Verdict.FAILED:
         refusal = _refusal(facts, usage(log), options)
         if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
@@ -43,10 +45,7 @@ def apply_policy(
         if refusal is None:
             return judged, facts
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
-    lost = bool(earlier) and _lost_a_process(judged)
-    if (earlier and _failed_outside_the_test(judged)) or (lost and options.strict):
-        facts = facts._replace(answers_for_earlier=True)
-    else:
+    if not facts.answers_for_earlier:
         expected = [
             each if each.xfail is None else replace(each, kind=Kind.XFAIL)
             for each in judged.findings
@@ -55,15 +54,23 @@ def apply_policy(
         # A lone process's crash is worth showing beside its other failure. Another rank's is not.
         if outcome.verdict is Verdict.XFAILED or judged.size > 1:
             judged = outcome
-        if lost and (judged.verdict is Verdict.XFAILED or job.execution_count is not None):
-            facts = facts._replace(notes=[_LOST.format(job.nodeid)])
     hung = any(isinstance(each.cause, Hung) for each in judged.failures)
     return judged, facts._replace(hung=hung)
 
 
-def _lost_a_process(outcome: Outcome[Cause]) -> bool:
-    lost = Died | Hung | OutOfMemory | Broken
-    return any(isinstance(each.cause, lost) for each in outcome.failures)
+def _after_earlier_tests(
+    facts: Facts, judged: Outcome[Cause], log: events.Log, job: Job, options: Options
+) -> Facts:
+    """They are green already, so this test answers for the end of their processes."""
+    lost = any(each.code for each in events.each(events.Exited, log)) or any(
+        isinstance(each.cause, Died | Hung | OutOfMemory | Broken) for each in judged.findings
+    )
+    if _failed_outside_the_test(judged) or (lost and options.strict):
+        return facts._replace(answers_for_earlier=True)
+    is_expected = any(each.xfail is not None for each in judged.findings)
+    if lost and (is_expected or job.execution_count is not None):
+        return facts._replace(notes=[f"{job.nodeid} {_LOST}"])
+    return facts
 
 
 def _failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
@@ -115,6 +122,8 @@ def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
         return f"--xla-require={options.require}, but the test ran on {', '.join(used.backends)}"
     if facts.skip is not None and not options.allows_skip(facts.skip):
         return f"skipped, which --xla-strict forbids: {facts.skip}\n\nxla_allow_skip can allow it."
+    if facts.answers_for_earlier:
+        return f"the test failed as expected, but {_LOST}"
     if facts.idle and options.strict:
         return _IDLE
     return None

@@ -230,3 +230,38 @@ def test_an_excused_crash_that_skips_a_shared_teardown_is_named(suite, mark, len
     run.expect(test_1="passed", **{"test_2[later]": "failed", "test_2[first]": lenient})
     assert "no xfail mark or rerun covers this" in run.text("test_2[later]")
     assert "ended a shared process" not in run.output
+
+
+RANK_1_FAILS_ONCE = """
+    pytestmark = xla_spawn(2, scope="module")
+    @pytest.fixture(scope="module", autouse=True)
+    def checked(request):
+        yield
+        assert os.environ["RANK"] == "1" or not USED, "the shared " + "check"
+    USED = []
+    def test_1(): USED.append(1)
+    @pytest.mark.{mark}
+    def test_2(request, xla_rank):
+        if getattr(request.node, "execution_count", 1) > 1: return
+        if xla_rank: await_note("waits"); assert False
+        {prepare}; note("waits"); wait_for_a_peer()
+    def test_3(): pass
+"""
+
+
+@pytest.mark.parametrize("mark", ["xfail", "flaky(reruns=1)"])
+def test_a_stopped_rank_still_answers_for_a_shared_teardown(suite, mark):
+    suite.write(RANK_1_FAILS_ONCE.format(mark=mark, prepare="pass"))
+    run = suite.run("-p", "rerunfailures").expect(test_1="passed", test_2="failed", test_3="passed")
+    assert "the shared check" in run.text("test_2")
+
+
+@pytest.mark.parametrize("mark", ["xfail", "flaky(reruns=1)"])
+def test_a_rank_that_had_to_be_killed_skips_a_shared_teardown(suite, mark):
+    deaf = "signal.signal(signal.SIGRTMAX, signal.SIG_IGN)"
+    suite.write(RANK_1_FAILS_ONCE.format(mark=mark, prepare=deaf))
+    run = suite.run("-p", "rerunfailures")
+    assert (run.code, "test_2 ended a shared process" in run.output) == (0, True), run.output
+    (suite.path / "waits.txt").unlink()
+    run = suite.run("-p", "rerunfailures", "--xla-strict")
+    run.expect(test_1="passed", test_2="failed", test_3="passed")
