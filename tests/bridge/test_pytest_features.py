@@ -3,8 +3,10 @@
 import json
 import re
 import subprocess
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 
 @pytest.fixture(params=["fork", "fresh"])
@@ -209,6 +211,20 @@ def test_each_rerun_has_a_new_process(suite):
     run = suite.run("-p", "rerunfailures", "--reruns=1")
     run.expect(test_crash="passed", test_matches="passed", test_other="failed")
     assert [len(set(suite.notes(name))) for name in ("crash", "matches", "other")] == [2, 2, 1]
+
+
+@pytest.mark.skipif(
+    Version(version("pytest-rerunfailures")) < Version("15.1"),
+    reason="it matches the report's first line, which has no exception's name",
+)
+def test_a_rerun_can_be_chosen_by_the_name_of_a_crash(suite):
+    suite.write("""
+        @pytest.mark.flaky(reruns=1, only_rerun="ProcessCrashed")
+        def test_matches(request): request.node.execution_count == 2 or segfault()
+        @pytest.mark.flaky(reruns=1, only_rerun="ProcessHung")
+        def test_other(request): request.node.execution_count == 2 or segfault()
+    """)
+    suite.run("-p", "rerunfailures").expect(test_matches="passed", test_other="failed")
 
 
 @pytest.mark.parametrize(("option", "body"), [("-q", "breakpoint()"), ("--pdb", "assert 0")])
