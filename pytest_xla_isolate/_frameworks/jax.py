@@ -137,7 +137,8 @@ class JaxRanks(RankRuntime):
         devices = self._jax.local_devices()
         if len(devices) > 1 and devices[0].platform == "cpu":
             mesh, on_every_device = self._nothing
-            with getattr(self._jax, "set_mesh", contextlib.nullcontext)(mesh):  # not the test's
+            in_our_mesh = getattr(self._jax, "set_mesh", contextlib.nullcontext)
+            with in_our_mesh(mesh), self._jax.disable_jit(False):  # whatever the test has set
                 self._jax.block_until_ready(on_every_device())
 
     @functools.cached_property

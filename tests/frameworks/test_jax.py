@@ -78,6 +78,13 @@ def test_ranks(suite):
         @pytest.mark.parametrize("caller", [0, 1, None])
         def test_unread_in_a_shared_process(xla_rank, caller):
             if xla_rank == caller: jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(2))
+        @xla_spawn(2, framework="jax", devices=2, timeout=10)
+        def test_unread_without_jit(xla_rank):
+            jax.config.update("jax_disable_jit", True)
+            rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec("x"))
+            ones = jax.make_array_from_process_local_data(rows, np.ones(2))
+            assert ones.sum() == 4
+            if xla_rank == 1: ones.sum()
         @xla_spawn(2, devices=2)
         def test_not_named(): pass
         """,
@@ -87,6 +94,7 @@ def test_ranks(suite):
     failed["test_failure"] = "rank 0: failed during call: AssertionError: the coordinator"
     failed |= {f"test_unread_collective[{n}]": f"rank {n - 1}: timed out" for n in (1, 2)}
     failed |= {f"test_unread_in_a_shared_process[{n}]": f"rank {n}: timed out" for n in (0, 1)}
+    failed["test_unread_without_jit"] = "rank 1: timed out"
     failed["test_not_hidden"] = "rank 1: failed during call: IndexError"
     run.expect(
         **dict.fromkeys(["test_world", "test_shared[0]", "test_shared[1]", "test_fresh"], "passed"),
