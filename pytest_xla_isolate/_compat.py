@@ -18,7 +18,7 @@ from _pytest import tmpdir
 from _pytest._code import code
 from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.debugging import pytestPDB
-from _pytest.fixtures import resolve_fixture_function
+from _pytest.fixtures import FixtureDef, resolve_fixture_function
 from _pytest.junitxml import xml_key
 from _pytest.scope import Scope
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
@@ -239,6 +239,29 @@ def has_fixtures_up(session: pytest.Session) -> bool:
 def tear_down(session: pytest.Session, nextitem: pytest.Item | None) -> None:
     """Finalize what ``nextitem`` does not need, outside any test's teardown hook."""
     session._setupstate.teardown_exact(nextitem)
+
+
+def tear_down_after(item: pytest.Item) -> None:
+    """Finalize everything, with the checks of a teardown. Other plugins have had their turn."""
+    manager = item.config.pluginmanager
+    checks = map(manager.get_plugin, ("runner", "threadexception", "unraisableexception"))
+    hook = manager.subset_hook_caller("pytest_runtest_teardown", manager.get_plugins() - {*checks})
+    with catch_warnings_for_item(item.config, item.ihook, "runtest", item):
+        hook(item=item, nextitem=None)
+
+
+def around_fixture_teardowns(
+    watch: Callable[[Any], contextlib.AbstractContextManager[None]],
+) -> None:
+    """No hook is told which fixture's teardown has raised."""
+    finish = FixtureDef.finish
+
+    def watched(fixturedef: Any, request: Any) -> None:
+        __tracebackhide__ = True
+        with watch(fixturedef):
+            finish(fixturedef, request)
+
+    FixtureDef.finish = watched  # type: ignore[method-assign,assignment]
 
 
 # Reports

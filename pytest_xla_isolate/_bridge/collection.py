@@ -117,7 +117,9 @@ class ListedFile(ListedCollector, pytest.File):
             session.stash[_LIKELY_FRAMEWORK] = found.framework
             source = source._replace(framework=found.framework)
         heeded = self.config.stash[state.OPTIONS].start == "auto"
-        source = source._replace(hazard=found.hazard if heeded else None)
+        source = source._replace(
+            hazard=found.hazard if heeded else None, at_import=found.framework == source.framework
+        )
         node = _as_one(self.name, found.collectors)
         if node.error and env:
             node = node._replace(error=node.error + where)

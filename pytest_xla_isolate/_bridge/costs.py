@@ -94,8 +94,8 @@ class RunCosts:
 
     def _recordable(self) -> Iterator[tuple[str, str, Costs]]:
         for facts in self._tests.values():
-            if facts.recordable and (costs := Costs(*facts.costs)).compiles is not None:
-                yield facts.runtime, facts.recordable, costs
+            if facts.recordable:
+                yield facts.runtime, facts.recordable, Costs(*facts.costs)
 
     def lists(self) -> Iterator[tuple[str, list[str]]]:
         """Each with its heading."""

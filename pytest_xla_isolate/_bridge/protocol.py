@@ -197,7 +197,7 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
         settings,
         batch and (batch, prefork),
         prefork=prefork,
-        source=source,
+        source=source.for_a_shared_process() if source and batch else source,
         in_baseline=_without_its_group(item) if settings.scope == "function" else None,
         has_a_budget=_mentions_a_budget(item.path),
     )

@@ -211,7 +211,7 @@ class WorkerGroup:
                 # Hosts reach a deadline together, and each should get to take its stacks.
                 if self._timers.time_left("deadline") > _TO_HANG_ALIKE:
                     self._timers.set(f"called off, after {grace}", grace, self._call_off)
-            case events.Trouble() | events.Overdue() | events.OverLimit():
+            case events.Trouble() | events.SetEarly() | events.Overdue() | events.OverLimit():
                 self._give_up()
             case events.Exited(code) if code or index not in self._finished:
                 (self._let_the_others_go_on if index in self._may_crash else self._give_up)()

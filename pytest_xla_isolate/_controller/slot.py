@@ -12,6 +12,7 @@ from .._diagnostics import diagnosis, evidence
 from .._model import events
 from .._model.attempt import Attempt, Evidence
 from .._model.causes import Broken, Cause, Refused, Skipped, Unfinished
+from .._model.facts import Facts
 from .._model.job import Job, Run
 from .._model.judge import Expected, judge
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
@@ -70,9 +71,11 @@ class Slot:
             while True:
                 began = time.monotonic()
                 attempt = self._attempt(job, following, peers)
-                if job.source and (found := events.each(events.SetEarly, attempt.log)):
+                found = events.each(events.SetEarly, attempt.log)
+                if found and job.source and job.source.framework and not attempt.earlier:
                     job = job._replace(source=job.source.given(found[0].variables))
                     self._close_group()
+                    self._pool = None  # that has the same import, so it builds its own fixtures
                     continue
                 was_busy = not attempt.earlier and diagnosis.was_busy(attempt)
                 if agreed := peers.agree(attempt, was_busy and self._may_be_busy(began)):
@@ -208,7 +211,9 @@ class Slot:
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
         final = job.execution_count is not None or self._context.stops_at_failures
         if final or group.has_peers or len(self._ranks[0]) > 1:
-            return self._judge(group, job).verdict is not Verdict.FAILED
+            judged = self._judge(group, job)
+            outcome, _ = self._apply_policy(judged, group, job)
+            return Verdict.FAILED not in (judged.verdict, outcome.verdict)
         return True
 
     def _judge(self, group: WorkerGroup, job: Job) -> Outcome[Cause]:
@@ -218,16 +223,21 @@ class Slot:
         )
         return combine(judge(group.log, index, expected) for index in range(group.local.size))
 
-    def _conclude(self, group: WorkerGroup, job: Job, began: float) -> Attempt:
+    def _apply_policy(
+        self, judged: Outcome[Cause], group: WorkerGroup, job: Job
+    ) -> tuple[Outcome[Cause], Facts]:
         assert self._allocation is not None
-        log, earlier, children = list(group.log), group.jobs_run - 1, group.local.children
-        options, host = self._context.options, self._allocation.host
-        judged = self._judge(group, job)
         if any(len(ranks) > 1 for ranks in self._ranks):  # threads race for one compile
             job = job._replace(in_baseline=None)
-        outcome, facts = apply_policy(
-            judged, log, job, options, host, self._context.baseline, earlier
+        context, host, earlier = self._context, self._allocation.host, group.jobs_run - 1
+        return apply_policy(
+            judged, group.log, job, context.options, host, context.baseline, earlier
         )
+
+    def _conclude(self, group: WorkerGroup, job: Job, began: float) -> Attempt:
+        log, earlier, children = list(group.log), group.jobs_run - 1, group.local.children
+        judged = self._judge(group, job)
+        outcome, facts = self._apply_policy(judged, group, job)
         for index, event in log:
             if isinstance(event, events.Renumbered):
                 self._ranks[index] = event.ranks

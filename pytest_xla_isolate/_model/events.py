@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from .costs import Costs
+from .costs import UNKNOWN, Costs
 
 When: TypeAlias = Literal["setup", "call", "teardown"]
 Stage: TypeAlias = When | Literal["start", "import", "exit"]
@@ -106,6 +106,9 @@ class Used:
         )
 
 
+UNTOLD = Used(False, (), None, costs=UNKNOWN)  # by a process that ended too soon
+
+
 @dataclass(frozen=True)
 class Raised:
     """Sent at once, while formatting the report takes time: it orders the ranks' failures."""
@@ -115,6 +118,7 @@ class Raised:
     message: str
     rank: int | None = None  # where a process has several
     secondary: bool = False  # what a rank gets when another has failed first
+    shared: bool = False  # it may come from the teardown of what earlier tests have used
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,11 @@ class Source(NamedTuple):
     framework: str | None = None  # to import ahead of it
     early: Environment = ()  # what the file sets before it imports that, and the import reads
     hazard: str | None = None  # why each process must import the file itself
+    at_import: bool = False  # the file's import, and not a test, is what asks for that framework
+
+    def for_a_shared_process(self) -> "Source":
+        """It could not be given up for another try, since it would take earlier tests with it."""
+        return self if self.at_import else self._replace(framework=None, early=())
 
     def given(self, early: Environment) -> "Source":
         """For another try. If the variables do not settle, the file imports its own framework."""

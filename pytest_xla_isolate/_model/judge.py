@@ -25,6 +25,10 @@ from .outcome import Finding, Kind, Outcome, decide
 
 # A process that dies of one of these has crashed, even if we were already stopping it.
 _FAULTS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}
+_SET_EARLY = (
+    "the framework had been imported ahead, with other variables: {}\n\n"
+    "Import it at the top of the file."
+)
 
 
 class Expected(NamedTuple):
@@ -134,6 +138,9 @@ class _Story:
             case events.Overdue(seconds):
                 self._excused = True
                 return Hung(self._phase, seconds)
+            case events.SetEarly(variables):
+                self._excused = True
+                return Broken(self._phase, _SET_EARLY.format(", ".join(dict(variables))))
             # A process that we stopped still answers for the fixtures that it tears down.
             case events.Trouble(reason) if not self._excused or self._phase == "teardown":
                 self._excused = True

@@ -16,6 +16,7 @@ _IDLE = (
     "the test never used the device: it passed without running a computation\n\n"
     "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
 )
+_UNCOUNTED = "has unknown counts, so a baseline cannot record it"
 _LOST = (
     "ended a shared process, so the teardown and exit of its earlier tests went unchecked."
     " --xla-strict forbids that. scope='function' gives it a process of its own."
@@ -40,8 +41,12 @@ def apply_policy(
         if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
             refusal = options.refuse_unproved(job.nodeid, facts.doubt)
         if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
-            refusal = _excess(usage(log), baseline, job.in_baseline)
-            facts = facts._replace(recordable=None if refusal else job.in_baseline)
+            used = usage(log)
+            refusal = _excess(used, baseline, job.in_baseline)
+            if refusal is None and Costs(*used.costs).compiles is not None:
+                facts = facts._replace(recordable=job.in_baseline)
+            elif refusal is None and options.baseline:
+                facts = facts._replace(notes=[f"{job.nodeid} {_UNCOUNTED}"])
         if refusal is None:
             return judged, facts
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
@@ -62,7 +67,7 @@ def _after_earlier_tests(
     facts: Facts, judged: Outcome[Cause], log: events.Log, job: Job, options: Options
 ) -> Facts:
     """They are green already, so this test answers for the end of their processes."""
-    lost = any(each.code for each in events.each(events.Exited, log)) or any(
+    lost = _ended_badly(log) or any(
         isinstance(each.cause, Died | Hung | OutOfMemory | Broken) for each in judged.findings
     )
     if _failed_outside_the_test(judged) or (lost and options.strict):
@@ -73,17 +78,28 @@ def _after_earlier_tests(
     return facts
 
 
+def _ended_badly(log: events.Log) -> bool:
+    """Also a process that we were stopping, whose end is no finding."""
+    last = {i: event for i, event in log if isinstance(event, events.Phase | events.Finished)}
+    exits = ((i, event.code) for i, event in log if isinstance(event, events.Exited))
+    return any(code or last.get(i) != events.Finished() for i, code in exits)
+
+
 def _failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
     """Where the fixtures and exit handlers of a shared process's earlier tests run too."""
     return any(
         (isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit"))
         or (isinstance(cause, Failed) and cause.report.when == "teardown")
+        or (isinstance(cause, Failed) and cause.raised is not None and cause.raised.shared)
         for cause in (each.cause for each in outcome.failures)
     )
 
 
 def usage(log: events.Log) -> events.Used:
-    return events.Used.total(events.each(events.Used, log))
+    """Unknown if a process entered the test, and ended before it could tell."""
+    entered = {index for index, event in log if isinstance(event, events.Entered)}
+    told = {index for index, event in log if isinstance(event, events.Used)}
+    return events.Used.total(events.each(events.Used, log) + [events.UNTOLD] * bool(entered - told))
 
 
 def _facts(

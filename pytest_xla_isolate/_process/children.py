@@ -96,6 +96,8 @@ class Children:
 
     def poll(self, timeout: float) -> list[tuple[int, Any]]:
         """Wait for news: the members' messages, Lost, and Reaped after a member's last message."""
+        if self.server.is_closed and not self.gone:  # by a branch of it, or by its pool
+            return self.abandon("its fork server was stopped, since a fork of it had frozen")
         news: list[tuple[int, Any]] = []
         ready = [key.data for key, _ in self._selector.select(timeout)]
         # Deaths first: another member's error may be the effect of one.

@@ -8,6 +8,7 @@ from .._config.fingerprints import Fingerprints, family, has_a_list_of_ids, is_n
 from .._config.markers import names_in_file
 from .._model import events
 from .._model.job import Address, Fingerprint, Run
+from .._process.fork_server import Changes, change_environment
 
 _SAME_ID = "A test's id must be unique, and the same in every interpreter."
 _OTHER_VALUES = (
@@ -45,8 +46,9 @@ class Finder:
     def values_of(self, item: pytest.Item) -> Fingerprint | None:
         return self._values[item]
 
-    def begin(self, send: Callable[[events.Sent], None]) -> None:
-        """Called in each test process, once its variables are set."""
+    def begin(self, send: Callable[[events.Sent], None], changes: Changes) -> None:
+        """Called first in each test process, to give it its variables."""
+        change_environment(changes)
 
     def item_for(
         self, session: pytest.Session, command: Run, send: Callable[[events.Sent], None]

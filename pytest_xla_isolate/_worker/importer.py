@@ -22,6 +22,7 @@ from .._model import events, listing
 from .._model.job import Run
 from .._model.settings import Environment
 from .._process import wire
+from .._process.fork_server import Changes
 from .finder import Finder, NotFound
 from .preload import Preloaded
 from .script import start_as_a_program
@@ -40,11 +41,12 @@ class Importer(Finder):
         self._reports: dict[pytest.Collector, pytest.CollectReport] = {}
         config.pluginmanager.register(self, "xla-isolate-importer")
 
-    def begin(self, send: Send) -> None:
+    def begin(self, send: Send, changes: Changes) -> None:
         def give_up(variables: Environment) -> None:
             send(events.SetEarly(variables))
-            os._exit(0)
+            os._exit(1)
 
+        super().begin(send, changes)
         if self._file is None:
             safety = self._config.stash[state.FORK_SAFETY]
             safety.set_generators("")
@@ -52,7 +54,7 @@ class Importer(Finder):
                 self.preloaded.hide()
             safety.watch()
         if self.preloaded:
-            self.preloaded.expect(give_up)
+            self.preloaded.expect(changes, give_up)
 
     def collect(self, session: pytest.Session, file: str, args: tuple[str, ...] | None) -> None:
         """With ``args``, as a program is started. Raises NotFound if the import exits."""

@@ -50,10 +50,12 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if (package := name.partition(".")[0]) in self._packages:
                 self._hidden.setdefault(package, {})[name] = sys.modules.pop(name)
         sys.meta_path.insert(0, self)
-
-    def expect(self, give_up: Callable[[Environment], None]) -> None:
-        """The variables as they are now are ours. ``give_up`` gets the file's, and exits."""
         self._ours = dict(os.environ)
+
+    def expect(self, changes: Changes, give_up: Callable[[Environment], None]) -> None:
+        """These changes are ours. Any others are the file's: ``give_up`` gets those, and exits."""
+        ours = self._ours | changes
+        self._ours = {name: value for name, value in ours.items() if value is not None}
         self._give_up = give_up
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:

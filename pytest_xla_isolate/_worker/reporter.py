@@ -23,6 +23,7 @@ from .._errors import CollectiveError, ProcessCrashed, ProcessHung
 from .._model import events
 from .._process import wire
 from .._process.traces import Traces
+from .teardown import SharedTeardown
 
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",
@@ -50,13 +51,15 @@ def _is_followed_at_once(event: events.Sent) -> bool:
 class EventReporter:
     """A plugin, and this process's one way to the pytest process."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, teardown: SharedTeardown) -> None:
         self._config = config
+        self._teardown = teardown
         self._channel: wire.Channel | None = None
         self._pid = 0
         self.at_the_prompt = False
         self.failed_rank: Callable[[], int | None] = lambda: None
         self._stopped_in: str | None = None
+        self._shared_error_in: str | None = None
         self._in_place_of_a_traceback: str | None = None
         # The logging plugin only labels live logs with the phase.
         keep = config.pluginmanager.get_plugin("logging-plugin")
@@ -72,7 +75,8 @@ class EventReporter:
         return getpid() != self._pid
 
     def send(self, event: events.Sent) -> None:
-        if self._channel is None or self.is_a_copy():
+        # A copy that cannot import the framework has the whole test started again.
+        if self._channel is None or (self.is_a_copy() and not isinstance(event, events.SetEarly)):
             return
         if isinstance(event, events.Debugging | events.Phase):
             self.at_the_prompt = event == events.Debugging()
@@ -109,13 +113,19 @@ class EventReporter:
         self._stopped_in = call.when if isinstance(error, Stop) else None
         says_where = isinstance(error, CollectiveError) and error.says_where
         self._in_place_of_a_traceback = str(error).partition("\n")[2] if says_where else None
+        self._shared_error_in = None
         if error is not None and call.when != "collect":
             classes, message = _classes(type(error)), wire.text(error)
-            secondary = is_secondary(classes, message)
-            self.send(events.Raised(call.when, classes, message, self.failed_rank(), secondary))
+            secondary, rank = is_secondary(classes, message), self.failed_rank()
+            is_meant = isinstance(error, pytest.xfail.Exception)
+            shared = self._teardown.is_to_blame(call.when) and not is_meant
+            self._shared_error_in = call.when if shared else None
+            self.send(events.Raised(call.when, classes, message, rank, secondary, shared))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config
+        if report.when == self._shared_error_in and vars(report).pop("wasxfail", None) is not None:
+            report.outcome = "failed"
         # This is where pytest fails a test for its failed subtests.
         config.hook.pytest_report_teststatus(report=report, config=config)
         try:

@@ -27,6 +27,7 @@ from .._compat import (
     set_basetemp,
     set_tmp_path,
     tear_down,
+    tear_down_after,
 )
 from .._config import state
 from .._frameworks.base import when_imported
@@ -34,7 +35,7 @@ from .._model import events
 from .._model.job import Build, Command, Placement, Quit, Run
 from .._process import forking, libc, wire
 from .._process.base import Base, Branch
-from .._process.fork_server import Work, change_environment
+from .._process.fork_server import Work
 from .._process.forking import InheritedState
 from .._process.traces import STOP_SIGNAL, Traces
 from . import descendants
@@ -44,6 +45,7 @@ from .fixtures import RUNTIME
 from .phases import COMMAND, METER, Phases
 from .prefork import PreforkFixtures
 from .reporter import EventReporter
+from .teardown import SharedTeardown
 from .usage import UsageMeter
 
 # These would fork or retry in this process, and keep its module's fixtures up for that retry.
@@ -60,8 +62,9 @@ class Runner:
         self._finder = finder
         self._inherited: InheritedState | None = None  # in a fork
         self._has_inherited_generators = forked
-        self._has_run_a_test = False
-        self._reporter = EventReporter(config)
+        self._item: pytest.Item | None = None  # the last that was set up
+        self._teardown = SharedTeardown()
+        self._reporter = EventReporter(config, self._teardown)
         self._phases = Phases(self._reporter, forked)
         state.become_a_test_process(config)
         for hook in ("pytest_runtest_protocol", "pytest_runtest_teardown"):
@@ -84,8 +87,7 @@ class Runner:
         if first.builds:
             return self._build(channel, commands, first, placement)
         with contextlib.ExitStack() as stack:
-            change_environment(placement.changes)
-            self._finder.begin(self._reporter.send)
+            self._finder.begin(self._reporter.send, placement.changes)
             meter = descendants.follow(traces, placement.pytest_pid, stack)
             if placement.dumps_graphs:
                 dumps.write_into(os.path.join(traces.directory, "graphs"))
@@ -111,7 +113,7 @@ class Runner:
         The forks will get their own placements, so this process takes next to none of its own.
         """
         send, build = self._reporter.send, Build(*first.builds or ())
-        self._finder.begin(send)
+        self._finder.begin(send, {})
         libc.allow_tracing_by(placement.pytest_pid)
         if placement.basetemp:
             set_basetemp(self._config, placement.basetemp)
@@ -121,6 +123,7 @@ class Runner:
             send(events.Trouble(wire.text(error)))
             return 0
         assert item is not None
+        self._item = item
         self._config.stash[state.FORK_SAFETY].set_generators(str(item.path))
         self._prefork.wanted = first.prefork
         send(events.Phase("setup"))
@@ -201,8 +204,8 @@ class Runner:
             meter.begin()
             self._prefork.wanted = command.prefork
             self._reporter.begin(item)
-            following = self._following(item, command)
-            self._has_run_a_test = True
+            self._item, following = item, self._following(command)
+            self._teardown.begin(item, following)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         except NotFound as error:
             send(events.Trouble(wire.text(error)))
@@ -241,25 +244,27 @@ class Runner:
         """With the traceback of the exception that is being handled."""
         self._reporter.send(events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
 
-    def _following(self, item: pytest.Item, command: Run) -> pytest.Item | None:
+    def _following(self, command: Run) -> pytest.Item | None:
         """pytest leaves up the fixtures of all that is above that one."""
         if command.then:
             with contextlib.suppress(NotFound):  # that test will say so
                 return self._finder.find(command.then)
-        elif self._has_run_a_test and item.get_closest_marker("xfail"):
-            return cast(pytest.Item, item.parent)  # its mark must not cover what others have used
         return None
 
     def _tear_down_the_rest(self) -> None:
         """The fixtures that were left up for a test which is not coming."""
-        if not has_fixtures_up(self._session):
+        if self._item is None or not has_fixtures_up(self._session):
             return
         self._reporter.send(events.Phase("teardown"))
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture:
             capture.resume_global_capture()
         try:
-            tear_down(self._session, None)
+            tear_down_after(self._item)
+            if runtime := self._config.stash.get(RUNTIME, None):  # a prefork fixture has none
+                for rank in runtime.ranks:
+                    if late := runtime.end_phase(rank, None):
+                        raise late
         except BaseException as error:
             self._send_trouble(f"a fixture's teardown failed: {error!r}")
         else:

@@ -8,7 +8,7 @@ import pytest
 
 from .._compat import capture_into
 from .._config import state
-from .._process import fork_server, forking, wire
+from .._process import forking, wire
 from .._process.base import Base, Branch, Import
 from .._process.fork_server import Ready
 from .._process.traces import Traces
@@ -54,8 +54,7 @@ def _import_and_serve(
     inherited.restore()
     traces = Traces(request.directory)
     capture_into(session.config, traces.stdout, traces.stderr)
-    fork_server.change_environment(request.changes)
-    importer.begin(lambda event: None)
+    importer.begin(lambda event: None, request.changes)
     importer.collect(session, request.file, request.args)
     be_a_base(session, connection, importer, [request.file], True, inherited)
     forking.leave(0, inherited)

@@ -15,7 +15,7 @@ from typing import Any
 from .. import _frameworks
 from .._frameworks.base import when_imported
 from .._model import events
-from .._model.costs import UNKNOWN, Costs
+from .._model.costs import Costs
 from .._process.tree import may_run_python
 
 
@@ -91,7 +91,7 @@ class UsageMeter:
                     parts.append(events.Used(**json.loads(path.read_text())))
                     path.unlink()
                 except (OSError, ValueError):  # it was killed, or is still running
-                    parts.append(events.Used(False, (), None, costs=UNKNOWN))
+                    parts.append(events.UNTOLD)
         return events.Used.total(parts)
 
 

@@ -495,3 +495,56 @@ def test_a_warning_does_not_have_xdists_controller_import_its_module(suite):
     run = suite.run("--xla-isolate=imports", "-p", "xdist", "-n1").expect(test_it="passed")
     assert "UserWarning: Stale: old weights" in run.output
     assert str(run.process.pid) not in suite.notes("importers")
+
+
+LATE_IMPORT = """
+    import multiprocessing
+    def want_x64(): os.environ["JAX_ENABLE_X64"] = "1"
+    def has_x64():
+        import jax
+        return jax.config.jax_enable_x64
+"""
+
+
+@pytest.mark.jax
+def test_a_variable_reaches_a_framework_that_is_imported_late(suite):
+    suite.write(LATE_IMPORT, "want_x64()\ndef test_top(): assert has_x64()", name="test_top")
+    suite.write(
+        LATE_IMPORT,
+        """
+        fork = multiprocessing.get_context("fork")
+        def work(): want_x64(); return has_x64()
+        def fails(): work(); sys.exit(3)
+        def test_worker():
+            worker = fork.Process(target=fails)
+            worker.start(); worker.join()
+            assert worker.exitcode == 3
+        def test_pool():
+            with fork.Pool(1) as pool: assert pool.apply(work)
+        @pytest.fixture(scope="module")
+        @xla_prefork
+        def data(): return 1
+        def test_beside_a_prefork_fixture(data): assert work()
+        @pytest.fixture(scope="module")
+        @xla_prefork
+        def sets(): want_x64()
+        def test_set_by_a_prefork_fixture(sets): assert has_x64()
+        """,
+    )
+    run = suite.run(IMPORTS)
+    assert [*run.outcomes.values()] == ["passed"] * 5, run.output
+
+
+@pytest.mark.jax
+def test_a_late_import_does_not_cost_a_shared_process_its_teardown(suite):
+    suite.write(
+        LATE_IMPORT,
+        """
+        pytestmark = xla_isolated(scope="module")
+        @pytest.fixture(scope="module")
+        def wide(): yield; raise KeyError
+        def test_1(wide): pass
+        def test_2(): want_x64(); assert has_x64()
+        """,
+    )
+    assert "KeyError" in suite.run(IMPORTS).expect(test_1="passed", test_2="error").text("test_2")

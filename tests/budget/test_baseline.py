@@ -130,3 +130,14 @@ def test_tests_are_held_to_their_records(suite):
     assert f"adds them)\n  test_it.py::test_mended ({runtime})\nxla" in run.output
     assert "test_it.py::test_shrinks: compiles 2 -> 1, graphs 2 -> 1" in run.output
     assert path.read_text() == text
+
+
+def test_a_hard_exit_does_not_escape_its_record(suite):
+    suite.write("@xla_isolated(exitcode=0)\ndef test_it(): os._exit(0)")
+    run = suite.run(*UPDATE).expect(test_it="passed")
+    assert "test_it has unknown counts" in run.output
+    assert baseline.parse((suite.path / "costs.json").read_text()) == {}
+    records = {"CPU torch_xla 2.9.0": {"test_it.py::test_it": Costs(1)}}
+    (suite.path / "costs.json").write_text(baseline.dump(records))
+    run = suite.run(UPDATE[0]).expect(test_it="failed")
+    assert run.text("test_it").startswith("an unknown number of compiles")

@@ -292,3 +292,34 @@ def test_a_teardown_has_no_lease_so_it_is_kept_off_the_tpu(suite):
     )
     suite.run(PJRT_DEVICE=None, JAX_PLATFORMS=None).expect(test_it="passed")
     assert suite.notes("backend") == ["CPU cpu"]
+
+
+def test_a_teardown_is_held_to_the_warning_filters(suite):
+    suite.write(
+        DEFINE,
+        """
+        pytestmark = xla_isolated
+        @prefork("module")
+        def threaded():
+            yield
+            thread = threading.Thread(target=lambda: 1 / 0); thread.start(); thread.join()
+        def test_it(threaded): pass
+        """,
+    )
+    run = suite.run("-W", "error::pytest.PytestUnhandledThreadExceptionWarning")
+    assert "ZeroDivisionError" in run.expect(test_it="error").text("test_it")
+
+
+def test_a_fixture_whose_forks_freeze_does_not_end_the_run(suite):
+    suite.write(
+        DEFINE,
+        """
+        @prefork("module")
+        def data(): os.register_at_fork(after_in_child=lambda: time.sleep(999))
+        @xla_isolated(timeout=5)
+        def test_it(data): pass
+        @xla_isolated
+        def test_next(): pass
+        """,
+    )
+    suite.run().expect(test_it="failed", test_next="passed")

@@ -192,7 +192,8 @@ def test_an_xfail_mark_covers_only_its_own_teardown(suite, marker):
             @pytest.mark.xfail
             def test_4(self, own): assert False
     """)
-    run = suite.run().expect(test_1="passed", test_2="failed", test_3="passed", test_4="xfailed")
+    wide = "error" if marker == "xla_isolated(" else "failed"
+    run = suite.run().expect(test_1="passed", test_2=wide, test_3="passed", test_4="xfailed")
     assert "in its teardown" in run.text("test_2")
 
 
@@ -265,3 +266,97 @@ def test_a_rank_that_had_to_be_killed_skips_a_shared_teardown(suite, mark):
     (suite.path / "waits.txt").unlink()
     run = suite.run("-p", "rerunfailures", "--xla-strict")
     run.expect(test_1="passed", test_2="failed", test_3="passed")
+
+
+def test_no_xfail_covers_a_shared_teardown_wherever_it_falls(suite):
+    suite.write("""
+        pytestmark = xla_isolated(scope="module")
+        @pytest.fixture(scope="class")
+        def wide(): yield; raise OSError("in its " + "teardown")
+        @pytest.fixture(scope="class")
+        def threaded():
+            yield
+            thread = threading.Thread(target=lambda: 1 / 0); thread.start(); thread.join()
+        class TestNotLast:
+            def test_1(self, wide): pass
+            @pytest.mark.xfail
+            def test_2(self): assert False
+        class TestItsOwn:
+            @pytest.mark.xfail
+            def test_3(self, wide): assert False
+        class TestThread:
+            def test_4(self, threaded): pass
+            @pytest.mark.xfail
+            def test_5(self): assert False
+        class TestMarkedLate:
+            def test_6(self, wide): pass
+            def test_7(self, request): request.applymarker(pytest.mark.xfail); assert False
+    """)
+    run = suite.run("-W", "error::pytest.PytestUnhandledThreadExceptionWarning").expect(
+        **dict.fromkeys(["test_1", "test_4", "test_6"], "passed"),
+        **dict.fromkeys(["test_2", "test_5", "test_7"], "error"),
+        test_3="xfailed",
+    )
+    assert "in its teardown" in run.text("test_2")
+    assert "ZeroDivisionError" in run.text("test_5")
+
+
+@pytest.mark.parametrize("mark", ["xfail", "flaky(reruns=1)"])
+def test_nothing_excuses_the_teardown_of_an_earlier_parameter(suite, mark):
+    suite.write(f"""
+        pytestmark = xla_isolated(scope="module")
+        @pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.{mark})])
+        def wide(request):
+            yield
+            assert request.param == 2, "in its " + "teardown"
+        def test_it(wide): pass
+    """)
+    run = suite.run("-p", "rerunfailures").expect(**{"test_it[1]": "passed", "test_it[2]": "error"})
+    assert "in its teardown" in run.text("test_it[2]")
+
+
+def test_the_rerun_of_a_refused_test_has_a_new_process(suite):
+    suite.write("""
+        pytestmark = xla_isolated(scope="module")
+        @pytest.mark.flaky(reruns=1)
+        def test_1(): note("pid", os.getpid()); pytest.skip("cold")
+        def test_2(): pass
+    """)
+    suite.run("-p", "rerunfailures", "--xla-strict").expect(test_1="failed", test_2="passed")
+    assert pids(suite) == "ab"
+
+
+def test_a_stopped_rank_that_exits_with_0_skips_a_shared_teardown(suite):
+    leave = "request.addfinalizer(lambda: os._exit(0))"
+    suite.write(RANK_1_FAILS_ONCE.format(mark="flaky(reruns=1)", prepare=leave))
+    run = suite.run("-p", "rerunfailures", "--xla-strict")
+    run.expect(test_1="passed", test_2="failed", test_3="passed")
+
+
+@pytest.mark.xla
+def test_ranks_must_agree_in_a_shared_teardown(suite):
+    suite.write(
+        """
+        @pytest.fixture(scope="class")
+        def loss():
+            yield
+            total = xm.all_reduce("sum", torch.ones(1, device="xla"))
+            total.item()
+            if os.environ["RANK"] == "0": total.item()
+        @xla_spawn(2, scope="class")
+        class TestLast:
+            def test_1(self, loss): pass
+            @pytest.mark.xfail(False, reason="not here")
+            def test_2(self): pass
+        @xla_spawn(2, scope="class")
+        class TestCutShort:
+            def test_3(self, loss): pass
+            @pytest.mark.xfail
+            def test_4(self): assert False
+            def test_5(self): pass
+        """,
+        xla=True,
+    )
+    suite.run().expect(
+        test_1="passed", test_2="failed", test_3="passed", test_4="failed", test_5="passed"
+    )
