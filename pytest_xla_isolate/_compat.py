@@ -241,12 +241,13 @@ def tear_down(session: pytest.Session, nextitem: pytest.Item | None) -> None:
     session._setupstate.teardown_exact(nextitem)
 
 
-def tear_down_after(item: pytest.Item) -> None:
+def tear_down_after(item: pytest.Item, with_its_own_marks: bool) -> None:
     """Finalize everything, with the checks of a teardown. Other plugins have had their turn."""
     manager = item.config.pluginmanager
     checks = map(manager.get_plugin, ("runner", "threadexception", "unraisableexception"))
     hook = manager.subset_hook_caller("pytest_runtest_teardown", manager.get_plugins() - {*checks})
-    with catch_warnings_for_item(item.config, item.ihook, "runtest", item):
+    marked = cast(pytest.Item, item if with_its_own_marks else item.parent)
+    with catch_warnings_for_item(item.config, item.ihook, "runtest", marked):
         hook(item=item, nextitem=None)
 
 

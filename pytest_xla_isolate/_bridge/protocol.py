@@ -191,13 +191,16 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
     else:
         values = fingerprints.of(item)
     batch = _batch(item, settings)
+    in_a_pod = settings.spawn and item.config.stash[state.OPTIONS].pod
+    if source and (batch or prefork or in_a_pod):  # which cannot be started again alone
+        source = source.without_retries()
     return Job(
         item.nodeid,
         (index, str(item.path), names, values),
         settings,
         batch and (batch, prefork),
         prefork=prefork,
-        source=source.for_a_shared_process() if source and batch else source,
+        source=source,
         in_baseline=_without_its_group(item) if settings.scope == "function" else None,
         has_a_budget=_mentions_a_budget(item.path),
     )

@@ -34,11 +34,12 @@ class Difference(NamedTuple):
     cause: str
 
 
-def write_into(directory: str) -> None:
-    flags = os.environ.get("XLA_FLAGS", "")
+def variables(directory: str, flags: str) -> dict[str, str]:
+    """That have the graphs written there. ``flags``: the present XLA_FLAGS."""
     # The flags may also be the name of a file.
     if "xla_dump" not in flags and flags.strip()[:2] in ("", "--") and not {*'"\\'} & {*directory}:
-        os.environ["XLA_FLAGS"] = f'{flags} --xla_dump_to="{directory}" --xla_dump_hlo_as_text'
+        return {"XLA_FLAGS": f'{flags} --xla_dump_to="{directory}" --xla_dump_hlo_as_text'}
+    return {}
 
 
 def files() -> list[str]:

@@ -75,7 +75,6 @@ class Slot:
                 if found and job.source and job.source.framework and not attempt.earlier:
                     job = job._replace(source=job.source.given(found[0].variables))
                     self._close_group()
-                    self._pool = None  # that has the same import, so it builds its own fixtures
                     continue
                 was_busy = not attempt.earlier and diagnosis.was_busy(attempt)
                 if agreed := peers.agree(attempt, was_busy and self._may_be_busy(began)):

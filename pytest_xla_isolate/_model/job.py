@@ -20,8 +20,8 @@ class Source(NamedTuple):
     hazard: str | None = None  # why each process must import the file itself
     at_import: bool = False  # the file's import, and not a test, is what asks for that framework
 
-    def for_a_shared_process(self) -> "Source":
-        """It could not be given up for another try, since it would take earlier tests with it."""
+    def without_retries(self) -> "Source":
+        """Nothing is imported ahead that might turn out to have the wrong variables."""
         return self if self.at_import else self._replace(framework=None, early=())
 
     def given(self, early: Environment) -> "Source":

@@ -17,6 +17,10 @@ _IDLE = (
     "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
 )
 _UNCOUNTED = "has unknown counts, so a baseline cannot record it"
+_UNTOLD = (
+    "\n\nA process ended before it could tell its counts: by os._exit, or killed, as the workers of"
+    " a Pool are unless it is closed and joined. If that is as meant, delete the test's record."
+)
 _LOST = (
     "ended a shared process, so the teardown and exit of its earlier tests went unchecked."
     " --xla-strict forbids that. scope='function' gives it a process of its own."
@@ -155,6 +159,8 @@ def _excess(used: events.Used, baseline: Baseline, test: str) -> str | None:
         lines.append(f"{spent}, but {baseline.file} records {getattr(record, name)}")
     if not lines:
         return None
+    if costs.compiles is None:
+        return "\n".join(lines) + _UNTOLD
     return "\n".join(lines) + (
         "\n\nTo see the lines that spend them, put the test under xla_budget."
         " If they are as meant, run with --xla-baseline-update."

@@ -6,6 +6,7 @@ they did to an item is sent along, and repeated here.
 
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -23,8 +24,10 @@ from .._model.job import Run
 from .._model.settings import Environment
 from .._process import wire
 from .._process.fork_server import Changes
+from .._process.traces import STOP_SIGNAL
 from .finder import Finder, NotFound
 from .preload import Preloaded
+from .reporter import Stop
 from .script import start_as_a_program
 
 Send = Callable[[events.Sent], None]
@@ -38,13 +41,19 @@ class Importer(Finder):
         self.preloaded: Preloaded | None = None
         self._config = config
         self._file: Path | None = None
+        self._has_collected = False
         self._reports: dict[pytest.Collector, pytest.CollectReport] = {}
         config.pluginmanager.register(self, "xla-isolate-importer")
 
     def begin(self, send: Send, changes: Changes) -> None:
+        pid = os.getpid()
+
         def give_up(variables: Environment) -> None:
             send(events.SetEarly(variables))
-            os._exit(1)
+            if os.getpid() != pid or not self._has_collected:
+                os._exit(1)
+            signal.raise_signal(STOP_SIGNAL)  # as the pytest process is about to, for teardown
+            raise Stop("the test is to be started again")
 
         super().begin(send, changes)
         if self._file is None:
@@ -75,6 +84,7 @@ class Importer(Finder):
         if args is not None and flags is not None and not flags.is_parsed():
             flags(sys.argv, known_only=True)
         self._config.stash[state.FORK_SAFETY].finish()
+        self._has_collected = True
 
     def item_for(self, session: pytest.Session, command: Run, send: Send) -> pytest.Item | None:
         _, file, names, _ = command.test

@@ -53,7 +53,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._ours = dict(os.environ)
 
     def expect(self, changes: Changes, give_up: Callable[[Environment], None]) -> None:
-        """These changes are ours. Any others are the file's: ``give_up`` gets those, and exits."""
+        """These changes are ours. Any others are the file's: ``give_up`` gets those, and raises."""
         ours = self._ours | changes
         self._ours = {name: value for name, value in ours.items() if value is not None}
         self._give_up = give_up

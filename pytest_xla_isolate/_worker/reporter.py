@@ -117,8 +117,7 @@ class EventReporter:
         if error is not None and call.when != "collect":
             classes, message = _classes(type(error)), wire.text(error)
             secondary, rank = is_secondary(classes, message), self.failed_rank()
-            is_meant = isinstance(error, pytest.xfail.Exception)
-            shared = self._teardown.is_to_blame(call.when) and not is_meant
+            shared = self._teardown.is_to_blame(call.when, error)
             self._shared_error_in = call.when if shared else None
             self.send(events.Raised(call.when, classes, message, rank, secondary, shared))
 

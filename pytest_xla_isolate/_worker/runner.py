@@ -87,10 +87,12 @@ class Runner:
         if first.builds:
             return self._build(channel, commands, first, placement)
         with contextlib.ExitStack() as stack:
-            self._finder.begin(self._reporter.send, placement.changes)
-            meter = descendants.follow(traces, placement.pytest_pid, stack)
+            changes = placement.changes
             if placement.dumps_graphs:
-                dumps.write_into(os.path.join(traces.directory, "graphs"))
+                flags = (os.environ | changes).get("XLA_FLAGS") or ""
+                changes = changes | dumps.variables(os.path.join(traces.directory, "graphs"), flags)
+            self._finder.begin(self._reporter.send, changes)
+            meter = descendants.follow(traces, placement.pytest_pid, stack)
             if placement.basetemp:
                 set_basetemp(self._config, placement.basetemp)
             if placement.junit_family:
@@ -260,8 +262,9 @@ class Runner:
         if capture:
             capture.resume_global_capture()
         try:
-            tear_down_after(self._item)
-            if runtime := self._config.stash.get(RUNTIME, None):  # a prefork fixture has none
+            runtime = self._config.stash.get(RUNTIME, None)  # a prefork fixture has none
+            tear_down_after(self._item, with_its_own_marks=runtime is not None)
+            if runtime:
                 for rank in runtime.ranks:
                     if late := runtime.end_phase(rank, None):
                         raise late

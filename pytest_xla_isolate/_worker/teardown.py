@@ -11,6 +11,10 @@ from typing import Any
 import pytest
 
 from .._compat import around_fixture_teardowns
+from .._errors import CollectiveError
+
+# Found only once a phase is over, so no fixture raises them. A thread's error is a warning.
+_FOUND_LATE = Warning | CollectiveError
 
 
 class SharedTeardown:
@@ -30,13 +34,16 @@ class SharedTeardown:
         self._ends_a_scope = following is None or following.parent is not item.parent
         self._own, self._failed = set(), set()
 
-    def is_to_blame(self, when: str) -> bool:
+    def is_to_blame(self, when: str, error: BaseException) -> bool:
         """For the error of the phase that has just ended."""
         failed, self._failed = self._failed, set()
-        if self._tests == 1:
+        if self._tests == 1 or isinstance(error, pytest.xfail.Exception):
             return False
-        # No fixture raises a thread's error, or a collective's that is found late.
-        return bool(failed - self._own) if failed else when == "teardown" and self._ends_a_scope
+        if failed:
+            return not failed <= self._own
+        if when != "teardown" or not self._ends_a_scope:
+            return False
+        return any(isinstance(each, _FOUND_LATE) for each in getattr(error, "exceptions", [error]))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:

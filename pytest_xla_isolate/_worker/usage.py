@@ -9,6 +9,7 @@ import json
 import multiprocessing.util
 import os
 import sys
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,11 @@ class UsageMeter:
         self._body_began_work: bool | None = None
         self._spent = Costs()
         self._ran_a_program = False
+        self._terminated_a_pool = False
         self._runtime_was_started = False
         for framework in _frameworks.ALL:
             when_imported(framework.module, framework.attach)
+        when_imported("multiprocessing.pool", self._watch_pools)
         sys.addaudithook(self._audit)
         os.register_at_fork(before=self._before_a_fork)
         multiprocessing.util.register_after_fork(self, UsageMeter.report_at_exit)
@@ -39,6 +42,18 @@ class UsageMeter:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
             self._ran_a_program |= may_run_python(*arguments[:2])
+
+    def _watch_pools(self) -> None:
+        """Whether their workers answer before the signal arrives is chance, so none counts."""
+        pool: Any = sys.modules["multiprocessing.pool"].Pool
+        terminate = pool._terminate_pool.__func__
+
+        def noting(cls: type, tasks: Any, into: Any, out: Any, workers: Any, *rest: Any) -> None:
+            processes = (each for each in workers if isinstance(each, BaseProcess))
+            self._terminated_a_pool |= any(each.exitcode is None for each in processes)
+            terminate(cls, tasks, into, out, workers, *rest)
+
+        pool._terminate_pool = classmethod(noting)
 
     def _before_a_fork(self) -> None:
         self._runtime_was_started = bool(_frameworks.started_runtime())
@@ -83,7 +98,8 @@ class UsageMeter:
 
     def read(self) -> events.Used:
         """What this process and its workers did since the last reading."""
-        parts = [self._own()]
+        parts = [self._own()] + [events.UNTOLD] * self._terminated_a_pool
+        self._terminated_a_pool = False
         for name in os.listdir(self._directory):
             if name.endswith(".usage"):
                 path = Path(self._directory, name)

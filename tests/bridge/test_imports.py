@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from tests.controller.test_pods import start
+
 IMPORTS = "--xla-isolate=imports"
 GO_ON = "--continue-on-collection-errors"
 VARIED = """
@@ -529,10 +531,51 @@ def test_a_variable_reaches_a_framework_that_is_imported_late(suite):
         @xla_prefork
         def sets(): want_x64()
         def test_set_by_a_prefork_fixture(sets): assert has_x64()
+        @pytest.fixture
+        def room(): os.mkdir("room"); yield; os.rmdir("room")
+        @pytest.mark.parametrize("n", range(3))
+        def test_torn_down_in_between(room, n): assert work()
         """,
     )
+    suite.write(
+        LATE_IMPORT,
+        "def test_once():\n    note('began')\n    with xla_budget(): has_x64()",
+        name="test_budget",
+    )
     run = suite.run(IMPORTS)
-    assert [*run.outcomes.values()] == ["passed"] * 5, run.output
+    assert [*run.outcomes.values()] == ["passed"] * 9, run.output
+    assert len(suite.notes("began")) == 1
+
+
+@pytest.mark.jax
+def test_prefork_fixtures_may_import_the_framework(suite):
+    suite.write(
+        LATE_IMPORT,
+        """
+        @pytest.fixture(scope="session")
+        @xla_prefork
+        def config(): yield {}; want_x64(); assert has_x64()
+        @pytest.fixture(scope="module")
+        @xla_prefork
+        def model(config): want_x64(); config["x64"] = has_x64()
+        def test_it(config, model): assert config["x64"]
+        """,
+    )
+    suite.run(IMPORTS).expect(test_it="passed")
+
+
+@pytest.mark.jax
+def test_one_host_of_a_pod_may_import_the_framework(suite):
+    suite.write(
+        LATE_IMPORT,
+        """
+        @xla_spawn
+        def test_it(xla_rank):
+            if xla_rank == 0: want_x64(); assert has_x64()
+        """,
+    )
+    for run in start(suite, IMPORTS, IMPORTS):
+        run.wait().expect(test_it="passed")
 
 
 @pytest.mark.jax

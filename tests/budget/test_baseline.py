@@ -1,5 +1,6 @@
 """The baseline: its format, its file, and how tests are held to it."""
 
+import re
 import signal
 
 import pytest
@@ -136,8 +137,22 @@ def test_a_hard_exit_does_not_escape_its_record(suite):
     suite.write("@xla_isolated(exitcode=0)\ndef test_it(): os._exit(0)")
     run = suite.run(*UPDATE).expect(test_it="passed")
     assert "test_it has unknown counts" in run.output
-    assert baseline.parse((suite.path / "costs.json").read_text()) == {}
     records = {"CPU torch_xla 2.9.0": {"test_it.py::test_it": Costs(1)}}
     (suite.path / "costs.json").write_text(baseline.dump(records))
     run = suite.run(UPDATE[0]).expect(test_it="failed")
     assert run.text("test_it").startswith("an unknown number of compiles")
+
+
+def test_a_pool_is_counted_always_or_never(suite):
+    suite.write("""
+        import multiprocessing
+        @xla_isolated
+        @pytest.mark.parametrize("n", range(8))
+        @pytest.mark.parametrize("ending", ["joined", "terminated"])
+        def test_it(ending, n):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                assert pool.apply(abs, [-1]) == 1
+                if ending == "joined": pool.close(); pool.join()
+    """)
+    output = suite.run(*UPDATE).output
+    assert re.findall(r"\[(\w+)-\d] has unknown counts", output) == ["terminated"] * 8

@@ -304,10 +304,16 @@ def test_a_teardown_is_held_to_the_warning_filters(suite):
             yield
             thread = threading.Thread(target=lambda: 1 / 0); thread.start(); thread.join()
         def test_it(threaded): pass
+        @prefork("module")
+        def old(): yield; warnings.warn("old")
+        @pytest.mark.filterwarnings("error")
+        def test_strict(old): pass
+        def test_lenient(old): pass
         """,
     )
     run = suite.run("-W", "error::pytest.PytestUnhandledThreadExceptionWarning")
-    assert "ZeroDivisionError" in run.expect(test_it="error").text("test_it")
+    run.expect(test_it="error", test_strict="passed", test_lenient="passed")
+    assert "ZeroDivisionError" in run.text("test_it")
 
 
 def test_a_fixture_whose_forks_freeze_does_not_end_the_run(suite):

@@ -284,6 +284,13 @@ def test_no_xfail_covers_a_shared_teardown_wherever_it_falls(suite):
         class TestItsOwn:
             @pytest.mark.xfail
             def test_3(self, wide): assert False
+        class TestItsOwnCase(unittest.TestCase):
+            def tearDown(self): raise OSError
+            @pytest.mark.xfail
+            def test_case(self): assert False
+        class TestItsOwnFinalizer:
+            @pytest.mark.xfail
+            def test_finalizer(self, request): request.addfinalizer(lambda: 1 / 0); assert False
         class TestThread:
             def test_4(self, threaded): pass
             @pytest.mark.xfail
@@ -295,7 +302,7 @@ def test_no_xfail_covers_a_shared_teardown_wherever_it_falls(suite):
     run = suite.run("-W", "error::pytest.PytestUnhandledThreadExceptionWarning").expect(
         **dict.fromkeys(["test_1", "test_4", "test_6"], "passed"),
         **dict.fromkeys(["test_2", "test_5", "test_7"], "error"),
-        test_3="xfailed",
+        **dict.fromkeys(["test_3", "test_case", "test_finalizer"], "xfailed"),
     )
     assert "in its teardown" in run.text("test_2")
     assert "ZeroDivisionError" in run.text("test_5")
