@@ -106,7 +106,7 @@ class Used:
         )
 
 
-UNTOLD = Used(False, (), None, costs=UNKNOWN)  # by a process that ended too soon
+UNKNOWN_USE = Used(False, (), None, costs=UNKNOWN)  # by a process that ended too soon
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _IDLE = (
     "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
 )
 _UNCOUNTED = "has unknown counts, so a baseline cannot record it"
-_UNTOLD = (
+_WHY_UNKNOWN = (
     "\n\nA process ended before it could tell its counts: by os._exit, or killed, as the workers of"
     " a Pool are unless it is closed and joined. If that is as meant, delete the test's record."
 )
@@ -103,7 +103,8 @@ def usage(log: events.Log) -> events.Used:
     """Unknown if a process entered the test, and ended before it could tell."""
     entered = {index for index, event in log if isinstance(event, events.Entered)}
     told = {index for index, event in log if isinstance(event, events.Used)}
-    return events.Used.total(events.each(events.Used, log) + [events.UNTOLD] * bool(entered - told))
+    unknown = [events.UNKNOWN_USE for _ in entered - told]
+    return events.Used.total(events.each(events.Used, log) + unknown)
 
 
 def _facts(
@@ -160,7 +161,7 @@ def _excess(used: events.Used, baseline: Baseline, test: str) -> str | None:
     if not lines:
         return None
     if costs.compiles is None:
-        return "\n".join(lines) + _UNTOLD
+        return "\n".join(lines) + _WHY_UNKNOWN
     return "\n".join(lines) + (
         "\n\nTo see the lines that spend them, put the test under xla_budget."
         " If they are as meant, run with --xla-baseline-update."

@@ -98,7 +98,7 @@ class UsageMeter:
 
     def read(self) -> events.Used:
         """What this process and its workers did since the last reading."""
-        parts = [self._own()] + [events.UNTOLD] * self._terminated_a_pool
+        parts = [self._own(), events.UNKNOWN_USE] if self._terminated_a_pool else [self._own()]
         self._terminated_a_pool = False
         for name in os.listdir(self._directory):
             if name.endswith(".usage"):
@@ -107,7 +107,7 @@ class UsageMeter:
                     parts.append(events.Used(**json.loads(path.read_text())))
                     path.unlink()
                 except (OSError, ValueError):  # it was killed, or is still running
-                    parts.append(events.UNTOLD)
+                    parts.append(events.UNKNOWN_USE)
         return events.Used.total(parts)
 
 
