@@ -1,5 +1,6 @@
 """@xla_prefork: fixtures that are built once, before the forks."""
 
+import importlib.metadata
 import signal
 
 import pytest
@@ -218,7 +219,8 @@ def test_with_torch(suite):
     )
     run = suite.run().expect(test_ranks="passed", test_runtime="failed")
     assert "on_device failed: it started the torch_xla runtime" in run.text("test_runtime")
-    assert "themselves" not in run.output
+    keeps_its_threads = importlib.metadata.version("torch").startswith("2.6.")  # those of OpenMP
+    assert ("themselves" in run.output) == keeps_its_threads
 
 
 def test_a_bad_teardown_under_xdist(suite):
