@@ -175,12 +175,16 @@ class Children:
             tree.send((process for process in self.processes() if process.pid in pids), number)
 
     def trees(self) -> list[list[psutil.Process]]:
-        """Each member with its descendants. An orphan is known by its session, if at all."""
+        """Each member with its descendants. An orphan is known by its group or session, if at all."""
         owners = {member.pid: index for index, member in enumerate(self.members)}
+        for pid, index in list(owners.items()):
+            with contextlib.suppress(OSError):
+                if pid is not None:
+                    owners[os.getpgid(pid)] = index
         found: list[list[psutil.Process]] = [[] for _ in self.members]
         for process in self.processes():  # parents come before their children
             with contextlib.suppress(psutil.Error, OSError):
-                kin = (process.pid, process.ppid(), os.getsid(process.pid))
+                kin = (process.pid, process.ppid(), os.getpgid(process.pid), os.getsid(process.pid))
                 owners[process.pid] = next((owners[pid] for pid in kin if pid in owners), 0)
                 found[owners[process.pid]].append(process)
         return found

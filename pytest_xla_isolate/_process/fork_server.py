@@ -109,7 +109,6 @@ def execute(
             stdout=stdout,
             stderr=stderr,
             pass_fds=descriptors,
-            start_new_session=True,
         )
 
 
@@ -152,6 +151,7 @@ class _Server:
 
     def serve(self) -> None:
         """Until the pytest process closes the connection."""
+        os.setsid()
         libc.adopt_orphans()
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -169,7 +169,10 @@ class _Server:
                     else:
                         for request in self._channel.receive():
                             self._start(request)
-        tree.sweep(self._pids)
+        self._sweep()
+
+    def _sweep(self) -> list[tuple[int, str]]:
+        return tree.sweep([os.getpid(), *self._pids])  # a member may have begun its own session
 
     def _start(self, request: Start) -> None:
         descriptors, self._channel.descriptors = self._channel.descriptors, []
@@ -201,10 +204,10 @@ class _Server:
 
         def run() -> None:
             assert self._work is not None
-            os.setsid()  # the test may signal its own group, and Ctrl-C is for pytest to handle
             libc.die_with_parent()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            tree.join_a_new_group()
             self._channel.close()
             for descriptor in (self._woken, self._wake, *others):
                 os.close(descriptor)
@@ -238,4 +241,4 @@ class _Server:
                 peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
                 self._channel.send(Reaped(index, code, peak))
         if not self._members:
-            self._channel.send(Swept(tree.sweep(self._pids)))
+            self._channel.send(Swept(self._sweep()))

@@ -19,7 +19,7 @@ from .._compat import capture_into, mute, terminal_descriptors
 from .._config import state
 from .._devices import discovery, hosts
 from .._model.job import Boot, Command
-from .._process import libc, wire
+from .._process import libc, tree, wire
 from .._process.traces import Traces
 from . import serving
 from .finder import Finder
@@ -65,6 +65,7 @@ def main() -> None:
     directory, *numbers = sys.argv[1:]
     connection, stdin, stdout, stderr = map(int, numbers)
     libc.die_with_parent()
+    tree.join_a_new_group()
     traces = Traces(directory)
     traces.record_stacks()
     os.dup2(stdin, 0)
