@@ -430,13 +430,33 @@ def junit_case(config: pytest.Config, item: pytest.Item) -> Any:
 def get_basetemp(config: pytest.Config) -> Path | None:
     """The tmp_path factory is otherwise reachable only from a running test."""
     factory = getattr(config, "_tmp_path_factory", None)
-    return factory.getbasetemp() if factory else None
+    if factory is None:
+        return None
+    _remake_basetemp_when_removed(factory)
+    base: Path = factory.getbasetemp()
+    return base
+
+
+def _remake_basetemp_when_removed(factory: pytest.TempPathFactory) -> None:
+    """We make it sooner than pytest would, so a test that empties TMPDIR takes it along."""
+
+    def getbasetemp() -> Path:
+        if known := factory._basetemp or factory._given_basetemp:
+            for directory in reversed(known.absolute().parents):
+                if not directory.exists():
+                    directory.mkdir(0o700, exist_ok=True)
+        base = type(factory).getbasetemp(factory)
+        base.mkdir(0o700, exist_ok=True)
+        return base
+
+    vars(factory)["getbasetemp"] = getbasetemp
 
 
 def set_basetemp(config: pytest.Config, path: str) -> None:
     """Have the factory create ``path`` on first use, as it does for ``--basetemp``."""
     if factory := getattr(config, "_tmp_path_factory", None):
         factory._given_basetemp, factory._basetemp = Path(path), None
+        _remake_basetemp_when_removed(factory)
 
 
 def set_tmp_path(config: pytest.Config, path: str) -> None:

@@ -147,6 +147,7 @@ class Suite(contextlib.AbstractContextManager):
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | {
             "SUITE": str(path),
             "TMPDIR": str(self.tmp),
+            "XLA_ISOLATE_SCRATCH_DIR": str(self.tmp),
             "COLUMNS": "160",
             "PJRT_DEVICE": "CPU",
             "XLA_ISOLATE_LOCK_DIR": str(path / "locks"),

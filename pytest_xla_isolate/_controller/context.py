@@ -16,6 +16,20 @@ from .._model.job import Boot
 from .._model.settings import Options
 from .._process.fork_server import Work
 
+_SCRATCH_VARIABLE = "XLA_ISOLATE_SCRATCH_DIR"
+
+
+def _home_of_scratch() -> str:
+    """A directory outside the tests' own temporary one, which they are free to empty."""
+    if given := os.environ.get(_SCRATCH_VARIABLE):
+        os.makedirs(given, exist_ok=True)
+        return os.path.abspath(given)
+    theirs = Path(tempfile.gettempdir()).resolve()
+    for directory in ("/tmp", "/var/tmp"):
+        if os.access(directory, os.W_OK) and not Path(directory).resolve().is_relative_to(theirs):
+            return directory
+    return tempfile.gettempdir()
+
 
 class Directories:
     """Where the run's processes keep their files. Each is made when it is first needed."""
@@ -29,8 +43,9 @@ class Directories:
     def scratch(self) -> str:
         """Ours alone. It is removed at the end of the run, even if that is a kill."""
         with self._creating:
-            self._scratch = self._scratch or tempfile.mkdtemp(prefix="xla-isolate-")
-        os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have emptied $TMPDIR
+            if not self._scratch:
+                self._scratch = tempfile.mkdtemp(prefix="xla-isolate-", dir=_home_of_scratch())
+        os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have removed it even there
         return self._scratch
 
     def temporary(self, name: str = "") -> str | None:

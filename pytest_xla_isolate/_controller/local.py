@@ -1,5 +1,6 @@
 """The pytest process: a job's processes on this host, as a participant of its group."""
 
+import os
 import signal
 from collections.abc import Iterable
 from time import monotonic
@@ -17,6 +18,10 @@ from .waiting import Standstill, WaitDetector
 
 _CHECK_MEMORY = 0.1
 _CHECK_CRASHES = 0.5
+_REMOVED = (
+    "something removed {}, which held the test's output and stacks\n\n"
+    "Set XLA_ISOLATE_SCRATCH_DIR to a directory that the tests leave alone."
+)
 
 
 class LocalProcesses:
@@ -103,6 +108,8 @@ class LocalProcesses:
                 case Reaped(code=code, peak=peak):
                     log += self.kernel_kills(index) if code == -signal.SIGKILL else []
                     code = self._true_code(index, code)
+                    if code and not os.path.isdir(directory := self.traces[index].directory):
+                        log.append((index, events.Trouble(_REMOVED.format(directory))))
                     if code and self._has_peers and self._has_lost_a_peer(index):
                         log.append((index, events.LostAPeer()))
                     log.append((index, events.Exited(code, peak)))

@@ -195,7 +195,8 @@ class Children:
 
     def is_intact(self) -> bool:
         """For processes that have had no commands yet."""
-        return not (self.server.is_closed or self.poll(0) or self.gone)
+        has_ended = self.server.is_closed or self.poll(0) or self.gone
+        return not has_ended and os.path.isdir(self.directory)
 
     def is_quiet(self) -> bool:
         """For processes that wait for a command: anything to read is an end. It reads nothing."""
