@@ -15,6 +15,7 @@ from .._diagnostics.report import Style
 from .._model.baseline import Baseline
 from .._model.job import Boot
 from .._process import wire
+from .._process.line_coverage import Measurement, do_not_warn
 from .._worker.runner import prepare_base
 from . import summary
 
@@ -32,6 +33,10 @@ def scheduler_of(session: pytest.Session) -> Scheduler:
 def _context(session: pytest.Session) -> Context:
     config = session.config
     junit = junit_writer(config)
+    pytest_cov = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+    measurement = None if pytest_cov else Measurement.find()
+    if pytest_cov:
+        do_not_warn(pytest_cov.cov)  # as it does itself for xdist
 
     def notify_on_a_terminal(text: str) -> None:
         if os.isatty(2 if state.is_an_xdist_worker(config) else 1):
@@ -39,10 +44,10 @@ def _context(session: pytest.Session) -> Context:
 
     return Context(
         options=config.stash[state.OPTIONS],
-        directories=Directories(functools.partial(get_basetemp, config)),
+        directories=Directories(functools.partial(get_basetemp, config), measurement),
         fork_safety=config.stash[state.FORK_SAFETY],
         prepare_base=functools.partial(prepare_base, session),
-        boot=_boot(config),
+        boot=_boot(config, measurement),
         notify=functools.partial(summary.say, config),
         notify_on_a_terminal=notify_on_a_terminal,
         terminal=tuple(terminal_descriptors(config)),
@@ -57,7 +62,7 @@ def _context(session: pytest.Session) -> Context:
     )
 
 
-def _boot(config: pytest.Config) -> Boot:
+def _boot(config: pytest.Config, measurement: Measurement | None) -> Boot:
     invocation, options = config.invocation_params, vars(config.option)
     return Boot(
         args=[os.fspath(argument) for argument in invocation.args],
@@ -69,4 +74,5 @@ def _boot(config: pytest.Config) -> Boot:
         # Plugins such as pytest-randomly draw one when they start.
         seeds={k: v for k, v in options.items() if k.endswith("seed") and type(v) is int},
         workerinput=wire.plain(getattr(config, "workerinput", None)),
+        coverage=measurement.settings if measurement else None,
     )

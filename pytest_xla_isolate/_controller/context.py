@@ -15,6 +15,7 @@ from .._model.baseline import Baseline
 from .._model.job import Boot
 from .._model.settings import Options
 from .._process.fork_server import Work
+from .._process.line_coverage import Measurement
 
 _SCRATCH_VARIABLE = "XLA_ISOLATE_SCRATCH_DIR"
 
@@ -34,8 +35,11 @@ def _home_of_scratch() -> str:
 class Directories:
     """Where the run's processes keep their files. Each is made when it is first needed."""
 
-    def __init__(self, basetemp: Callable[[], Path | None]) -> None:
+    def __init__(
+        self, basetemp: Callable[[], Path | None], measurement: Measurement | None = None
+    ) -> None:
         self._basetemp = basetemp
+        self._measurement = measurement
         self._scratch = ""
         self._serials = itertools.count()
         self._creating = threading.Lock()
@@ -55,7 +59,12 @@ class Directories:
         return f"{base}/xla-{name or next(self._serials)}" if base else None
 
     def close(self) -> None:
-        if self._scratch:
+        if not self._scratch:
+            return
+        try:
+            if self._measurement:
+                self._measurement.gather(self._scratch)
+        finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 

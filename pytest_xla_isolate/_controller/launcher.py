@@ -69,6 +69,7 @@ class Launcher:
                 dumps_graphs=job.has_a_budget,
                 collectives=self._context.options.collectives,
                 directory=allocation.directory or children.directory,
+                coverage=scratch if self._context.boot.coverage else None,
             )
             children.send(index, placement)
         pinned = confinement.pinned_memory(allocation.host, os.environ | dict(job.settings.env))

@@ -106,6 +106,7 @@ class Boot:
     host: tuple[object, ...]
     seeds: dict[str, int]
     workerinput: dict[str, Any] | None
+    coverage: bytes | None = None  # coverage.py's settings, unless pytest-cov is what measures
     for_ranks: bool = False
     files: tuple[str, ...] = ()  # all that it collects
     as_fork_server: bool = False  # or as a test's process
@@ -135,6 +136,7 @@ class Placement:
     own_launch: list[dict[str, str | None]] | str | None  # each worker's variables, or why not
     dumps_graphs: bool
     directory: str  # shared by all
+    coverage: str | None = None  # the directory to save measured lines in
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ class Children:
             tree.send((process for process in self.processes() if process.pid in pids), number)
 
     def trees(self) -> list[list[psutil.Process]]:
-        """Each member with its descendants. An orphan is known by its group or session, if at all."""
+        """Each member with its descendants. An orphan may be known by its group or session."""
         owners = {member.pid: index for index, member in enumerate(self.members)}
         for pid, index in list(owners.items()):
             with contextlib.suppress(OSError):

@@ -102,7 +102,7 @@ def fork(body: Callable[[], None]) -> int:
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(0)
+        libc.exit_now(0)
 
 
 def prepare(many_forks: bool, earlier: InheritedState | None = None) -> InheritedState:

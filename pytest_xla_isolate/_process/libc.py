@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-import os
 import re
 import signal
 import sys
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -60,8 +60,14 @@ def forget_exit_handlers() -> None:
         _libc.on_exit(_libc._exit, None)
 
 
+def exit_now(code: int) -> NoReturn:
+    """As ``os._exit``, which coverage.py may have patched to write a file."""
+    _libc._exit(code)
+    raise AssertionError
+
+
 def exit_with_handlers(code: int) -> None:
     flush()
     if hasattr(_libc, "on_exit"):
         _libc.exit(code)
-    os._exit(code)  # not glibc: the inherited handlers could not be dropped, so none runs
+    exit_now(code)  # not glibc: the inherited handlers could not be dropped, so none runs

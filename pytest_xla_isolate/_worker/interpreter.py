@@ -19,7 +19,7 @@ from .._compat import capture_into, mute, terminal_descriptors
 from .._config import state
 from .._devices import discovery, hosts
 from .._model.job import Boot, Command
-from .._process import libc, tree, wire
+from .._process import libc, line_coverage, tree, wire
 from .._process.traces import Traces
 from . import serving
 from .finder import Finder
@@ -74,6 +74,8 @@ def main() -> None:
     [boot] = wire.Decoder(Boot).feed(traces.boot.read_bytes())
     sys.argv[:], sys.path[:] = boot.argv, boot.sys_path
     os.chdir(boot.directory)
+    if boot.coverage:
+        line_coverage.start(boot.coverage, directory)
     discovery.settle(hosts.from_plain(boot.host))
     channel = wire.Channel(socket.socket(fileno=connection), Command)
     start = _Start(boot, channel, traces, terminal=(stdout, stderr))

@@ -9,7 +9,6 @@ import itertools
 import os
 import signal
 import socket
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -33,7 +32,7 @@ from .._config import state
 from .._frameworks.base import when_imported
 from .._model import events
 from .._model.job import Build, Command, Placement, Quit, Run
-from .._process import forking, libc, wire
+from .._process import forking, libc, line_coverage, wire
 from .._process.base import Base, Branch
 from .._process.fork_server import Work
 from .._process.forking import InheritedState
@@ -84,6 +83,8 @@ class Runner:
         first: Run | None = next(commands, None)
         if placement is None or first is None:  # a fork that was made ahead, and then not needed
             return 0
+        if placement.coverage:
+            line_coverage.save_into(placement.coverage)
         if first.builds:
             return self._build(channel, commands, first, placement)
         with contextlib.ExitStack() as stack:
@@ -104,7 +105,7 @@ class Runner:
                     self._tear_down_the_rest()
                     self._config.stash[RUNTIME].close(command == Quit() or placement.size == 1)
                     break
-        _save_coverage()
+        line_coverage.save()
         return self._phases.exit_code
 
     def _build(
@@ -146,7 +147,7 @@ class Runner:
         for framework in _frameworks.ALL:  # the lease is long gone
             framework.keep_on_the_cpu()
         self._tear_down_the_rest()
-        _save_coverage()
+        line_coverage.save()
         return 0
 
     def work(self, connection: socket.socket, traces: Traces, inherited: InheritedState) -> int:
@@ -274,15 +275,6 @@ class Runner:
             self._reporter.send(events.Finished())
         if capture:
             capture.suspend_global_capture()
-
-
-def _save_coverage() -> None:
-    coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
-    if measuring := coverage and coverage.current():
-        # Most tests alone leave some source unimported, which is no cause for a warning.
-        measuring.set_option("run:disable_warnings", ["module-not-imported", "no-data-collected"])
-        measuring.stop()
-        measuring.save()
 
 
 def prepare_base(
