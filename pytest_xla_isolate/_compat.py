@@ -62,6 +62,17 @@ def raw_ini_value(config: pytest.Config, name: str) -> object:
     return getattr(found, "value", found)
 
 
+def attributes_of_pytests(holder: pytest.Config | pytest.Session) -> set[str]:
+    """The names that pytest's own constructors give to it, and some more."""
+    constructors = (vars(base).get("__init__") for base in type(holder).__mro__[:-1])
+    return {name for init in constructors if init for name in init.__code__.co_names}
+
+
+def stash_contents(stash: pytest.Stash) -> dict[Any, Any]:
+    """A stash cannot be iterated."""
+    return stash._storage
+
+
 def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> None:
     """pluggy can unregister a whole plugin, but not one of its hooks."""
     caller = getattr(config.hook, hook)

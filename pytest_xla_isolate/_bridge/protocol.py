@@ -25,10 +25,13 @@ from .._model import events
 from .._model.attempt import Attempt
 from .._model.job import Fixture, Job
 from .._model.settings import Settings
+from .._other_plugins import dependency
+from .._other_plugins.refusals import refusals
 from .._worker.script import MAIN
 from . import replay, reports, summary
 from .collection import source_of
 from .controller import scheduler_of
+from .plugins import OtherPlugins, is_incomplete
 from .reruns import first_try, run_with_reruns
 from .selection import meets_other_hosts
 from .stand_ins import ListedItem, edits_of
@@ -38,6 +41,8 @@ from .stand_ins import ListedItem, edits_of
 def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) -> Iterator[None]:
     """Around pytest's test loop."""
     config = session.config
+    if found := [*refusals(session, isolated, config.stash[state.OPTIONS].jobs)]:
+        raise pytest.UsageError(*found)
     fingerprints = Fingerprints()
     jobs = {
         item: _job(item, index, isolated[item], fingerprints)
@@ -52,6 +57,7 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
         # After the fork, so that the fork server does not have it; and last, so that it runs first.
         protocol = IsolatedProtocol(session, jobs, scheduler)
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
+        stack.callback(protocol.plugins.hand_over)
         stack.callback(protocol.retire, None)
         stack.callback(protocol.end_batch)
         try:
@@ -87,6 +93,7 @@ class IsolatedProtocol:
         jobs: dict[pytest.Item, Job],
         scheduler: Scheduler,
     ) -> None:
+        self.plugins = OtherPlugins(session)
         self._items = list(session.items)
         self._jobs = jobs
         self._current: pytest.Item | None = None  # or the last
@@ -143,6 +150,7 @@ class IsolatedProtocol:
 
     def _report_late(self, attempt: Attempt) -> None:
         item = self._items[attempt.job.index]
+        self.plugins.keep(item, attempt)
         if self._current and state.is_an_xdist_worker(item.config):
             item = self._current  # xdist takes no report of any other
         replay.warn_of_leftovers(item, attempt.leftovers)
@@ -167,7 +175,10 @@ class IsolatedProtocol:
         else:
             skip = None if job.settings.env else settled_skip(item)  # env= could change the answer
         edits = edits_of(item) if job.source else None
-        return job._replace(skip=skip, execution_count=execution_count, edits=edits)
+        results = dependency.results_before(item)
+        return job._replace(
+            skip=skip, execution_count=execution_count, edits=edits, earlier_results=results
+        )
 
     def _reports(
         self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt, notes: list[str]
@@ -176,7 +187,9 @@ class IsolatedProtocol:
         made = reports.build(item, attempt, self._style)
         replay.tear_down_here(item, nextitem, made[-1])
         notes = [*notes, *_frameworks.untested_releases()]
-        summary.attach(attempt.facts._replace(notes=notes), made[-1])
+        self.plugins.add(item, attempt, made)
+        facts = attempt.facts._replace(notes=notes, incomplete=is_incomplete(attempt))
+        summary.attach(facts, made[-1])
         return made
 
 

@@ -1,7 +1,6 @@
 """The pytest process: does here what a test did to the run from its own process."""
 
 import contextlib
-import functools
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from .._compat import failure_repr, has_fixtures_up, junit_case, junit_writer, t
 from .._config import state
 from .._model import events
 from .._model.attempt import Attempt
+from .._other_plugins.errors import stand_in
 from .._process import wire
 
 
@@ -97,35 +97,3 @@ def tear_down_here(
         teardown.longrepr = failure_repr(item, both)
     elif own.failed:
         teardown.outcome, teardown.longrepr = "failed", own.longrepr
-
-
-def stand_in(classes: events.Classes, message: str) -> BaseException:
-    """For an exception of another process: its name and text, and its nearest base known here."""
-    return _build(_look_alike(classes), message)
-
-
-def _build(cls: type[BaseException], message: str) -> BaseException:
-    error = cls.__new__(cls)  # __init__ may want arguments that we do not have
-    error.args = (message,)
-    return error
-
-
-@functools.cache
-def _look_alike(classes: events.Classes) -> type[BaseException]:
-    (module, name), *_ = classes
-    for base_module, base_name in classes:
-        # Through the module's dict: a lazy attribute could import a framework.
-        base = getattr(sys.modules.get(base_module), "__dict__", {}).get(base_name)
-        if not isinstance(base, type) or not issubclass(base, BaseException):
-            continue
-        try:
-            cls = type(name, (base,), {"__module__": module, "__str__": _text})
-            _build(cls, "")
-        except Exception:
-            continue  # it cannot be built without its own arguments
-        return cls
-    return Exception
-
-
-def _text(self: BaseException) -> str:
-    return str(self.args[0])

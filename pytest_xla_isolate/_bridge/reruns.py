@@ -17,7 +17,7 @@ from .._errors import ProcessCrashed, ProcessHung
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.causes import Agreed, Failed, Hung
-from .replay import stand_in
+from .._other_plugins import errors
 
 Run = Callable[[], tuple[Attempt, list[pytest.TestReport]]]
 
@@ -67,5 +67,9 @@ def _replay(attempt: Attempt, report: pytest.TestReport) -> None:
             raise (ProcessHung if isinstance(cause, Hung) else ProcessCrashed)(report.longreprtext)
     for _, event in attempt.log:
         if isinstance(event, events.Raised) and event.when == report.when:
-            raise stand_in(event.classes, event.message)
+            raise (
+                errors.load(event.whole)
+                if event.whole
+                else errors.stand_in(event.classes, event.message)
+            )
     pytest.fail(report.longreprtext)

@@ -4,7 +4,7 @@ import difflib
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,9 @@ from .._config.markers import ISOLATED, SPAWN, is_marked, names_in_file, setting
 from .._config.state import OPTIONS, RULES
 from .._config.values import SettingsError
 from .._errors import Unsupported
+from .._model.facts import Facts
 from .._model.settings import Options, Settings
+from . import summary
 
 
 class Selection(NamedTuple):
@@ -66,6 +68,15 @@ class Refusals:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if item in self._refused:
             pytest.fail(self._refused[item], pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item in self._refused:
+            summary.attach(Facts(incomplete=True), report)
+        return report
 
 
 def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:

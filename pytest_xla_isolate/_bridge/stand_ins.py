@@ -19,6 +19,7 @@ from .._compat import exact_id, is_pytests_own, settled_skip
 from .._model.job import Source
 from .._model.listing import Edit, Node, Outline, by_name
 from .._model.settings import Environment
+from .._other_plugins.copies import loaded
 
 # We have read what these do with an item's function in the pytest process: nothing that matters.
 _CONTENT_WITH_LESS = ("_hypothesis_pytestplugin", "anyio", "hypothesis", "pytest_asyncio")
@@ -35,6 +36,9 @@ class Absent:
         outline: Outline = object.__getattribute__(self, "_outline")
         if name in outline.told:
             return outline.told[name]
+        if name == "__bases__" and outline.bases:
+            # issubclass goes by these. Nobody can ask about a class that is not loaded here.
+            return tuple(base for named in outline.bases if (base := loaded(*named)) is not None)
         if (found := (outline.inspected or {}).get(name)) is not None and not _is_content(_asker()):
             return getattr(types, found) if name == "__class__" else found
         if outline.names is not None and name not in (*outline.names, "__class__"):

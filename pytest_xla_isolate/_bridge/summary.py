@@ -13,6 +13,7 @@ import pytest
 from .._config import state
 from .._devices import discovery
 from .._model.facts import Facts
+from .._other_plugins import snapshots
 from .costs import RunCosts
 
 _RUN = "xla-isolate::run"
@@ -40,6 +41,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.hangs = 0
+        self.incomplete = False
         self.hosts: dict[str, None] = {}
         self.notes: dict[str, None] = {}
         self.remarkable: dict[str, Facts] = {}
@@ -48,6 +50,7 @@ class Tally:
 
     def add(self, nodeid: str, facts: Facts) -> None:
         self.hangs += facts.hung
+        self.incomplete |= facts.incomplete
         self.notes.update(dict.fromkeys(facts.notes))
         for name, seconds in facts.slow_fixtures:
             self.slow_fixtures.setdefault(name, []).append(seconds)
@@ -112,6 +115,15 @@ class WholeRun:
         if problems := self._problems():
             fail_the_run(session, "\n".join(problems))
         return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> Generator[None, object, object]:
+        config = self._session.config
+        if exitstatus == pytest.ExitCode.USAGE_ERROR:
+            snapshots.keep_unused(config)
+        elif self._tally.incomplete and not state.is_an_xdist_worker(config):
+            self._tally.notes |= dict.fromkeys(snapshots.keep_unused(config))
+        return (yield)
 
     def _problems(self) -> list[str]:
         options, tally = self._options, self._tally

@@ -190,6 +190,7 @@ class Slot:
             args=settings.args,
             waits=group.has_peers,
             edits=job.edits,
+            earlier_results=job.earlier_results,
             prefork=tuple(each.key for each in job.prefork),
             builds=job.builds and tuple(job.builds),
         )

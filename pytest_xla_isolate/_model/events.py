@@ -118,6 +118,7 @@ class Raised:
     message: str
     rank: int | None = None  # where a process has several
     secondary: bool = False  # what a rank gets when another has failed first
+    whole: bytes = b""  # with its attributes and causes, for a test that may be rerun
     shared: bool = False  # it may come from the teardown of what earlier tests have used
 
 
@@ -162,6 +163,13 @@ class Warned:
     message: str
     filename: str
     lineno: int
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """What the test changed in the data of plugins and conftest files."""
+
+    changes: bytes
 
 
 @dataclass(frozen=True)
@@ -274,6 +282,7 @@ Sent: TypeAlias = (
     | Expects
     | Recorded
     | Warned
+    | Gathered
     | Noted
     | Debugging
     | XFailing

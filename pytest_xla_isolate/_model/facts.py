@@ -12,6 +12,7 @@ class Facts(NamedTuple):
     skip: str | None = None
     hung: bool = False
     answers_for_earlier: bool = False  # tests of its process, so no mark or rerun excuses it
+    incomplete: bool = False  # what plugins had gathered in its process was lost
     idle: bool = False  # it passed without using the device
     idle_body: bool = False  # it passed, and only its fixtures used the device
     doubt: str | None = None  # why its entry could not be proved

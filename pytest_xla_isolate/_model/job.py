@@ -66,6 +66,7 @@ class Job(NamedTuple):
     in_baseline: str | None = None  # its id there, unless it shares its process
     has_a_budget: bool = False  # as far as its file's text tells
     edits: bytes | None = None  # what hooks have done to the test's item, for the worker to repeat
+    earlier_results: dict[str, Any] | None = None  # as pytest-dependency has recorded them
     prefork: tuple[Fixture, ...] = ()  # each after those that it takes
     builds: Build | None = None  # for the test at this address, in place of running that
 
@@ -154,6 +155,7 @@ class Run:
         False  # for a Quit, even without ``then``: a rank that leaves can abort the others
     )
     edits: bytes | None = None
+    earlier_results: dict[str, Any] | None = None
     prefork: tuple[str, ...] = ()  # the keys of its fixtures
     builds: tuple[Any, ...] | None = None  # a ``Build``
 

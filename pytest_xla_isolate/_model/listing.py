@@ -51,6 +51,7 @@ class Outline(NamedTuple):
     # For one that equals only itself: its full name, and whether that name leads to it.
     name: str | None = None
     is_importable: bool = False
+    bases: tuple[tuple[str, str], ...] | None = None  # of a class: the module and name of each
 
     def equals(self, other: "Outline") -> bool | None:
         """Of two values that may come from different imports. None if there is no telling."""
@@ -186,6 +187,8 @@ def _outline(value: Any) -> Outline:
         for part in path.split("."):
             found = getattr(found, "__dict__", {}).get(part)
         outline = outline._replace(name=f"{module}:{path}", is_importable=found is value)
+    if issubclass(kind, type):
+        return outline._replace(bases=tuple((b.__module__, b.__qualname__) for b in value.__mro__))
     if kind is types.FunctionType:
         return outline._replace(inspected={"__class__": "FunctionType", "__code__": value.__code__})
     if kind is types.MethodType:

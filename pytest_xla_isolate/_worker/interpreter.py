@@ -4,7 +4,7 @@ That work is to run a test, or to be the base of fork servers.
 
 It gets the original arguments, so options and conftest files are the same, but collects only
 the files that it is told to. Like an xdist worker it runs the session's start and finish hooks,
-with the plugins that write the run's results switched off.
+but not the finish hooks of installed plugins, which would act on a part of the run as on the whole.
 """
 
 import os
@@ -19,6 +19,7 @@ from .._compat import capture_into, mute, terminal_descriptors
 from .._config import state
 from .._devices import discovery, hosts
 from .._model.job import Boot, Command
+from .._other_plugins.gathered import is_an_installed_plugin
 from .._process import libc, line_coverage, tree, wire
 from .._process.traces import Traces
 from . import serving
@@ -127,6 +128,7 @@ class _Start:
         writers = {"terminalreporter", "lfplugin", "nfplugin", "_cov"}
         for hook in ("pytest_runtestloop", "pytest_sessionfinish"):
             mute(config, hook, lambda each: config.pluginmanager.get_name(each) in writers)
+        mute(config, "pytest_sessionfinish", is_an_installed_plugin)
         if self._boot.imports_alone:
             self._finder = Importer(config)
             for hook in ("pytest_collection", "pytest_collectreport", "pytest_collection_finish"):

@@ -21,6 +21,7 @@ from .._compat import (
 from .._diagnostics.known_errors import is_secondary
 from .._errors import CollectiveError, ProcessCrashed, ProcessHung
 from .._model import events
+from .._other_plugins import errors
 from .._process import wire
 from .._process.traces import Traces
 from .teardown import SharedTeardown
@@ -37,15 +38,11 @@ class Stop(pytest.fail.Exception):  # type: ignore[name-defined,misc]
     """Raised in the test when the pytest process wants it to tear down and leave."""
 
 
-def _classes(cls: type) -> events.Classes:
-    return tuple((wire.text(base.__module__), base.__name__) for base in cls.__mro__)
-
-
 def _is_followed_at_once(event: events.Sent) -> bool:
     """By another event, with none of the test's code in between."""
     if isinstance(event, events.Report):
         return event.status == "passed" and event.subtest is None
-    return isinstance(event, events.Used)
+    return isinstance(event, events.Gathered | events.Used)
 
 
 class EventReporter:
@@ -108,18 +105,19 @@ class EventReporter:
             reason, strict = wire.text(xfail.reason), bool(xfail.strict)
             self.send(events.Expects(reason, strict, ProcessCrashed in named, ProcessHung in named))
 
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
         self._stopped_in = call.when if isinstance(error, Stop) else None
         says_where = isinstance(error, CollectiveError) and error.says_where
         self._in_place_of_a_traceback = str(error).partition("\n")[2] if says_where else None
         self._shared_error_in = None
         if error is not None and call.when != "collect":
-            classes, message = _classes(type(error)), wire.text(error)
+            classes, message = errors.classes_of(type(error)), wire.text(error)
             secondary, rank = is_secondary(classes, message), self.failed_rank()
             shared = self._teardown.is_to_blame(call.when, error)
             self._shared_error_in = call.when if shared else None
-            self.send(events.Raised(call.when, classes, message, rank, secondary, shared))
+            whole = errors.dump(error) if hasattr(item, "execution_count") else b""
+            self.send(events.Raised(call.when, classes, message, rank, secondary, whole, shared))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config
@@ -161,7 +159,7 @@ class EventReporter:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         self.send(
             events.Warned(
-                _classes(warning_message.category),
+                errors.classes_of(warning_message.category),
                 wire.text(warning_message.message),
                 wire.text(warning_message.filename),
                 int(warning_message.lineno or 0),

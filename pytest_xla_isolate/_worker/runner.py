@@ -32,6 +32,7 @@ from .._config import state
 from .._frameworks.base import when_imported
 from .._model import events
 from .._model.job import Build, Command, Placement, Quit, Run
+from .._other_plugins import dependency
 from .._process import forking, libc, line_coverage, wire
 from .._process.base import Base, Branch
 from .._process.fork_server import Work
@@ -41,6 +42,7 @@ from . import descendants
 from .debugger import Debugger
 from .finder import Finder, InheritedItems, NotFound
 from .fixtures import RUNTIME
+from .gathering import Gathering
 from .phases import COMMAND, METER, Phases
 from .prefork import PreforkFixtures
 from .reporter import EventReporter
@@ -71,6 +73,8 @@ class Runner:
         config.pluginmanager.register(self._phases, "xla-isolate-phases")
         self._prefork = PreforkFixtures(config, self._reporter)
         config.pluginmanager.register(self._prefork, "xla-isolate-prefork")
+        self._gathering = Gathering(session, self._reporter)
+        config.pluginmanager.register(self._gathering, "xla-isolate-gathering")
         self._debugger = Debugger(config, self._reporter)
         config.pluginmanager.register(self._debugger, "xla-isolate-debugger")
 
@@ -202,6 +206,8 @@ class Runner:
                 self._config.stash[state.FORK_SAFETY].set_generators(str(item.path))
             if command.execution_count is not None:
                 vars(item)["execution_count"] = command.execution_count
+            if command.earlier_results:
+                dependency.restore(item, command.earlier_results)
             if command.tmp_path:
                 set_tmp_path(self._config, command.tmp_path)
             meter.begin()
@@ -264,7 +270,8 @@ class Runner:
             capture.resume_global_capture()
         try:
             runtime = self._config.stash.get(RUNTIME, None)  # a prefork fixture has none
-            tear_down_after(self._item, with_its_own_marks=runtime is not None)
+            with self._gathering.watching(self._item):
+                tear_down_after(self._item, with_its_own_marks=runtime is not None)
             if runtime:
                 for rank in runtime.ranks:
                     if late := runtime.end_phase(rank, None):

@@ -1,0 +1,37 @@
+"""A test's process: sends what plugins and conftest files have gathered in it."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+
+import pytest
+
+from .._model import events
+from .._other_plugins.gathered import Roots, Snapshot
+from .._process import wire
+from .reporter import EventReporter
+
+
+class Gathering:
+    """A plugin that sends the changes which each test makes to other plugins' data."""
+
+    def __init__(self, session: pytest.Session, reporter: EventReporter) -> None:
+        self._session = session
+        self._reporter = reporter
+
+    # Innermost, because the other wrappers run in the pytest process too.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self.watching(item):
+            return (yield)
+
+    @contextlib.contextmanager
+    def watching(self, item: pytest.Item) -> Iterator[None]:
+        snapshot = Snapshot(Roots(self._session), item)
+        try:
+            yield
+        finally:
+            try:
+                self._reporter.send(events.Gathered(snapshot.changes()))
+            except Exception as error:
+                reason = f"what plugins gathered in this test could not be copied: {error!r}"
+                self._reporter.send(events.Trouble(wire.text(reason)))
