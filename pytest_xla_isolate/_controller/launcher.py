@@ -76,10 +76,10 @@ class Launcher:
         limit = job.settings.memory_limit
         nodes = {node for chip in allocation.lease.chips for node in chip.nodes}
 
-        def runtime_share(pid: int) -> int:
-            return pinned if discovery.has_open(Path(f"/proc/{pid}"), nodes) else 0
+        def has_a_chip(pid: int) -> bool:
+            return discovery.has_open(Path(f"/proc/{pid}"), nodes)
 
-        memory = MemoryLimit(limit, children, runtime_share) if limit else None
+        memory = MemoryLimit(limit, children, pinned, has_a_chip) if limit else None
         return LocalProcesses(
             children, memory, self._oom, allocation.host.kind == "TPU", plan.size > 1
         )

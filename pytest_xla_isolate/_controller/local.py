@@ -115,8 +115,8 @@ class LocalProcesses:
                     log.append((index, events.Exited(code, peak)))
                 case Lost(reason):
                     log.append((index, events.Trouble(f"lost the test's process: {reason}")))
-                case events.MemoryUsed(pid, resident, held):
-                    if self._limit and self._limit.is_exceeded_with(index, pid, resident, held):
+                case events.MemoryUsed():
+                    if self._limit and self._limit.is_exceeded_with(index, each):
                         log += self._exceeded(self._limit)
                 case events.Finished():
                     log += [(index, each), *self._stuck_workers(index)]

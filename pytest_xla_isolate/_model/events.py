@@ -29,11 +29,13 @@ class Renumbered:
 
 @dataclass(frozen=True)
 class MemoryUsed:
-    """The process's memory in bytes, before setup and after the call, if there is a limit."""
+    """The process's memory in bytes, before setup and after each phase, if there is a limit."""
 
     pid: int
     resident: int
     held: int  # not shared with the fork server
+    rise: int = 0  # how far its peak since the last of these was above what it held then
+    child: int = 0  # the most that a child which has ended since is known to have added
 
 
 @dataclass(frozen=True)

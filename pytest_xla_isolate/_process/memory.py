@@ -3,15 +3,24 @@
 A fork's resident size includes all that it shares with the fork server, so what counts is each
 process's private pages, plus the pages that the test's own forks share with each other. Finding
 those takes a walk of the page tables. Between walks, the growth in resident size stands in.
+
+A spike between two looks shows in the peak that the kernel keeps for each process. That includes
+the pages of files, so those that are still mapped are taken off. One that has been unmapped again
+is told by its few page faults: a fault maps many pages of a file, but only one of new memory.
 """
 
 import contextlib
+import mmap
+import os
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from .._model.events import MemoryUsed
 from .children import Children
 from .kernel import read_table
 from .tree import COMPILE_POOL, command
@@ -19,6 +28,8 @@ from .tree import COMPILE_POOL, command
 _DUTY = 0.005  # the share of the time that walks may take
 _FIRST_WALK = 10.0
 _SCAN = 1.0  # for new processes
+_HUGE_PAGE = 2 << 20
+_RESET_THE_PEAK = "5"
 
 
 class _Pages(NamedTuple):
@@ -46,22 +57,79 @@ def _walk(process: psutil.Process) -> _Pages:
     return _Pages(resident, 0, resident)
 
 
+def _tells_private_pages() -> bool:
+    return bool(read_table("/proc/self/smaps_rollup"))
+
+
 def _charged(processes: list[psutil.Process]) -> list[psutil.Process]:
     return [each for each in processes if COMPILE_POOL not in command(each)]
 
 
-def weigh_this_process(forked: bool) -> tuple[int, int]:
-    """Its resident size, and what it holds apart from a server."""
-    pages = _walk(psutil.Process())
-    return pages.resident, pages.private + (0 if forked else pages.shared)
+class _Counters(NamedTuple):
+    """What the kernel has counted for this process, in bytes."""
+
+    resident: int
+    files: int  # of those
+    peak: int
+    children_peak: int  # the highest of any that has been waited for
+    faulted: int  # the most that its page faults can have added
+    children_faulted: int
+    counts_faults: bool  # gVisor does not
+
+    @classmethod
+    def read(cls) -> "_Counters":
+        import resource  # which Windows lacks
+
+        own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        unit = 1 if sys.platform == "darwin" else 1024
+        status = read_table("/proc/self/status")
+        huge = _HUGE_PAGE * read_table("/proc/vmstat").get("thp_fault_alloc", 0)  # anybody's
+        return cls(
+            _resident(psutil.Process()),
+            1024 * status.get("RssFile", 0),
+            1024 * status["VmHWM"] if "VmHWM" in status else unit * own.ru_maxrss,
+            unit * children.ru_maxrss,
+            mmap.PAGESIZE * own.ru_minflt + huge,
+            mmap.PAGESIZE * children.ru_minflt + huge,
+            own.ru_minflt > 0,
+        )
+
+
+class OwnMemory:
+    """Measures a test's process from within: what it holds, and its peak since the last time."""
+
+    def __init__(self, forked: bool) -> None:
+        self._forked = forked
+        self._last: _Counters | None = None
+
+    def measure(self) -> MemoryUsed:
+        last, now, pages = self._last, _Counters.read(), _walk(psutil.Process())
+        rise = child = 0
+        if last and now.peak > last.peak:
+            rise = now.peak - last.resident - max(now.files - last.files, 0)
+            rise = min(rise, now.faulted - last.faulted) if now.counts_faults else rise
+        if last and now.children_peak > last.children_peak:
+            child = now.children_peak - now.peak  # even a new program's peak starts from ours
+            faulted = now.children_faulted - last.children_faulted
+            child = min(child, faulted) if now.counts_faults else child
+        with contextlib.suppress(OSError):  # or the peak of an import could hide the test's
+            Path("/proc/self/clear_refs").write_text(_RESET_THE_PEAK)
+        self._last = _Counters.read()
+        held = pages.private + (0 if self._forked else pages.shared)
+        return MemoryUsed(os.getpid(), pages.resident, held, max(rise, 0), max(child, 0))
 
 
 class MemoryLimit:
     """Holds a group to its ``memory_limit``. What a test adds still counts in the next one."""
 
-    def __init__(self, limit: int, children: Children, runtime_share: Callable[[int], int]) -> None:
-        """``runtime_share``: what a device's runtime has pinned in a process, by its pid."""
-        self._runtime_share = runtime_share
+    def __init__(
+        self, limit: int, children: Children, pinned: int, has_a_chip: Callable[[int], bool]
+    ) -> None:
+        """``pinned``: what a device's runtime takes in each process whose pid ``has_a_chip``."""
+        self._pinned = pinned
+        self._has_a_chip = has_a_chip
+        self._with_a_chip: set[int] = set()
+        self._last: dict[int, MemoryUsed] = {}  # by member
         self.limit = limit
         self.added: list[int] = []  # by member, at the last walk
         self._children = children
@@ -72,19 +140,33 @@ class MemoryLimit:
         self._next_walk = time.monotonic() + _FIRST_WALK
         self._next_scan = 0.0
 
-    def is_exceeded_with(self, member: int, pid: int, resident: int, held: int) -> bool:
-        """Take in a member's own weighing. Its first is where it starts from."""
-        held = max(held - self._runtime_share(pid), 0)
-        if member not in self._exempt:
+    def is_exceeded_with(self, member: int, used: MemoryUsed) -> bool:
+        """Take in a member's own measurement. Its first is where it starts from."""
+        share = self._runtime_share(used.pid)
+        if member not in self._last:
             # A new interpreter's imports are no more the test's than a fork server's.
-            self._exempt[member] = held if self._children.forked_from is None else 0
+            is_apart = self._children.forked_from is not None and _tells_private_pages()
+            self._exempt[member] = 0 if is_apart else max(used.held - share, 0)
             with contextlib.suppress(psutil.Error):
-                self._known[psutil.Process(pid)] = resident
-        self._admitted[member] = max(held - self._exempt[member], 0)
-        if sum(self._admitted) <= self.limit:
+                self._known[psutil.Process(used.pid)] = used.resident
+        before, self._last[member] = self._last.get(member, used).held, used
+        exempt = share + self._exempt[member]
+        self._admitted[member] = max(used.held - exempt, 0)
+        # A child that has gone can no longer be asked whether it had a chip.
+        child = max(min(before, used.held) - exempt, 0) + used.child - self._pinned
+        peak = max(before + used.rise - exempt, child)
+        # Peaks are not added up, since they need not have come at the same time.
+        if max(sum(self._admitted), peak) <= self.limit:
             return False
         self.added = list(self._admitted)
+        self.added[member] = max(self.added[member], peak)
         return True
+
+    def _runtime_share(self, pid: int) -> int:
+        """It is remembered, because a process's last measurement may be read after its end."""
+        if self._pinned and pid not in self._with_a_chip and self._has_a_chip(pid):
+            self._with_a_chip.add(pid)
+        return self._pinned if pid in self._with_a_chip else 0
 
     def is_exceeded(self) -> bool:
         if len(self._exempt) < len(self._children.members):  # some are still starting

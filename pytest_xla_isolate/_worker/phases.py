@@ -11,7 +11,7 @@ import pytest
 from .._compat import before_tear_down, is_from_a_cases_tear_down
 from .._model import events
 from .._model.job import Run
-from .._process.memory import weigh_this_process
+from .._process.memory import OwnMemory
 from .entry import EntryCheck
 from .fixtures import RUNTIME
 from .reporter import EventReporter, Stop
@@ -30,6 +30,7 @@ class Phases:
         self.exit_code = 0  # that the process is to end with
         self._reporter = reporter
         self._forked = forked
+        self._memory = OwnMemory(forked)
         self._interruptible = False
         self._stop_requested = False
 
@@ -62,15 +63,16 @@ class Phases:
         """A quick test would be gone before the pytest process had looked."""
         if item.stash[COMMAND].has_a_memory_limit:
             with contextlib.suppress(Exception):  # the test may have patched open()
-                self._reporter.send(
-                    events.MemoryUsed(os.getpid(), *weigh_this_process(self._forked))
-                )
+                self._reporter.send(self._memory.measure())
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
         self._weigh(item)
-        return (yield from self._phase("setup"))
+        try:
+            return (yield from self._phase("setup"))
+        finally:
+            self._weigh(item)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -112,7 +114,10 @@ class Phases:
         if self._forked and item.stash[COMMAND].then is None:
             # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
             gc.collect()
-        return (yield from self._phase("teardown"))
+        try:
+            return (yield from self._phase("teardown"))
+        finally:
+            self._weigh(item)
 
     # Runs after unittest's, which has put a case's exception into ``call``.
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
