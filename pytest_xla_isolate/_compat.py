@@ -262,6 +262,11 @@ def tear_down_after(item: pytest.Item, with_its_own_marks: bool) -> None:
         hook(item=item, nextitem=None)
 
 
+def finalizers_by_node(session: pytest.Session) -> dict[object, list[Callable[[], object]]]:
+    """pytest's own lists, for each node that is set up. No hook surrounds a finalizer."""
+    return {node: finalizers for node, (finalizers, _) in session._setupstate.stack.items()}
+
+
 def around_fixture_teardowns(
     watch: Callable[[Any], contextlib.AbstractContextManager[None]],
 ) -> None:

@@ -216,7 +216,14 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
         source=source,
         in_baseline=_without_its_group(item) if settings.scope == "function" else None,
         has_a_budget=_mentions_a_budget(item.path),
+        last_of=_last_of(item, index),
     )
+
+
+def _last_of(item: pytest.Item, index: int) -> int:
+    following = item.session.items[index + 1 : index + 2]
+    staying = following[0].listchain() if following else []
+    return sum(parent not in staying for parent in item.listchain()[:-1])
 
 
 def _without_its_group(item: pytest.Item) -> str:

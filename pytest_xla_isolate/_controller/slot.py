@@ -193,6 +193,7 @@ class Slot:
             earlier_results=job.earlier_results,
             prefork=tuple(each.key for each in job.prefork),
             builds=job.builds and tuple(job.builds),
+            last_of=job.last_of,
         )
         group.run(job, command)
         if command.then is None and following and following.is_like(job):

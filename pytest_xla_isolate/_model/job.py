@@ -69,6 +69,7 @@ class Job(NamedTuple):
     earlier_results: dict[str, Any] | None = None  # as pytest-dependency has recorded them
     prefork: tuple[Fixture, ...] = ()  # each after those that it takes
     builds: Build | None = None  # for the test at this address, in place of running that
+    last_of: int = 0  # how many of its parents, from the nearest, have no test right after it
 
     @property
     def index(self) -> int:  # type: ignore[override]
@@ -158,6 +159,7 @@ class Run:
     earlier_results: dict[str, Any] | None = None
     prefork: tuple[str, ...] = ()  # the keys of its fixtures
     builds: tuple[Any, ...] | None = None  # a ``Build``
+    last_of: int = 0  # as in ``Job``
 
 
 @dataclass(frozen=True)

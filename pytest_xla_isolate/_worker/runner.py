@@ -214,7 +214,7 @@ class Runner:
             self._prefork.wanted = command.prefork
             self._reporter.begin(item)
             self._item, following = item, self._following(command)
-            self._teardown.begin(item, following)
+            self._teardown.begin(item, following, command.last_of)
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         except NotFound as error:
             send(events.Trouble(wire.text(error)))
