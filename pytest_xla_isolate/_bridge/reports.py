@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from .._compat import failure_repr, load_report
+from .._compat import failure_repr, is_subtest, load_report
 from .._diagnostics import diagnosis, output
 from .._diagnostics.report import Style, failure_text
 from .._model import events
@@ -25,6 +25,7 @@ def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.Test
         reports = _as_reported(item, attempt)
     else:
         reports = _as_one_verdict(item, attempt, style)
+    _add_the_rest_of_the_time(reports, attempt)
     ours = map(_shared, _our_properties(attempt))
     reports[-1].user_properties = [*reports[-1].user_properties, *ours]
     return reports
@@ -39,6 +40,22 @@ def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.Test
         text = f"the process of {attempt.job.nodeid} ended badly: {text}"
     report.outcome, report.longrepr = "failed", failure_repr(item, text)
     return report
+
+
+def _add_the_rest_of_the_time(reports: list[pytest.TestReport], attempt: Attempt) -> None:
+    """Setup gets the start of the processes, and teardown their exit, so the sum is the cost."""
+    phases = {report.when: report for report in reports if not is_subtest(report)}
+    measured = {sent.when: sent.data for sent in attempt.reports(0) if sent.subtest is None}
+    rest = max(attempt.ended - attempt.began - sum(r.duration for r in phases.values()), 0)
+    start = measured["setup"]["start"] - attempt.began if "setup" in measured else rest
+    start = min(max(start, 0), rest)  # a test may have moved its clock
+    cut_short = "call" in phases and "call" not in measured
+    phases["setup"].duration += start
+    phases["call" if cut_short else "teardown"].duration += rest - start
+    clock = attempt.began
+    for report in phases.values():
+        report.start, report.stop = clock, clock + report.duration
+        clock = report.stop
 
 
 def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]:
@@ -59,7 +76,6 @@ def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]
 def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
     setup, call = _blank(item, attempt, "setup"), _blank(item, attempt, "call")
     teardown = _blank(item, attempt, "teardown")
-    call.duration = max(call.stop - attempt.began - setup.duration - teardown.duration, 0)
     # junit XML takes the output from this report, and the terminal does not repeat it.
     teardown.sections = [(title, output.excerpt(text)) for title, text in output.by_stream(attempt)]
     causes = [each.cause for each in attempt.outcome.causes]
@@ -79,7 +95,7 @@ def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[p
 
 
 def _blank(item: pytest.Item, attempt: Attempt, when: events.When) -> pytest.TestReport:
-    durations = (each.data["duration"] for each in attempt.reports(0) if each.when == when)
+    own = (sent for sent in attempt.reports(0) if sent.when == when and sent.subtest is None)
     return pytest.TestReport(
         item.nodeid,
         item.location,
@@ -87,7 +103,7 @@ def _blank(item: pytest.Item, attempt: Attempt, when: events.When) -> pytest.Tes
         "passed",
         None,
         when,
-        duration=next(durations, 0),
+        duration=next((sent.data["duration"] for sent in own), 0),
         start=attempt.began,
         stop=attempt.ended,
         user_properties=_recorded_properties(item, attempt),

@@ -57,6 +57,7 @@ class Slot:
         self._ranks: list[tuple[int, ...]] = []  # of each of the group's processes
         self._last: Attempt | None = None
         self._pool: Pool | None = None  # that has the job's prefork fixtures
+        self._began: float | None = None  # the job's first try, after any wait for devices
         self._stays_busy = False
 
     @property
@@ -67,6 +68,7 @@ class Slot:
         """If ``following`` is of the same batch, the processes may stay for it."""
         notes: list[str] = []
         retries = itertools.count(1)
+        self._began = None
         try:
             while True:
                 began = time.monotonic()
@@ -171,6 +173,7 @@ class Slot:
         self.on_lease()
         allocation, others = peers.meet(job, self._allocation, reusing=False)
         self._ranks = list(allocation.plan.ranks)
+        self._began = self._began or time.time()
         local = self._launcher.launch(job, allocation, self._pool)
         self._group = WorkerGroup(local, others, self._context)
         return self._run_in(self._group, job, following, peers)
@@ -179,7 +182,8 @@ class Slot:
         assert self._allocation is not None
         if group.jobs_run:
             self._allocation.lease.rename(job.nodeid)
-        began, settings = time.time(), job.settings
+        began = self._began = self._began or time.time()
+        settings = job.settings
         command = Run(
             test=job.address,
             then=following.address if following and job.shares_with(following) else None,

@@ -43,7 +43,7 @@ class Attempt:
     outcome: Outcome[Cause]
     facts: Facts
     log: events.Log
-    began: float  # by the wall clock
+    began: float  # by the wall clock, before its processes were started
     evidence: Sequence[Evidence] = (Evidence(),)  # by process
     ranks: Sequence[tuple[int, ...]] = ()  # by process; none unless the test has ranks
     earlier: int = 0  # tests that ran in the same processes before it
