@@ -41,8 +41,8 @@ def _read(path: Path, may_be_new: bool) -> Records:
     raise pytest.UsageError(f"--xla-baseline={path}: {cause}")
 
 
-def _update(path: Path, new: Records) -> None:
-    """Other runs may have changed it since we began, or be about to."""
+def _update(path: Path, passed: list[tuple[str, str, Costs]]) -> int:
+    """Return how many records it removed. Other runs may be changing the file too."""
     import filelock  # slow to import, and most runs never get here
 
     directory = os.open(path.parent, os.O_RDONLY)
@@ -50,8 +50,14 @@ def _update(path: Path, new: Records) -> None:
     try:
         filelock.lock_descriptor(directory)
         records = _read(path, may_be_new=True)
-        for runtime, tests in new.items():
-            records.setdefault(runtime, {}).update(tests)
+        removed = 0
+        for runtime, test, costs in passed:
+            if costs.compiles is not None:
+                records.setdefault(runtime, {})[test] = costs
+            else:  # no record could hold it
+                for table in baseline.tables(records, runtime):
+                    removed += table.pop(test, None) is not None
+        records = {runtime: table for runtime, table in records.items() if table}
         with draft.open("w", encoding="utf-8") as file:
             file.write(baseline.dump(records))
             file.flush()
@@ -59,6 +65,7 @@ def _update(path: Path, new: Records) -> None:
         if path.exists():
             draft.chmod(stat.S_IMODE(path.stat().st_mode))
         draft.replace(path)
+        return removed
     finally:
         draft.unlink(missing_ok=True)
         os.close(directory)
@@ -72,6 +79,7 @@ class RunCosts:
         self._baseline = config.stash.get(state.BASELINE, None)
         self._tests: dict[str, Facts] = {}
         self._written: int | None = None
+        self._removed = 0
         self._unguarded: list[str] = []
 
     def add(self, nodeid: str, facts: Facts) -> None:
@@ -86,13 +94,14 @@ class RunCosts:
     def save(self) -> None:
         """Raises OSError or UsageError."""
         if self._options.baseline and self._options.baseline_update:
-            new: Records = {}
-            for runtime, test, costs in self._recordable():
-                new.setdefault(runtime, {})[test] = costs
-            _update(Path(self._options.baseline).resolve(), new)
-            self._written = sum(map(len, new.values()))
+            self._removed = _update(Path(self._options.baseline).resolve(), [*self._passed()])
+            self._written = len(self._recordable())
 
-    def _recordable(self) -> Iterator[tuple[str, str, Costs]]:
+    def _recordable(self) -> list[tuple[str, str, Costs]]:
+        return [entry for entry in self._passed() if entry[2].compiles is not None]
+
+    def _passed(self) -> Iterator[tuple[str, str, Costs]]:
+        """The runtime, id and counts of the tests that an update is about."""
         for facts in self._tests.values():
             if facts.recordable:
                 yield facts.runtime, facts.recordable, Costs(*facts.costs)
@@ -105,7 +114,7 @@ class RunCosts:
         for runtime, test, costs in sorted(self._recordable(), key=lambda each: each[1]):
             if (record := self._baseline.record(runtime, test)) is None:
                 new.append(f"{test} ({runtime})")
-            elif lower := record.above(costs):
+            elif lower := baseline.undercut(costs, record):
                 changes = (f"{n} {getattr(record, n)} -> {getattr(costs, n)}" for n in lower)
                 better.append(f"{test}: {', '.join(changes)}")
         file = self._baseline.file
@@ -116,7 +125,8 @@ class RunCosts:
     def lines(self) -> Iterator[str]:
         if self._written is not None:
             count = f"{self._written} record{'s' * (self._written != 1)}"
-            yield f"xla-isolate: wrote {count} to {self._options.baseline}"
+            removed = f", and removed {self._removed}" if self._removed else ""
+            yield f"xla-isolate: wrote {count} to {self._options.baseline}{removed}"
         if self._options.costs is not None:
             yield "xla-isolate: the tests that compile most"
             yield "  ".join(f"{name:>9}" for name in Costs._fields)

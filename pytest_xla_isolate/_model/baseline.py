@@ -21,9 +21,26 @@ class Baseline:
     records: Records = field(default_factory=dict)
 
     def record(self, runtime: str, test: str) -> Costs | None:
-        """``runtime`` is "" if it is unknown, as after a worker's death: then any will do."""
-        tables = [self.records.get(runtime, {})] if runtime else self.records.values()
-        return next((table[test] for table in tables if test in table), None)
+        return next((table[test] for table in tables(self.records, runtime) if test in table), None)
+
+
+def tables(records: Records, runtime: str) -> list[dict[str, Costs]]:
+    """Those of a runtime. If only its backend is known, such as "CPU", or nothing, any will do."""
+    if " " in runtime:
+        return [records.get(runtime, {})]
+    return [table for name, table in records.items() if name.startswith(runtime)]
+
+
+def exceeded(costs: Costs, record: Costs) -> list[str]:
+    """The names of the counts that a record does not allow. Its null allows none that we see."""
+    pairs = zip(Costs._fields, costs, record, strict=True)
+    return [name for name, n, most in pairs if (most is not None if n is None else n > (most or 0))]
+
+
+def undercut(costs: Costs, record: Costs) -> list[str]:
+    """The names of the counts that are known to be lower than their record."""
+    pairs = zip(Costs._fields, costs, record, strict=True)
+    return [name for name, n, most in pairs if n is not None and n < (most or 0)]
 
 
 def parse(text: str) -> Records:

@@ -17,8 +17,8 @@ class Facts(NamedTuple):
     idle_body: bool = False  # it passed, and only its fixtures used the device
     doubt: str | None = None  # why its entry could not be proved
     lost_module: str | None = None  # why a module with isolated tests was skipped
-    runtime: str = ""  # empty if it did not use the device
+    runtime: str = ""  # empty if it did not use the device; the backend alone if it ended too soon
     costs: Sequence[int | None] = ()
-    recordable: str | None = None  # its id in a baseline, if it passed and its counts may go there
+    recordable: str | None = None  # its id in a baseline, if it passed
     slow_fixtures: Sequence[tuple[str, float]] = ()  # each with its seconds
     notes: Sequence[str] = ()

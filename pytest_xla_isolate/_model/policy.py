@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .._devices.hosts import Host
 from . import events
-from .baseline import Baseline
+from .baseline import Baseline, exceeded
 from .causes import Broken, Cause, Died, Failed, Hung, OutOfMemory, Refused, Skipped
 from .costs import Costs, counted
 from .facts import Facts
@@ -19,7 +19,8 @@ _IDLE = (
 _UNCOUNTED = "has unknown counts, so a baseline cannot record it"
 _WHY_UNKNOWN = (
     "\n\nA process ended before it could tell its counts: by os._exit, or killed, as the workers of"
-    " a Pool are unless it is closed and joined. If that is as meant, delete the test's record."
+    " a Pool are unless it is closed and joined."
+    " If that is as meant, run with --xla-baseline-update, which removes the record."
 )
 _LOST = (
     "ended a shared process, so the teardown and exit of its earlier tests went unchecked."
@@ -46,10 +47,11 @@ def apply_policy(
             refusal = options.refuse_unproved(job.nodeid, facts.doubt)
         if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
             used = usage(log)
-            refusal = _excess(used, baseline, job.in_baseline)
-            if refusal is None and Costs(*used.costs).compiles is not None:
+            costs = Costs(*used.costs)
+            refusal = _excess(costs, _runtime(used, host), baseline, job.in_baseline)
+            if refusal is None:
                 facts = facts._replace(recordable=job.in_baseline)
-            elif refusal is None and options.baseline:
+            if refusal is None and costs.compiles is None and options.baseline:
                 facts = facts._replace(notes=[f"{job.nodeid} {_UNCOUNTED}"])
         if refusal is None:
             return judged, facts
@@ -122,7 +124,8 @@ def _facts(
     meant_to_compute = (used.imported or host.kind == "TPU") and settings.marked
     excused = settings.idle_ok or settings.exitcode is not None
     must_compute = judged.verdict is Verdict.PASSED and called and meant_to_compute and not excused
-    runtime = "" if used.computed is False else used.runtime
+    is_counted = used.computed is not False and (used.runtime or None in used.costs)
+    runtime = _runtime(used, host) if is_counted else ""
     slow = {each.name: each.seconds for each in events.each(events.SlowFixture, log)}
     return Facts(
         host=str(host),
@@ -138,6 +141,10 @@ def _facts(
     )
 
 
+def _runtime(used: events.Used, host: Host) -> str:
+    return used.runtime or host.kind
+
+
 def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
     if options.require and set(used.backends) - {options.require}:
         return f"--xla-require={options.require}, but the test ran on {', '.join(used.backends)}"
@@ -150,14 +157,15 @@ def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
     return None
 
 
-def _excess(used: events.Used, baseline: Baseline, test: str) -> str | None:
-    if (record := baseline.record(used.runtime, test)) is None:
+def _excess(costs: Costs, runtime: str, baseline: Baseline, test: str) -> str | None:
+    if (record := baseline.record(runtime, test)) is None:
         return None
-    costs, lines = Costs(*used.costs), []
-    for name in costs.above(record):
+    lines = []
+    for name in exceeded(costs, record):
         spent = getattr(costs, name)
         spent = f"an unknown number of {name}" if spent is None else counted(spent, name)
-        lines.append(f"{spent}, but {baseline.file} records {getattr(record, name)}")
+        most = getattr(record, name)
+        lines.append(f"{spent}, but {baseline.file} records {'null' if most is None else most}")
     if not lines:
         return None
     if costs.compiles is None:

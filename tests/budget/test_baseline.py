@@ -143,6 +143,36 @@ def test_a_hard_exit_does_not_escape_its_record(suite):
     assert run.text("test_it").startswith("an unknown number of compiles")
 
 
+def test_an_update_removes_the_record_of_a_test_with_unknown_counts(suite):
+    suite.write("@xla_isolated(exitcode=0)\ndef test_it(): os._exit(0)")
+    path, table = suite.path / "costs.json", {"test_it.py::test_it": Costs(1)}
+    elsewhere = {"TPU torch_xla 2.9.0": table}
+    path.write_text(baseline.dump(elsewhere | {"CPU torch_xla 2.9.0": table}))
+    assert "and removed 1" in suite.run(*UPDATE).expect(test_it="passed").output
+    assert baseline.parse(path.read_text()) == elsewhere
+    assert "without a record" not in suite.run(UPDATE[0]).expect(test_it="passed").output
+
+
+@pytest.mark.jax
+def test_null_lifts_no_limit(suite):
+    suite.write("""
+        import jax, numpy as np
+        @xla_isolated
+        def test_it():
+            for size in (1, 2, 3): jax.jit(lambda x: x + 1)(np.ones(size))
+    """)
+    path = suite.path / "costs.json"
+    suite.run(*UPDATE, JAX_PLATFORMS="cpu").expect(test_it="passed")
+    recorded = path.read_text()
+    assert "cheaper" not in suite.run(UPDATE[0], JAX_PLATFORMS="cpu").expect(test_it="passed").output
+    path.write_text(recorded.replace('"compiles": 3', '"compiles": null'))
+    run = suite.run(UPDATE[0], JAX_PLATFORMS="cpu").expect(test_it="failed")
+    assert run.text("test_it").startswith("3 compiles, but costs.json records null")
+    assert "cheaper" not in run.output
+    suite.run(*UPDATE, JAX_PLATFORMS="cpu").expect(test_it="passed")
+    assert path.read_text() == recorded
+
+
 def test_a_pool_is_counted_always_or_never(suite):
     suite.write("""
         import multiprocessing
