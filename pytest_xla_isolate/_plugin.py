@@ -8,13 +8,8 @@ import pytest
 
 from . import _frameworks
 from ._bridge import costs, summary
-from ._bridge.selection import (
-    Refusals,
-    meets_other_hosts,
-    select,
-    warn_of_idle_rules,
-    would_have_held_one,
-)
+from ._bridge.rule_check import RuleCheck
+from ._bridge.selection import Refusals, meets_other_hosts, select, would_have_held_one
 from ._config import state
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
@@ -105,6 +100,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not state.is_a_test_process(config):
         costs.load_baseline(config)
+        if state.RULES in config.stash:
+            config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
     config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
         from ._bridge.collection import Listings
@@ -155,8 +152,6 @@ def pytest_make_collect_report(
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, object, object]:
-    if not state.is_a_test_process(config):
-        warn_of_idle_rules(config, items)
     result = yield
     if not state.imports_alone(config):
         items[:] = grouped_by_env(one_per_value(items))  # also for markers that hooks have added

@@ -3,15 +3,14 @@
 import difflib
 import re
 import sys
-import warnings
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from .. import _frameworks
-from .._config.markers import ISOLATED, SPAWN, is_marked, names_in_file, settings_for
+from .._config.markers import ISOLATED, SPAWN, is_marked, settings_for
 from .._config.state import OPTIONS, RULES
 from .._config.values import SettingsError
 from .._errors import Unsupported
@@ -126,14 +125,3 @@ def _misspellings(names: Iterable[str], config: pytest.Config) -> dict[str, str]
         if "x" in name.lower()
         and (close := difflib.get_close_matches(name.lower(), (ISOLATED, SPAWN), 1, 0.8))
     }
-
-
-def warn_of_idle_rules(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
-    """A misspelt name would leave its test without the rule. ``items``: before any deselection."""
-    only_some = config.getoption("lf", False) or any("::" in each for each in config.args)
-    if RULES in config.stash and not only_some:
-        for glob in config.stash[RULES].unmatched(
-            (each.path, names_in_file(each)) for each in items
-        ):
-            text = f"--xla-rules: {glob!r} matches no test of that file"
-            warnings.warn(pytest.PytestConfigWarning(text), stacklevel=1)

@@ -54,6 +54,7 @@ xla_spawn: pytest.MarkDecorator = _Marker(SPAWN)
 _KEYWORDS = {ISOLATED: keywords.OF_ISOLATED, SPAWN: keywords.OF_SPAWN}
 # On each of the tests that a list was turned into: its own value, by keyword.
 CHOSEN = pytest.StashKey[dict[str, Any]]()
+COPIED_FROM = pytest.StashKey[str]()  # on the same: the name that pytest gave the test
 
 
 def is_marked(item: pytest.Item, options: Options) -> bool:
@@ -125,9 +126,15 @@ def names_in_file(node: pytest.Item | pytest.File) -> tuple[str, ...]:
     return tuple(str(each.name) for each in node.listchain() if not isinstance(each, containers))
 
 
+def names_for_rules(node: pytest.Item | pytest.File) -> set[tuple[str, ...]]:
+    """A copy for one value of a list also answers to its original's name."""
+    names = names_in_file(node)
+    return {names, (*names[:-1], node.stash[COPIED_FROM])} if COPIED_FROM in node.stash else {names}
+
+
 def _ruled(node: pytest.Item | pytest.File) -> dict[str, Any] | None:
     rules = node.config.stash.get(state.RULES, None)
-    return rules.keywords_for(node.path, names_in_file(node)) if rules else None
+    return rules.keywords_for(node.path, *names_for_rules(node)) if rules else None
 
 
 def _keywords(mark: pytest.Mark) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Any process: the rules file, which gives settings to tests whose own files stay unedited."""
 
+import difflib
+import fnmatch
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ from .._model.settings import selector
 from . import keywords
 
 _PARSERS = keywords.OF_ISOLATED | keywords.OF_SPAWN | keywords.OF_RULES_ALONE
+
+Names = tuple[str, ...]  # that lead to a test within its file
 
 
 class _Rule(NamedTuple):
@@ -28,10 +32,11 @@ class Rules:
 
     def __init__(self, path: str, check_paths: bool) -> None:
         """Raises UsageError."""
+        self._path = path
         self._directory = os.path.dirname(path)
         self._check_paths = check_paths
         self._rules: list[_Rule] = []
-        self._of_tests: list[str] = []  # the globs with a part after '::'
+        self._of_tests: list[tuple[int, str]] = []  # the globs with '::', by their rule's number
         self._spellings: dict[Path, set[str]] = {}
         where = f"--xla-rules: {path}"
         try:
@@ -41,27 +46,42 @@ class Rules:
         except (OSError, ValueError) as error:
             raise pytest.UsageError(f"{where}: {error}") from None
 
-    def keywords_for(self, file: Path, names: tuple[str, ...] = ()) -> dict[str, Any] | None:
-        """Those of every rule that matches a test, or a whole file. None if none does."""
-        ids = ["::".join([each, *names]) for each in self._relative(file)]
+    def keywords_for(self, file: Path, *names: Names) -> dict[str, Any] | None:
+        """Those of every rule that matches a test by any of its names, or a whole file.
+
+        None if no rule does.
+        """
+        ids = ["::".join([path, *name]) for path in self._relative(file) for name in names or [()]]
         found = [rule for rule in self._rules if any(map(rule.pattern.match, ids))]
         return {k: v for rule in found for k, v in rule.keywords.items()} if found else None
 
     def may_match_in(self, file: Path) -> bool:
         return any(rule.files.match(each) for rule in self._rules for each in self._relative(file))
 
-    def unmatched(self, tests: Iterable[tuple[Path, tuple[str, ...]]]) -> list[str]:
-        """The globs that name tests in one of these files, which it does not have."""
-        ids: dict[str, list[str]] = {}
-        for file, names in tests if self._of_tests else ():
-            for each in self._relative(file):
-                ids.setdefault(each, []).append("::".join([each, *names]))
-        return [
-            glob
-            for glob in self._of_tests
-            if (of_its_file := ids.get(glob.partition("::")[0]))
-            and not any(map(selector([glob]).match, of_its_file))
-        ]
+    def misspelt(
+        self, whole: Mapping[Path, Collection[Names]], python_files: Sequence[str]
+    ) -> str | None:
+        """The error for globs that name no test, where ``whole`` has every file that they cover."""
+        ids = {
+            path: ["::".join([path, *names]) for names in tests]
+            for file, tests in (whole.items() if self._of_tests else ())
+            for path in self._relative(file)
+        }
+        lines = []
+        for number, glob in self._of_tests:
+            file = glob.partition("::")[0]
+            covers, names = selector([file]).match, selector([glob]).match
+            known = list(filter(covers, ids))
+            tests = [test for path in known for test in ids[path]]
+            unseen = (path for path in self._files_for(file) if covers(path) and path not in ids)
+            if not known or any(map(names, tests)):
+                continue
+            if not any(_may_have_tests(path, python_files) for path in unseen):
+                close = difflib.get_close_matches(glob, tests, 1, 0.8)
+                hint = f"; the nearest is {close[0]!r}" if close else ""
+                where = f"--xla-rules: {self._path}, rule {number}"
+                lines.append(f"{where}: match = {glob!r} names no test{hint}")
+        return "\n".join(lines) or None
 
     def _relative(self, file: Path) -> set[str]:
         if file not in self._spellings:  # either path may lead through a link
@@ -88,7 +108,7 @@ class Rules:
         if parsed.get("script") and any("::" in glob for glob in globs):
             raise ValueError("a script is a whole file, so its match cannot have '::'")
         globs = list(map(self._checked, globs))
-        self._of_tests += [glob for glob in globs if "::" in glob]
+        self._of_tests += [(len(self._rules) + 1, glob) for glob in globs if "::" in glob]
         return _Rule(selector(globs), selector(each.partition("::")[0] for each in globs), parsed)
 
     def _checked(self, glob: str) -> str:
@@ -109,6 +129,11 @@ class Rules:
         for directory, _, names in os.walk(start):
             relative = os.path.relpath(directory, self._directory)
             yield from (os.path.normpath(os.path.join(relative, name)) for name in names)
+
+
+def _may_have_tests(path: str, python_files: Sequence[str]) -> bool:
+    patterns = map(os.path.basename, python_files)
+    return any(fnmatch.fnmatch(os.path.basename(path), pattern) for pattern in patterns)
 
 
 def _read(path: str) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ import pytest
 from .._compat import copy_function
 from .._model.settings import Environment
 from . import state
-from .markers import CHOSEN, ISOLATED, SPAWN, merged_keywords
+from .markers import CHOSEN, COPIED_FROM, ISOLATED, SPAWN, merged_keywords
 from .values import SettingsError
 
 Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
@@ -68,6 +68,7 @@ def _copies(item: pytest.Item) -> list[pytest.Item]:
         if (copy := renamed(item, f"{stem}{'-'.join(labels)}]")) is None:
             return []
         copy.stash[CHOSEN] = item.stash.get(CHOSEN, {}) | chosen
+        copy.stash[COPIED_FROM] = item.stash.get(COPIED_FROM, item.name)
         if "env" in chosen and given.get("scope", "function") != "function":
             copy.stash[_ENV_PLACE] = lists["env"].index(chosen["env"])
         copies.append(copy)

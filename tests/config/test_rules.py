@@ -266,10 +266,37 @@ def test_a_file_as_windows_saves_it_and_from_the_ini_file(suite):
     suite.run().expect(test_it="passed")
 
 
-def test_a_rule_for_a_test_that_its_file_lacks_is_a_warning(suite):
-    suite.write("def test_one(): pass\ndef test_two(): pass")
-    option = rules(suite, '[[rule]]\nmatch = ["test_it.py::test_one", "test_it.py::test_tow"]')
-    output = suite.run(option, "-k", "two").output
-    assert "'test_it.py::test_tow' matches no test" in output
-    assert "test_one" not in output
-    assert "matches no test" not in suite.run(option, "test_it.py::test_two").output
+@pytest.mark.parametrize(
+    "args",
+    ["", "-k one", "test_it.py test_other.py::test_else", "--xla-isolate=imports", "-p xdist -n1"],
+)
+def test_a_name_that_its_file_lacks_is_a_usage_error(suite, args):
+    suite.write("def test_one(): note('ran')\ndef test_two(): note('ran')")
+    suite.write("def test_else(): note('ran')", name="test_other")
+    option = rules(suite, '[[rule]]\nmatch = ["test_it.py::test_two", "test_it.py::test_onr"]')
+    run = suite.run(option, *args.split())
+    assert (run.code, suite.notes("ran")) == (pytest.ExitCode.USAGE_ERROR, []), run.output
+    assert "rule 1: match = 'test_it.py::test_onr' names no test; the nearest is" in run.output
+    assert "test_two" not in run.output
+
+
+def test_a_name_is_checked_only_against_all_the_tests_that_it_could_mean(suite):
+    suite.write("def test_one(): pass\ndef test_two(): assert False")
+    suite.write("def test_else(): pass", name="test_other")
+    option = rules(suite, '[[rule]]\nmatch = ["test_it.py::test_one", "*::test_else"]')
+    for args in ("-k two", "--lf", "test_it.py::test_two", "test_it.py -k two"):
+        suite.run(option, *args.split()).expect(test_two="failed")
+    suite.write("pytest.skip(allow_module_level=True)", name="test_other")
+    assert suite.run(option).code == pytest.ExitCode.TESTS_FAILED
+    suite.write("def test_renamed(): pass", name="test_other")
+    assert suite.run(option).code == pytest.ExitCode.USAGE_ERROR
+
+
+@MODES
+def test_a_rule_for_one_parameter_holds_for_its_copies(suite, mode):
+    suite.write("""
+        @pytest.mark.parametrize("n", [2])
+        def test_it(n, xla_world_size): assert xla_world_size == n
+    """)
+    text = '[[rule]]\nmatch = "test_it.py::test_it[2]"\nnprocs = 2\nenv = [{ A = "1" }]'
+    suite.run(mode, rules(suite, text)).expect(**{"test_it[2-A=1]": "passed"})
