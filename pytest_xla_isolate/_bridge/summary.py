@@ -62,7 +62,7 @@ class Tally:
         if facts.ran:
             self._ran.add(nodeid)
         skipped = facts.skip is not None or facts.lost_module is not None
-        if skipped or facts.idle or facts.idle_body or facts.doubt:
+        if skipped or facts.idle or facts.idle_body or facts.maybe_idle or facts.doubt:
             self.remarkable[nodeid] = facts
 
     @property
@@ -192,6 +192,9 @@ def _lists(tally: Tally, costs: RunCosts) -> Iterator[tuple[str, list[str]]]:
         ],
         "used the device only in fixtures (idle_ok=True allows that)": [
             name for name, facts in each if facts.idle_body
+        ],
+        "not proved to have used the device (idle_ok=True allows that)": [
+            f"{name}: {facts.maybe_idle}" for name, facts in each if facts.maybe_idle
         ],
         "slow, and built for each test (@xla_prefork builds a session fixture once)": [
             f"{name}: {len(times)} times, {sum(times):.0f} s in all"

@@ -127,6 +127,10 @@ class Framework(abc.ABC):
     def work(self) -> Work:
         """Asked only once the runtime has started."""
 
+    def unseen_work(self) -> str | None:
+        """How the device could now be used without ``work`` growing. Asked when that is."""
+        return None
+
     @abc.abstractmethod
     def costs(self) -> Costs:
         """All that it has spent since the first call of this or of ``attach``, if not before."""

@@ -11,6 +11,7 @@ from typing import Any
 from .._model.costs import UNKNOWN, Costs
 from .._model.job import Placement
 from .base import Framework, RankRuntime, Spend, Work, World
+from .jax_work import WorkCounter
 
 
 class Jax(Framework):
@@ -28,8 +29,7 @@ class Jax(Framework):
     waits_for_peers_in = "/jax/"
 
     def __init__(self) -> None:
-        self._compiled = False
-        self._readings = 0
+        self._counter: WorkCounter | None = None
         self._compiles: int | None = None  # until we listen
         self._spend: Spend | None = None
 
@@ -42,7 +42,7 @@ class Jax(Framework):
 
     def attach(self) -> None:
         jax, started = sys.modules[self.module], self.runtime_started()
-        self._compiled = started  # what was compiled at import, we have missed
+        self._counter = self._counter or WorkCounter()
         if not started and (count := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdigit():
             jax.config.update("jax_num_cpu_devices", int(count))  # a fork server read it too early
         self._listen()
@@ -55,7 +55,7 @@ class Jax(Framework):
 
     def _note_event(self, event: str, *_: object, fun_name: str = "", **__: object) -> None:
         if "backend_compile" in event:
-            self._compiled, self._compiles = True, (self._compiles or 0) + 1
+            self._compiles = (self._compiles or 0) + 1
             if self._spend:
                 self._spend("compiles", 1, fun_name)
 
@@ -72,9 +72,14 @@ class Jax(Framework):
         self._spend = spend
 
     def work(self) -> Work:
-        """JAX tells of compiling, but not of running. What was compiled may always have run."""
-        self._readings += self._compiled
-        return Work(self._readings)
+        return Work((self._compiles or 0) + (self._counter.count if self._counter else 0))
+
+    def unseen_work(self) -> str | None:
+        if not (self._counter and self._counter.is_complete):
+            return f"{self.release()} does not show what it runs"
+        if self.backend() == "CPU" and sys.modules[self.module].live_arrays():
+            return "numpy may have read an earlier array, which JAX does not show on the CPU"
+        return None
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})

@@ -92,12 +92,14 @@ class Used:
     in_fixtures_only: bool = False  # it is known that the body computed nothing
     runtime: str = ""  # such as "CPU torch_xla 2.9.0"
     costs: tuple[int | None, ...] = (0, 0, 0, 0)  # ``Costs``; of several processes, the highest
+    doubt: str | None = None  # why ``computed`` is unknown, though every process could be asked
 
     @staticmethod
     def total(parts: "list[Used]") -> "Used":
         if len(parts) == 1:
             return parts[0]
         answers = {part.computed for part in parts}
+        doubts = [part.doubt for part in parts if part.computed is not False]
         return Used(
             any(part.imported for part in parts),
             tuple(sorted({backend for part in parts for backend in part.backends})),
@@ -105,6 +107,7 @@ class Used:
             True in answers and all(p.in_fixtures_only or p.computed is False for p in parts),
             max((part.runtime for part in parts), default=""),
             tuple(Costs.highest(Costs(*part.costs) for part in parts)),
+            doubts[0] if doubts and all(doubts) else None,
         )
 
 

@@ -15,6 +15,7 @@ class Facts(NamedTuple):
     incomplete: bool = False  # what plugins had gathered in its process was lost
     idle: bool = False  # it passed without using the device
     idle_body: bool = False  # it passed, and only its fixtures used the device
+    maybe_idle: str | None = None  # it passed, and this is why its use of the device is unknown
     doubt: str | None = None  # why its entry could not be proved
     lost_module: str | None = None  # why a module with isolated tests was skipped
     runtime: str = ""  # empty if it did not use the device; the backend alone if it ended too soon

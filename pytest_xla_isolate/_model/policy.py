@@ -10,11 +10,16 @@ from .costs import Costs, counted
 from .facts import Facts
 from .job import Job
 from .outcome import Finding, Kind, Outcome, Verdict, decide
-from .settings import Options, Settings
+from .settings import Options, Settings, selector
 
 _IDLE = (
     "the test never used the device: it passed without running a computation\n\n"
     "Look for an early return or a guard in its body. If that is as meant, give it idle_ok=True."
+)
+_MAYBE_IDLE = (
+    "not proved to have used the device, which --xla-strict forbids: {}\n\n"
+    "No computation or copy was seen. Look for an early return or a guard in its body. If it only"
+    " reads an array, use jax.device_get. If it needs no device, give it idle_ok=True."
 )
 _UNCOUNTED = "has unknown counts, so a baseline cannot record it"
 _WHY_UNKNOWN = (
@@ -42,7 +47,7 @@ def apply_policy(
     if earlier:
         facts = _after_earlier_tests(facts, judged, log, job, options)
     if judged.verdict is not Verdict.FAILED:
-        refusal = _refusal(facts, usage(log), options)
+        refusal = _refusal(job.nodeid, facts, usage(log), options)
         if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
             refusal = options.refuse_unproved(job.nodeid, facts.doubt)
         if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
@@ -134,6 +139,7 @@ def _facts(
         skip=min(skips, key=options.allows_skip, default=None),
         idle=must_compute and used.computed is False,
         idle_body=must_compute and used.in_fixtures_only,
+        maybe_idle=used.doubt if must_compute else None,
         doubt=next((each.doubt for each in entries if each.doubt), None),
         runtime=runtime,
         slow_fixtures=tuple(slow.items()),
@@ -145,7 +151,7 @@ def _runtime(used: events.Used, host: Host) -> str:
     return used.runtime or host.kind
 
 
-def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
+def _refusal(nodeid: str, facts: Facts, used: events.Used, options: Options) -> str | None:
     if options.require and set(used.backends) - {options.require}:
         return f"--xla-require={options.require}, but the test ran on {', '.join(used.backends)}"
     if facts.skip is not None and not options.allows_skip(facts.skip):
@@ -154,6 +160,8 @@ def _refusal(facts: Facts, used: events.Used, options: Options) -> str | None:
         return f"the test failed as expected, but {_LOST}"
     if facts.idle and options.strict:
         return _IDLE
+    if facts.maybe_idle and options.strict and not selector(options.allow_unproved).match(nodeid):
+        return _MAYBE_IDLE.format(facts.maybe_idle)
     return None
 
 

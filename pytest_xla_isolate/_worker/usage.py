@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _frameworks
-from .._frameworks.base import when_imported
+from .._frameworks.base import Framework, when_imported
 from .._model import events
 from .._model.costs import Costs
 from .._process.tree import may_run_python
@@ -26,6 +26,7 @@ class UsageMeter:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._before = 0
+        self._unseen: str | None = None  # how the test could use the device out of our sight
         self._at_entry: int | None = None
         self._body_began_work: bool | None = None
         self._spent = Costs()
@@ -72,24 +73,30 @@ class UsageMeter:
 
     def _own(self) -> events.Used:
         frameworks = _frameworks.imported()
-        started = [each for each in frameworks if each.runtime_started()]
-        before, self._before = self._before, sum(sum(each.work()) for each in started)
+        started = _started()
+        before, self._before = self._before, _work()
         body_began_work, self._body_began_work = self._body_began_work, None
         ran_a_program, self._ran_a_program = self._ran_a_program, False
         backends = {backend for each in started if (backend := each.backend())}
-        computed = self._before > before or (None if ran_a_program else False)
-        in_fixtures_only = bool(computed) and body_began_work is False and not ran_a_program
+        unseen, self._unseen = self._unseen or _unseen_work(), None
+        is_unsure = ran_a_program or unseen is not None
+        computed = self._before > before or (None if is_unsure else False)
+        doubt = unseen if computed is None and not ran_a_program else None
+        in_fixtures_only = bool(computed) and body_began_work is False and not is_unsure
         runtime = ", ".join(f"{each.backend()} {each.release()}" for each in started)
         costs = tuple(_spent().since(self._spent))
         names = tuple(sorted(backends))
-        return events.Used(bool(frameworks), names, computed, in_fixtures_only, runtime, costs)
+        return events.Used(
+            bool(frameworks), names, computed, in_fixtures_only, runtime, costs, doubt
+        )
 
     def begin(self) -> None:
-        """What an import has spent is not the test's."""
-        self._spent = _spent()
+        """What an import has done is not the test's, nor is our wait after an earlier test."""
+        self._spent, self._before, self._unseen = _spent(), _work(), _unseen_work()
 
     def enter_body(self) -> None:
         self._at_entry = _begun()
+        self._unseen = self._unseen or _unseen_work()
 
     def leave_body(self) -> None:
         """Only the first call after ``enter_body`` counts."""
@@ -111,9 +118,21 @@ class UsageMeter:
         return events.Used.total(parts)
 
 
+def _started() -> list[Framework]:
+    return [framework for framework in _frameworks.imported() if framework.runtime_started()]
+
+
+def _work() -> int:
+    return sum(sum(framework.work()) for framework in _started())
+
+
 def _begun() -> int:
-    return sum(each.work().begun for each in _frameworks.imported() if each.runtime_started())
+    return sum(framework.work().begun for framework in _started())
+
+
+def _unseen_work() -> str | None:
+    return next(filter(None, (framework.unseen_work() for framework in _started())), None)
 
 
 def _spent() -> Costs:
-    return Costs.total(each.costs() for each in _frameworks.imported() if each.runtime_started())
+    return Costs.total(framework.costs() for framework in _started())

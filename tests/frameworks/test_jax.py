@@ -135,6 +135,41 @@ def test_devices_and_proofs(suite):
     assert "slower" not in run.output
 
 
+def test_each_test_of_a_shared_process_proves_its_own_use(suite):
+    suite.write(
+        JAX,
+        """
+        import numpy as np
+        pytestmark = xla_isolated(scope="module")
+        double, HOST, KEPT = jax.jit(lambda x: x * 2), np.ones(3, "f"), []
+        def test_copy(): np.asarray(jax.device_put(HOST))
+        def test_compiles(): double(HOST)
+        def test_idle(): pass
+        def test_cached(): double(HOST)
+        def test_idle_tracing(): jax.eval_shape(double, HOST)
+        def test_nans_are_still_found():
+            with jax.debug_nans(True), pytest.raises(FloatingPointError):
+                double(HOST); double(HOST); double(HOST * np.nan)
+        def test_cached_after_that(): double(HOST)
+        def test_keeps(): KEPT.append(double(HOST))
+        def test_reads(): jax.device_get(KEPT[0])
+        def test_unproved(): np.asarray(KEPT.pop())
+        @xla_spawn(2, framework="jax", devices=2, scope="module")
+        class TestRanks:
+            def test_ranks(self): double(HOST)
+            def test_idle_ranks(self): pass
+        """,
+    )
+    run = suite.run("--xla-strict", JAX_PLATFORMS="cpu")
+    failed = {name: run.text(name) for name, got in run.outcomes.items() if got != "passed"}
+    assert failed.pop("test_unproved").startswith("not proved to have used the device")
+    assert list(failed) == ["test_idle", "test_idle_tracing", "test_idle_ranks"], run.output
+    assert all("never used the device" in text for text in failed.values()), run.output
+    run = suite.run("-k", "keeps or unproved", JAX_PLATFORMS="cpu")
+    run.expect(test_keeps="passed", test_unproved="passed")
+    assert "1 not proved to have used the device" in run.output
+
+
 def test_imported_in_the_test_on_a_simulated_host(suite):
     suite.write(
         "@xla_isolated(devices=2)\ndef test_it(): import jax; assert jax.device_count() == 2"
