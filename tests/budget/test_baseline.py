@@ -164,7 +164,9 @@ def test_null_lifts_no_limit(suite):
     path = suite.path / "costs.json"
     suite.run(*UPDATE, JAX_PLATFORMS="cpu").expect(test_it="passed")
     recorded = path.read_text()
-    assert "cheaper" not in suite.run(UPDATE[0], JAX_PLATFORMS="cpu").expect(test_it="passed").output
+    assert (
+        "cheaper" not in suite.run(UPDATE[0], JAX_PLATFORMS="cpu").expect(test_it="passed").output
+    )
     path.write_text(recorded.replace('"compiles": 3', '"compiles": null'))
     run = suite.run(UPDATE[0], JAX_PLATFORMS="cpu").expect(test_it="failed")
     assert run.text("test_it").startswith("3 compiles, but costs.json records null")
