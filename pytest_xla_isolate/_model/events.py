@@ -111,7 +111,7 @@ class Used:
         )
 
 
-UNKNOWN_USE = Used(False, (), None, costs=UNKNOWN)  # by a process that ended too soon
+UNKNOWN_USE = Used(False, (), None, costs=tuple(UNKNOWN))  # by a process that ended too soon
 
 
 @dataclass(frozen=True)
