@@ -52,7 +52,6 @@ def main():
     with contextlib.ExitStack() as stack:
         for _ in range(options.jobs):
             runners.put(stack.enter_context(Runner()))
-        shrinker = stack.enter_context(Runner())
         pool = ThreadPoolExecutor(options.jobs)
         stack.callback(pool.shutdown, cancel_futures=True)
         for index, (found, spent) in enumerate(pool.map(check, cases)):
@@ -63,7 +62,8 @@ def main():
                 print(f"python -m tests.oracle {again} --modes {' '.join(found)}", flush=True)
                 name, lines = next(iter(found.items()))
                 shrink = wrong <= options.shrink
-                print(report(shrinker, *cases[index], name, lines, shrink), flush=True)
+                with Runner() as runner:
+                    print(report(runner, *cases[index], name, lines, shrink), flush=True)
             done = index + 1
             if done % 50 == 0 or done == len(cases):
                 rate = 60 * done / (time.monotonic() - began)

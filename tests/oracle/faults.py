@@ -74,7 +74,7 @@ FAULTS = {
         """,
     ),
     "hook reads the selection": fault(
-        "fresh env imports",
+        "fresh imports",
         """
         @SOME
         def test_nightly(): assert 0
@@ -110,7 +110,7 @@ FAULTS = {
         fails_with="exit code 7",
     ),
     "late exception in a thread": fault(
-        "all fresh",
+        "all",
         """
         import threading
         def save():
@@ -123,7 +123,7 @@ FAULTS = {
         fails_with="disk full",
     ),
     "values shared by ranks": fault(
-        "ranks imports-ranks",
+        "ranks",
         """
         import random, tempfile
         VALUES = {
@@ -158,7 +158,7 @@ FAULTS = {
         refusals=("test_taste[sharp]",),
     ),
     "native thread": fault(
-        "all imports",
+        "all",
         """
         import ctypes
         libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
@@ -167,7 +167,7 @@ FAULTS = {
         """,
     ),
     "random parameters": fault(
-        "imports fresh",
+        "imports",
         """
         import random
         @SOME

@@ -117,7 +117,7 @@ def test_a_suite_shrinks_to_its_cause(cases):
 
 
 def test_the_command(pytestconfig):
-    command = [sys.executable, "-m", "tests.oracle", "--suites=2", "--jobs=2", "--modes=all"]
+    command = [sys.executable, "-m", "tests.oracle", "--suites=2", "--modes=all"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 suites, 0 disagree" in done.stdout
