@@ -205,7 +205,7 @@ FAULTS = {
         "fresh",
         """
         @SOME
-        @pytest.mark.parametrize("document", ["word" * 150_000])
+        @pytest.mark.parametrize("document", [1], ids=["word" * 150_000])
         def test_unreached(document): pass
         """,
         """
