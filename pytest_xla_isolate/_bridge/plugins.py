@@ -1,13 +1,15 @@
 """The pytest process: tells other plugins what they would know, had the tests run here."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import pytest
 
 from .._model import events
 from .._model.attempt import Attempt
-from .._other_plugins import dependency, gathered
+from .._model.causes import Failed, Refused, Skipped
+from .._model.outcome import Kind
+from .._other_plugins import allure, dependency, gathered, snapshots
+from .._other_plugins.refusals import refuse
 
 
 class OtherPlugins:
@@ -22,7 +24,7 @@ class OtherPlugins:
     ) -> None:
         self.keep(item, attempt)
         dependency.record(item, reports)
-        _correct_allure(item, attempt, reports)
+        allure.write(item, attempt, reports)
 
     def keep(self, item: pytest.Item, attempt: Attempt) -> None:
         """What every rank of one attempt has gathered counts once."""
@@ -31,31 +33,29 @@ class OtherPlugins:
                 self._changes[item, attempt.began, event.changes] = None
 
     def hand_over(self) -> None:
+        refuse(self._session.config, self._apply())
+
+    def _apply(self) -> Iterator[str]:
+        """Yields what went wrong, after which no plugin may act on the part that it has."""
         roots = gathered.Roots(self._session)
         for item, _, changes in self._changes:
             try:
                 gathered.apply(roots, item, changes)
             except Exception as error:
-                raise pytest.UsageError(
+                yield (
                     f"{item.nodeid}: what plugins gathered in its process could not be copied:"
                     f" {error!r}. Run with --xla-isolate=off."
-                ) from error
+                )
+                return
+        yield from snapshots.missing_extensions(self._session.config)
 
 
 def is_incomplete(attempt: Attempt) -> bool:
-    """Whether some process failed to tell what it had gathered, as one that crashes does."""
+    """Whether some process was cut short, or failed to tell what it had gathered."""
+    if any(
+        finding.kind is Kind.SECONDARY or not isinstance(finding.cause, Failed | Refused | Skipped)
+        for finding in attempt.outcome.findings
+    ):
+        return True
     told = {index for index, event in attempt.log if isinstance(event, events.Gathered)}
     return bool(attempt.log or attempt.outcome.failures) and len(told) < len(attempt.processes)
-
-
-def _correct_allure(
-    item: pytest.Item, attempt: Attempt, reports: Sequence[pytest.TestReport]
-) -> None:
-    """It opens a result here too, and would write that as a skip beside the real one."""
-    listener: Any = item.config.pluginmanager.get_plugin("allure_listener")
-    if listener is None or (uuid := listener._cache.get(item.nodeid)) is None:
-        return
-    if attempt.log and not is_incomplete(attempt):
-        listener.allure_logger.drop_test(listener._cache.pop(item.nodeid))
-    elif any(report.failed for report in reports):
-        listener.allure_logger.get_test(uuid).status = "broken"

@@ -26,7 +26,7 @@ from .._model.attempt import Attempt
 from .._model.job import Fixture, Job
 from .._model.settings import Settings
 from .._other_plugins import dependency
-from .._other_plugins.refusals import refusals
+from .._other_plugins.refusals import refusals, refuse
 from .._worker.script import MAIN
 from . import replay, reports, summary
 from .collection import source_of
@@ -41,8 +41,7 @@ from .stand_ins import ListedItem, edits_of
 def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) -> Iterator[None]:
     """Around pytest's test loop."""
     config = session.config
-    if found := [*refusals(session, isolated, config.stash[state.OPTIONS].jobs)]:
-        raise pytest.UsageError(*found)
+    refuse(config, refusals(session, isolated, config.stash[state.OPTIONS].jobs))
     fingerprints = Fingerprints()
     jobs = {
         item: _job(item, index, isolated[item], fingerprints)

@@ -21,8 +21,14 @@ from .._model.listing import Edit, Node, Outline, by_name
 from .._model.settings import Environment
 from .._other_plugins.copies import loaded
 
-# We have read what these do with an item's function in the pytest process: nothing that matters.
-_CONTENT_WITH_LESS = ("_hypothesis_pytestplugin", "anyio", "hypothesis", "pytest_asyncio")
+# We have read what these do with a function or a parameter here: nothing that matters.
+_CONTENT_WITH_LESS = (
+    "_hypothesis_pytestplugin",
+    "anyio",
+    "hypothesis",
+    "pytest_asyncio",
+    "pytest_benchmark",
+)
 _ROLES = {"module": pytest.Module, "class": pytest.Class, "function": pytest.Function}
 
 

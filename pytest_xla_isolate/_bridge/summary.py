@@ -16,6 +16,7 @@ from .._model.facts import Facts
 from .._other_plugins import snapshots
 from .costs import RunCosts
 
+_CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
 _LISTED = 10  # without -v
@@ -83,6 +84,8 @@ class WholeRun:
         self._costs = RunCosts(session.config)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if isinstance(report, pytest.CollectReport) and self._options.isolate == "imports":
+            self._tally.incomplete |= report.failed  # its import may have crashed
         if (fields := getattr(report, _FACTS, None)) is None:
             if getattr(report, "when", None) == "teardown" and report.passed:
                 self._costs.add_unisolated(report.nodeid)
@@ -119,9 +122,10 @@ class WholeRun:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, exitstatus: int) -> Generator[None, object, object]:
         config = self._session.config
+        is_cut_short = self._tally.incomplete or exitstatus in _CUT_SHORT
         if exitstatus == pytest.ExitCode.USAGE_ERROR:
             snapshots.keep_unused(config)
-        elif self._tally.incomplete and not state.is_an_xdist_worker(config):
+        elif is_cut_short and not state.is_an_xdist_worker(config):
             self._tally.notes |= dict.fromkeys(snapshots.keep_unused(config))
         return (yield)
 

@@ -175,6 +175,7 @@ class Gathered:
     """What the test changed in the data of plugins and conftest files."""
 
     changes: bytes
+    allure: bytes = b""  # its result, for the pytest process to write
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,9 @@ def _outline(value: Any) -> Outline:
         return outline._replace(
             name=f"{outline.description} {told.get('__file__')}", is_importable=True
         )
+    tags = vars(value).get("tags")  # Django's, which pytest-django turns into marks
+    if type(tags) is set and all(type(tag) is str for tag in tags):
+        told["tags"] = frozenset(tags)
     own = () if issubclass(kind, type) else tuple(value.__dict__)
     outline = Outline(f"<{told.get('__qualname__')}>", told, own, tuple(dir(value)))
     if kind.__eq__ is object.__eq__:

@@ -9,6 +9,7 @@ could affect another. Data is addressed by its path from a plugin, the config or
 """
 
 import functools
+import io
 import operator
 import sys
 import types
@@ -38,8 +39,8 @@ class Change(NamedTuple):
     """One difference in one container or object."""
 
     path: Path
-    action: Literal["add", "remove", "set", "create", "increase", "delete"]
-    key: Any  # or the member of a list or a set
+    action: Literal["add", "remove", "set", "create", "increase", "delete", "write"]
+    key: Any  # or the member of a list or a set, or the text of a StringIO
     value: Any = None
 
 
@@ -91,7 +92,7 @@ class Roots:
         }
 
     def holds_data(self, kind: type) -> bool:
-        if issubclass(kind, (dict, set, *_LISTS, types.SimpleNamespace, pytest.Stash)):
+        if issubclass(kind, (dict, set, *_LISTS, io.StringIO, types.SimpleNamespace, pytest.Stash)):
             return True
         module = kind.__module__
         is_own = copies.package_of(module) in self.packages or copies.is_the_suites(module)
@@ -107,6 +108,8 @@ def _entries(holder: Any) -> MutableMapping[Any, Any]:
 
 
 def _contents(holder: Any) -> Any:
+    if isinstance(holder, io.StringIO):
+        return "" if holder.closed else holder.getvalue()
     if isinstance(holder, (set, *_LISTS)):
         return list(holder)
     entries = dict(_entries(holder))
@@ -160,6 +163,10 @@ class Snapshot:
 
 def _differences(path: Path, holder: Any, before: Any) -> Iterator[Change]:
     now = _contents(holder)
+    if isinstance(now, str):
+        if text := now.removeprefix(before):
+            yield Change(path, "write", text)
+        return
     if isinstance(now, list):
         if len(now) >= len(before) and all(map(operator.is_, before, now)):
             yield from (Change(path, "add", member) for member in now[len(before) :])
@@ -218,6 +225,8 @@ def _make(change: Change, holder: Any) -> None:
     _, action, key, value = change
     if action == "add":
         (holder.add if isinstance(holder, set) else holder.append)(key)
+    elif action == "write":
+        holder.write(key)
     elif action == "remove":
         if copies.was_copied(key) and key in filter(copies.was_copied, holder):
             holder.remove(key)

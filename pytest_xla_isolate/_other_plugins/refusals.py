@@ -1,35 +1,55 @@
 """The pytest process: the uses of other plugins that would give a wrong result, if we went on."""
 
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import pytest
 
-from . import dependency
+from .._compat import mute
+from . import copies, dependency
+from .gathered import is_an_installed_plugin
 
-_UNISOLATED = "Run that with --xla-isolate=off."
+_EDITS = {"create", "fix", "review", "trim", "update"}
+
+
+def refuse(config: pytest.Config, reasons: Iterable[str]) -> None:
+    """End the run if there is any reason. No plugin then replaces its files with empty results."""
+    if found := [*reasons]:
+        for hook in ("pytest_sessionfinish", "pytest_terminal_summary"):
+            mute(config, hook, is_an_installed_plugin)
+        raise pytest.UsageError(*found)
 
 
 def refusals(
     session: pytest.Session, isolated: Collection[pytest.Item], jobs: object
 ) -> Iterator[str]:
     """Each names a plugin and the way out. A plugin that the run does not use has none."""
-    option = vars(session.config.option)
+    config = session.config
     if jobs != 1 and any(map(dependency.is_recorded, session.items)):
         yield (
             "pytest-dependency needs each test's result before the next starts, so it cannot be"
             " used with --xla-jobs. Run with --xla-jobs=1."
         )
-    if "inline_snapshot" in option:
-        flags = option["inline_snapshot"] or os.environ.get("INLINE_SNAPSHOT_DEFAULT_FLAGS", "")
-        edits = sorted({"create", "fix", "review", "trim", "update"} & {*flags.split(",")})
-        if edits:
-            yield (
-                f"inline-snapshot cannot {edits[0]} the snapshots of isolated tests, since it sees"
-                f" only its own process. {_UNISOLATED}"
-            )
-    if option.get("testmon") and not option.get("no-testmon"):
+    if edits := _inline_snapshot_edits(config, isolated):
+        yield (
+            f"inline-snapshot cannot {min(edits)} the snapshots of isolated tests, since it sees"
+            " only its own process. Edit them with --xla-isolate=off, or only check them with"
+            " --inline-snapshot=disable."
+        )
+    if getattr(vars(config).get("testmon_config"), "collect", False):
         yield (
             "pytest-testmon does not see which code an isolated test runs, and would not run it"
-            f" again when that changes. Add --no-testmon, or: {_UNISOLATED.lower()}"
+            " again when that changes. Add --no-testmon, or run with --xla-isolate=off."
         )
+
+
+def _inline_snapshot_edits(config: pytest.Config, isolated: Collection[pytest.Item]) -> set[str]:
+    if "inline_snapshot" not in vars(config.option):
+        return set()
+    if asked := config.option.inline_snapshot:
+        return _EDITS & {*asked.split(",")}
+    # In a terminal it edits by default, also for a suite that has no use for it.
+    state = copies.loaded("inline_snapshot.pytest_plugin", "state")
+    if not (state and state().active and (edits := _EDITS & {*state().flags})):
+        return set()
+    files = {item.path for item in isolated if item.path.is_file()}
+    return edits if any(b"inline_snapshot" in file.read_bytes() for file in files) else set()

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 import pytest
 
 from .._model import events
+from .._other_plugins import allure
 from .._other_plugins.gathered import Roots, Snapshot
 from .._process import wire
 from .reporter import EventReporter
@@ -31,7 +32,7 @@ class Gathering:
             yield
         finally:
             try:
-                self._reporter.send(events.Gathered(snapshot.changes()))
+                self._reporter.send(events.Gathered(snapshot.changes(), allure.take(item)))
             except Exception as error:
                 reason = f"what plugins gathered in this test could not be copied: {error!r}"
                 self._reporter.send(events.Trouble(wire.text(reason)))

@@ -51,7 +51,6 @@ _OVERRIDES: dict[str, object] = {
     "cov_append": True,
     "htmlpath": None,
     "report_log": None,
-    "json_report": False,
     "clean_alluredir": False,
     # xdist.
     "numprocesses": 0,

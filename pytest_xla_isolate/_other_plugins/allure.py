@@ -1,0 +1,58 @@
+"""Any process: allure, which writes a test's result from the process that runs it.
+
+That would be one result for each rank, and a pass for a process that then crashes at exit. So a
+test's process holds its result back, and the pytest process writes one, with the final verdict.
+"""
+
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.causes import Failed
+
+
+def _listener(config: pytest.Config) -> Any:
+    return config.pluginmanager.get_plugin("allure_listener")
+
+
+def take(item: pytest.Item) -> bytes:
+    """The result that is open for the test, or nothing. allure will not write it."""
+    if not (listener := _listener(item.config)) or not (uuid := listener._cache.pop(item.nodeid)):
+        return b""
+    result = listener.allure_logger.get_test(uuid)
+    listener.allure_logger.drop_test(uuid)
+    return pickle.dumps(result)
+
+
+def write(item: pytest.Item, attempt: Attempt, reports: Sequence[pytest.TestReport]) -> None:
+    """In the pytest process."""
+    if not (listener := _listener(item.config)):
+        return
+    logger, model = listener.allure_logger, sys.modules["allure_commons.model2"]
+    take(item)  # it has opened one here too
+    held = [event.allure for event in events.each(events.Gathered, attempt.log)]
+    results = [pickle.loads(result) for result in held if result] or [
+        model.TestResult(
+            name=item.name,
+            fullName=sys.modules["allure_pytest.utils"].allure_full_name(item),
+            uuid=sys.modules["allure_commons.utils"].uuid4(),
+            start=int(1000 * reports[0].start),
+            stop=int(1000 * reports[-1].stop),
+        )
+    ]
+    result = min(results, key=lambda r: (r.status != "failed", r.status != "broken"))
+    if failed := next((report for report in reports if report.failed), None):
+        is_ordinary = all(isinstance(found.cause, Failed) for found in attempt.outcome.failures)
+        if not is_ordinary or result.status not in ("failed", "broken"):
+            text = failed.longreprtext
+            result.status = "broken"
+            result.statusDetails = model.StatusDetails(message=text.partition("\n")[0], trace=text)
+    else:
+        result.status = "skipped" if any(report.skipped for report in reports) else "passed"
+    logger.schedule_test(result.uuid, result)
+    logger.close_test(result.uuid)
