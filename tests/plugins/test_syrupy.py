@@ -191,3 +191,18 @@ def test_a_refused_run_deletes_nothing(suite, args):
     assert refused.code == pytest.ExitCode.USAGE_ERROR, refused.output
     assert "ERROR: pytest-testmon" in refused.output
     assert snapshots(suite) == expected != {}
+
+
+def test_a_rank_that_is_stopped_loses_no_snapshot(suite):
+    suite.write("""
+        @xla_spawn(2)
+        def test_a(snapshot, xla_rank):
+            if "FAIL" in os.environ:
+                assert xla_rank
+                wait_for_a_peer()
+            assert snapshot == 1
+    """)
+    run(suite, UPDATE).expect(test_a="passed")
+    expected = snapshots(suite)
+    run(suite, UPDATE, FAIL="1").expect(test_a="failed")
+    assert snapshots(suite) == expected != {}
