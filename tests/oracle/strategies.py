@@ -57,7 +57,7 @@ BUILT_IN_FIXTURES = {
     "request": "note('nodes', request.node.nodeid, request.node.get_closest_marker('slow'))",
 }
 SCOPES = ["function", "class", "module", "package", "session"]
-SETUPS = ["", "", "", "raise OSError('because_setup')", "pytest.skip('because_fixture')"]
+SETUPS = [*[""] * 12, "raise OSError('because_setup')", "pytest.skip('because_fixture')"]
 
 # Each has the work at import, and what it adds to the body of each test in the file.
 IMPORTS = {
@@ -245,12 +245,12 @@ def fixtures(draw):
             options.append("params=['p', 'q']")
             value = "request.param"
         needs = ["request", *several(draw, made, 1)]
-        fails = scope == "function" and rarely(draw, 3)
+        fails = scope == "function" and rarely(draw, 4)
         made[name] = block(
             f"@pytest.fixture({', '.join(options)})\ndef {name}({', '.join(needs)}):",
             [
                 f"note('fixtures', 'setup', {value})",
-                pick(draw, ["", *SETUPS]),
+                pick(draw, SETUPS),
                 f"yield {value}",
                 f"note('fixtures', 'teardown', {value})",
                 "raise OSError('because_teardown')" * fails,
@@ -262,7 +262,7 @@ def fixtures(draw):
 def functions(draw, name, shared, checks, style):
     """One test: a function, or a method of a plain class or of a unittest case."""
     decorators = ["@SOME"] * (not rarely(draw, 3))
-    decorators += [f"@pytest.mark.{mark}" for mark in several(draw, MARKS, 2)]
+    decorators += [f"@pytest.mark.{mark}" for mark in several(draw, MARKS, pick(draw, [1, 1, 2]))]
     seen, built_in = [], []
     ending = pick(draw, ["", *ENDINGS])
     if style == "unittest":
