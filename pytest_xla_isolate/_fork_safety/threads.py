@@ -36,7 +36,7 @@ def _is_harmless(frame: FrameType | None) -> bool:
     owner = ""
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module != "threading":
+        if module not in ("threading", "pytest_check.check_log"):  # which wraps every thread
             owner = module
         frame = frame.f_back
     return owner.lstrip("_").startswith(_HARMLESS)

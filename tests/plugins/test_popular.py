@@ -106,3 +106,9 @@ def test_the_manuals_conftest(suite):
     suite.write(re.search(r"(?s)```py\n(.*?)```", PAGE.read_text())[1], name="conftest")
     suite.write("def test_a(record_loss): record_loss(1)\ndef test_b(record_loss): record_loss(2)")
     assert "losses: {'test_a': 1.0, 'test_b': 2.0}" in suite.run("--xla-isolate=all").output
+
+
+def test_a_harmless_thread_that_pytest_check_wraps_does_not_prevent_a_fork(suite):
+    suite.write(PAIR)
+    run = suite.run("-pxdist", "-prerunfailures", "-pcheck", "--xla-isolate=all")
+    assert "cannot be forked" not in run.expect(test_pass="passed", test_fail="failed").output
