@@ -147,6 +147,15 @@ class _Pickler(pickle.Pickler):
         named = value if issubclass(kind, _NAMED) else kind
         return f"{named.__module__}.{named.__qualname__}", reference
 
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle would ask a new, empty object for ``__setstate__``, and so run ``__getattr__``."""
+        kind = type(value)
+        if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
+            return NotImplemented
+        if isinstance(value, type) or isinstance(parts := value.__reduce_ex__(4), str):
+            return NotImplemented
+        return (*(*parts, None, None, None)[:5], _set_state)
+
     def _is_data(self, value: Any) -> bool:
         kind = type(value)
         if issubclass(kind, _NAMED):
@@ -159,7 +168,15 @@ class _Pickler(pickle.Pickler):
         if package in _DATA_MODULES or kind.__module__ in _REPORT_MODULES:
             return True
         is_own = package in self._packages or is_the_suites(kind.__module__)
+        if hasattr(kind, "__del__"):  # a copy would release what it never held
+            return False
         return is_own and self._is_data(kind) and not _extends_a_library(kind, self._packages)
+
+
+def _set_state(value: object, state: Any) -> None:
+    for attributes in state if isinstance(state, tuple) else (state,):  # a pair has the slots
+        for name, attribute in (attributes or {}).items():
+            object.__setattr__(value, name, attribute)
 
 
 def _extends_a_library(kind: type, packages: Collection[str]) -> bool:

@@ -8,8 +8,10 @@ after it. The pytest process applies all of them once the last test is over. Any
 could affect another. Data is addressed by its path from a plugin, the config or the session.
 """
 
+import contextlib
 import functools
 import io
+import math
 import operator
 import sys
 import types
@@ -31,6 +33,7 @@ _END_HOOKS = (
 )
 _NOT_OTHERS = ("_pytest", copies.package_of(__name__))
 _LISTS = (list, deque)
+_CONTAINERS = (dict, set, tuple, *_LISTS, io.StringIO, types.SimpleNamespace, pytest.Stash)
 _NUMBERS = (int, float)
 _ABSENT = object()
 
@@ -39,7 +42,7 @@ class Change(NamedTuple):
     """One difference in one container or object."""
 
     path: Path
-    action: Literal["add", "remove", "set", "create", "increase", "delete", "write"]
+    action: Literal["add", "remove", "set", "create", "increase", "min", "max", "delete", "write"]
     key: Any  # or the member of a list or a set, or the text of a StringIO
     value: Any = None
 
@@ -92,19 +95,46 @@ class Roots:
         }
 
     def holds_data(self, kind: type) -> bool:
-        if issubclass(kind, (dict, set, *_LISTS, io.StringIO, types.SimpleNamespace, pytest.Stash)):
+        if issubclass(kind, _CONTAINERS):
             return True
         module = kind.__module__
         is_own = copies.package_of(module) in self.packages or copies.is_the_suites(module)
         is_a_node = issubclass(kind, pytest.Item | pytest.Collector)
-        return is_own and kind.__dictoffset__ != 0 and not is_a_node
+        has_attributes = kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
+        return is_own and has_attributes and not is_a_node and not issubclass(kind, type)
+
+
+def _is_a_namespace(value: Any) -> bool:
+    """Whether it is a class or a module of the suite's. A package may be a whole library."""
+    if type(value) is types.ModuleType:
+        return "__path__" not in vars(value) and copies.is_the_suites(value.__name__)
+    return type(value) is type and copies.is_the_suites(value.__module__)
+
+
+@functools.cache
+def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: slot
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if type(slot) is types.MemberDescriptorType
+    }
 
 
 def _entries(holder: Any) -> MutableMapping[Any, Any]:
     """The keys of a dict or a stash, or the attributes of an object."""
     if isinstance(holder, dict):
         return holder
-    return stash_contents(holder) if isinstance(holder, pytest.Stash) else vars(holder)
+    if isinstance(holder, tuple):
+        return dict(enumerate(holder))
+    if isinstance(holder, pytest.Stash):
+        return stash_contents(holder)
+    entries = vars(holder) if type(holder).__dictoffset__ else {}
+    for name, slot in _slots(type(holder)).items():  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            entries = entries | {name: slot.__get__(holder)}
+    return entries
 
 
 def _contents(holder: Any) -> Any:
@@ -136,6 +166,7 @@ class Snapshot:
             (("root", name), root) for name, root in roots.by_name.items()
         )
         self._paths |= {id(root): path for path, root in queue}
+        namespaces = set(self._paths)  # a root is walked once
         while queue:
             path, holder = queue.popleft()
             contents = _contents(holder)
@@ -145,7 +176,11 @@ class Snapshot:
                 if isinstance(holder, pytest.Stash) and id(key) not in self._paths:
                     continue
                 if holds_data(type(value)) and id(value) not in self._paths:
-                    self._paths[id(value)] = (*path, key)
+                    if not isinstance(value, tuple):  # equal ones are often the same object
+                        self._paths[id(value)] = (*path, key)
+                    queue.append(((*path, key), value))
+                elif len(path) == 2 and _is_a_namespace(value) and id(value) not in namespaces:
+                    namespaces.add(id(value))
                     queue.append(((*path, key), value))
 
     def changes(self) -> bytes:
@@ -183,10 +218,12 @@ def _differences(path: Path, holder: Any, before: Any) -> Iterator[Change]:
     for key, value in now.items():
         if (old := before.get(key, 0 if counts else _ABSENT)) is value and key in before:
             continue
-        if type(old) in _NUMBERS and type(value) in _NUMBERS:
-            yield Change(path, "increase", key, value - old)
-        else:
+        if type(old) not in _NUMBERS or type(value) not in _NUMBERS:
             yield Change(path, "set" if key in before else "create", key, value)
+        elif old in (math.inf, -math.inf):  # no count starts there
+            yield Change(path, "min" if old > 0 else "max", key, value)
+        else:
+            yield Change(path, "increase", key, value - old)
 
 
 def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
@@ -203,12 +240,6 @@ def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
         }
         found = starts[kind][name]
         for key in keys:
-            if not (
-                isinstance(found, dict)
-                or hasattr(found, "__dict__")
-                or isinstance(found, pytest.Stash)
-            ):
-                raise LookupError(key)
             found = _entries(found)[key]
         return found
 
@@ -217,7 +248,7 @@ def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
             holder = follow(change.path)
         except LookupError:  # only that process had it
             continue
-        if isinstance(holder, type) or roots.holds_data(type(holder)) or len(change.path) == 2:
+        if _is_a_namespace(holder) or roots.holds_data(type(holder)) or len(change.path) == 2:
             _make(change, holder)
 
 
@@ -238,12 +269,18 @@ def _make(change: Change, holder: Any) -> None:
         old = _entries(holder).get(key, _ABSENT)
         if action == "increase":
             value += old if type(old) in _NUMBERS else 0
+        elif action in ("min", "max") and type(old) in _NUMBERS:
+            value = min(old, value) if action == "min" else max(old, value)
         elif action == "create":
             value = _merged(old, value)
         if isinstance(holder, type):
             setattr(holder, key, value)
-        else:
+        elif not isinstance(holder, dict) and (slot := _slots(type(holder)).get(key)):  # type: ignore[arg-type]
+            slot.__set__(holder, value)
+        elif isinstance(holder, dict | pytest.Stash):
             _entries(holder)[key] = value
+        else:
+            vars(holder)[key] = value
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -57,10 +57,6 @@ def _walk(process: psutil.Process) -> _Pages:
     return _Pages(resident, 0, resident)
 
 
-def _tells_private_pages() -> bool:
-    return bool(read_table("/proc/self/smaps_rollup"))
-
-
 def _charged(processes: list[psutil.Process]) -> list[psutil.Process]:
     return [each for each in processes if COMPILE_POOL not in command(each)]
 
@@ -144,9 +140,8 @@ class MemoryLimit:
         """Take in a member's own measurement. Its first is where it starts from."""
         share = self._runtime_share(used.pid)
         if member not in self._last:
-            # A new interpreter's imports are no more the test's than a fork server's.
-            is_apart = self._children.forked_from is not None and _tells_private_pages()
-            self._exempt[member] = 0 if is_apart else max(used.held - share, 0)
+            # Neither its imports nor our own copy of plugins' data are the test's.
+            self._exempt[member] = max(used.held - share, 0)
             with contextlib.suppress(psutil.Error):
                 self._known[psutil.Process(used.pid)] = used.resident
         before, self._last[member] = self._last.get(member, used).held, used

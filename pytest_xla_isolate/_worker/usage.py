@@ -1,6 +1,6 @@
 """A test's process and its workers: whether the device was used, and on which backend.
 
-Each multiprocessing worker leaves its own answer in a file. A process that cannot be asked makes
+Each worker or fork leaves its own answer in a file. A process that cannot be asked makes
 the answer unknown, never "no".
 """
 
@@ -11,13 +11,15 @@ import os
 import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _frameworks
 from .._frameworks.base import Framework, when_imported
 from .._model import events
 from .._model.costs import Costs
 from .._process.tree import may_run_python
+
+_KNOWN_FORKERS = ("multiprocessing.", f"{__name__.partition('.')[0]}.")
 
 
 class UsageMeter:
@@ -33,16 +35,24 @@ class UsageMeter:
         self._ran_a_program = False
         self._terminated_a_pool = False
         self._runtime_was_started = False
+        self._is_a_bare_fork = False  # the one that is under way
         for framework in _frameworks.ALL:
             when_imported(framework.module, framework.attach)
         when_imported("multiprocessing.pool", self._watch_pools)
         sys.addaudithook(self._audit)
-        os.register_at_fork(before=self._before_a_fork)
+        os.register_at_fork(
+            before=self._before_a_fork,
+            after_in_parent=self._after_a_fork,
+            after_in_child=self._in_a_fork,
+        )
         multiprocessing.util.register_after_fork(self, UsageMeter.report_at_exit)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
             self._ran_a_program |= may_run_python(*arguments[:2])
+        elif event in ("os.fork", "os.forkpty"):
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            self._is_a_bare_fork = not caller.startswith(_KNOWN_FORKERS)
 
     def _watch_pools(self) -> None:
         """Whether their workers answer before the signal arrives is chance, so none counts."""
@@ -58,6 +68,28 @@ class UsageMeter:
 
     def _before_a_fork(self) -> None:
         self._runtime_was_started = bool(_frameworks.started_runtime())
+
+    def _after_a_fork(self) -> None:
+        self._is_a_bare_fork = False
+
+    def _in_a_fork(self) -> None:
+        """One that ``os.fork`` made runs no exit handler, so it reports in ``os._exit``."""
+        is_bare, self._is_a_bare_fork = self._is_a_bare_fork, False
+        if not is_bare or self._runtime_was_started:
+            return
+        pid, leave = os.getpid(), os._exit
+        path = Path(self._directory, f"{pid}.usage")
+        with contextlib.suppress(OSError):
+            path.touch()
+
+        def report_and_leave(status: int) -> NoReturn:
+            try:
+                if os.getpid() == pid:
+                    self._report(path)
+            finally:
+                leave(status)
+
+        os._exit = report_and_leave
 
     def report_at_exit(self) -> None:
         """In a worker. One that inherited a runtime cannot use it, and could hang if it asked."""

@@ -149,3 +149,22 @@ def test_each_fork_has_its_own_debug_file(suite):
     run = suite.run("--xla-isolate=imports", PT_XLA_DEBUG="1")
     assert (run.code, len(set(suite.notes("file")))) == (0, 2), run.output
     assert not list(suite.tmp.glob("*.ptxla"))
+
+
+def test_work_in_a_bare_fork_counts(suite):
+    suite.write(
+        """
+        def in_a_fork(work):
+            if (pid := os.fork()) == 0:
+                work()
+                os._exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+        @xla_isolated
+        def test_computes(): in_a_fork(lambda: (torch.ones(2, device="xla") * 2).cpu())
+        @xla_isolated
+        def test_idle(): in_a_fork(int)
+        """,
+        xla=True,
+    )
+    run = suite.run("--xla-strict").expect(test_computes="passed", test_idle="failed")
+    assert "never used the device" in run.text("test_idle")

@@ -239,3 +239,67 @@ def test_rerun_rules_see_an_error_s_causes_and_attributes(suite):
     assert plain["test_it[except-caused]"] == "failed"
     assert plain["test_it[attributes-busy]"] == "passed"
     assert suite.run("-p", "rerunfailures", "--xla-isolate=all").outcomes == plain
+
+
+def test_data_comes_back_from_wherever_a_conftest_keeps_it(suite):
+    suite.write("RESULTS = []", name="helper")
+    suite.write(
+        """
+        import collections, dataclasses, helper
+        class Registry: seen = []
+        @dataclasses.dataclass(slots=True)
+        class Totals:
+            count: int
+            values: list
+        class Proxy:
+            def __init__(self, fields): self._fields = fields
+            def __getattr__(self, name): return self._fields[name]
+        TOTALS, PAIR = Totals(0, []), collections.namedtuple("Pair", "good bad")([], [])
+        BEST, WORST, PROXIES = float("inf"), float("-inf"), []
+
+        @pytest.fixture(params=[3, 7, 5])
+        def record(request):
+            global BEST, WORST
+            BEST, WORST = min(BEST, request.param), max(WORST, request.param)
+            TOTALS.count += 1
+            PROXIES.append(Proxy({"loss": request.param}))
+            for values in helper.RESULTS, Registry.seen, TOTALS.values, PAIR.bad:
+                values.append(request.param)
+
+        def pytest_sessionfinish():
+            note("end", helper.RESULTS, Registry.seen, TOTALS, PAIR, BEST, WORST, [p.loss for p in PROXIES])
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(record): pass")
+    assert suite.run().code == suite.run("--xla-isolate=all").code == 0
+    plain, isolated = suite.notes("end")
+    assert isolated == plain
+
+
+def test_no_copy_releases_what_a_test_held(suite):
+    suite.write(
+        """
+        class Server:
+            def __del__(self): note("released", os.getpid())
+        SERVERS = {}
+        @pytest.fixture
+        def server(): SERVERS["only"] = Server()
+        def pytest_sessionfinish():
+            SERVERS.clear()
+            note("pytest", os.getpid())
+        """,
+        name="conftest",
+    )
+    suite.write("@xla_isolated\ndef test_it(server): pass")
+    assert suite.run().code == 0
+    assert suite.notes("pytest")[0] not in suite.notes("released")
+
+
+def test_a_conftest_s_data_does_not_count_against_a_memory_limit(suite):
+    suite.write(
+        "ROWS = {n: {'n': n} for n in range(40_000)}\ndef pytest_sessionfinish(): pass",
+        name="conftest",
+    )
+    suite.write("@xla_isolated(memory_limit='20MB')\ndef test_it(): pass")
+    suite.run().expect(test_it="passed")
