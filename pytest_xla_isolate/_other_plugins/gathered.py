@@ -11,18 +11,17 @@ could affect another. Data is addressed by its path from a plugin, the config or
 import contextlib
 import functools
 import io
-import math
 import operator
 import sys
 import types
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pytest
 
 from .._compat import attributes_of_pytests, stash_contents
-from . import copies
+from . import copies, numbers
 
 Path: TypeAlias = tuple[Any, ...]  # the name of a root, then attributes and keys
 _END_HOOKS = (
@@ -42,7 +41,7 @@ class Change(NamedTuple):
     """One difference in one container or object."""
 
     path: Path
-    action: Literal["add", "remove", "set", "create", "increase", "min", "max", "delete", "write"]
+    action: Literal["add", "remove", "set", "create", "count", "delete", "write"]
     key: Any  # or the member of a list or a set, or the text of a StringIO
     value: Any = None
 
@@ -51,13 +50,17 @@ def _module_of(plugin: object) -> str:
     return plugin.__name__ if isinstance(plugin, types.ModuleType) else type(plugin).__module__
 
 
+def _file_of(plugin: object) -> str:
+    own = vars(plugin).get("__file__") if isinstance(plugin, types.ModuleType) else None
+    return own or copies.file_of(_module_of(plugin))
+
+
+def _is_anothers(plugin: object) -> bool:
+    return copies.package_of(_module_of(plugin)) not in _NOT_OTHERS
+
+
 def is_an_installed_plugin(plugin: object) -> bool:
-    module = _module_of(plugin)
-    file = vars(plugin).get("__file__") if isinstance(plugin, types.ModuleType) else None
-    return (
-        copies.is_installed(file or copies.file_of(module))
-        and copies.package_of(module) not in _NOT_OTHERS
-    )
+    return _is_anothers(plugin) and copies.is_installed(_file_of(plugin))
 
 
 class Roots:
@@ -78,6 +81,11 @@ class Roots:
                 name = f"{module}.{type(plugin).__qualname__}"
                 self.by_name[name], self.by_name[f"the class {name}"] = plugin, type(plugin)
         self._manager = session.config.pluginmanager
+
+    @functools.cached_property
+    def files(self) -> set[str]:
+        """Of every plugin and conftest, since any may change the config or the session."""
+        return {_file_of(plugin) for plugin in self._manager.get_plugins() if _is_anothers(plugin)}
 
     @functools.cached_property
     def stash_keys(self) -> dict[str, object]:
@@ -214,16 +222,13 @@ def _differences(path: Path, holder: Any, before: Any) -> Iterator[Change]:
                     yield Change(path, action, member)  # type: ignore[arg-type]
         return
     yield from (Change(path, "delete", key) for key in before.keys() - now.keys())
-    counts = isinstance(holder, Counter | defaultdict)
     for key, value in now.items():
-        if (old := before.get(key, 0 if counts else _ABSENT)) is value and key in before:
+        if (old := before.get(key, _ABSENT)) is value:
             continue
-        if type(old) not in _NUMBERS or type(value) not in _NUMBERS:
-            yield Change(path, "set" if key in before else "create", key, value)
-        elif old in (math.inf, -math.inf):  # no count starts there
-            yield Change(path, "min" if old > 0 else "max", key, value)
+        if type(old) in _NUMBERS and type(value) in _NUMBERS:
+            yield Change(path, "count", key, (old, value))
         else:
-            yield Change(path, "increase", key, value - old)
+            yield Change(path, "create" if old is _ABSENT else "set", key, value)
 
 
 def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
@@ -243,17 +248,18 @@ def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
             found = _entries(found)[key]
         return found
 
+    files = {str(item.path), *roots.files}
     for change in map(Change._make, copies.load(changes, roots.packages, follow)):
         try:
             holder = follow(change.path)
         except LookupError:  # only that process had it
             continue
         if _is_a_namespace(holder) or roots.holds_data(type(holder)) or len(change.path) == 2:
-            _make(change, holder)
+            _make(change, holder, files | {_file_of(holder)})
 
 
-def _make(change: Change, holder: Any) -> None:
-    _, action, key, value = change
+def _make(change: Change, holder: Any, files: set[str]) -> None:
+    path, action, key, value = change
     if action == "add":
         (holder.add if isinstance(holder, set) else holder.append)(key)
     elif action == "write":
@@ -267,12 +273,13 @@ def _make(change: Change, holder: Any) -> None:
     elif isinstance(holder, dict) or copies.was_copied(value):
         # An attribute that held a server or a model is left as it is: that ended with its process.
         old = _entries(holder).get(key, _ABSENT)
-        if action == "increase":
-            value += old if type(old) in _NUMBERS else 0
-        elif action in ("min", "max") and type(old) in _NUMBERS:
-            value = min(old, value) if action == "min" else max(old, value)
+        names = [name for name in (key, *path[:1:-1]) if isinstance(name, str)]
+        if action == "count":
+            before, value = value
+            if type(old) in _NUMBERS and old != before:
+                value = numbers.merged(old, before, value, names, files)
         elif action == "create":
-            value = _merged(old, value)
+            value = _merged(old, value, isinstance(holder, Counter), names, files)
         if isinstance(holder, type):
             setattr(holder, key, value)
         elif not isinstance(holder, dict) and (slot := _slots(type(holder)).get(key)):  # type: ignore[arg-type]
@@ -283,14 +290,17 @@ def _make(change: Change, holder: Any) -> None:
             vars(holder)[key] = value
 
 
-def _merged(old: Any, new: Any) -> Any:
-    """Each process has started a container that, in one process, the tests would have shared."""
+def _merged(old: Any, new: Any, is_a_count: bool, names: list[str], files: set[str]) -> Any:
+    """Each process has started a value that, in one process, the tests would have shared."""
+    if type(old) in _NUMBERS and type(new) in _NUMBERS:
+        return old + new if is_a_count else numbers.merged(old, 0, new, names, files)
     if type(old) is not type(new) or old is new:
         return new
     if isinstance(old, Counter | set):
         old.update(new)
     elif isinstance(old, dict):
-        old.update({key: _merged(old.get(key, _ABSENT), value) for key, value in new.items()})
+        for key, value in new.items():
+            old[key] = _merged(old.get(key, _ABSENT), value, False, [str(key), *names], files)
     elif isinstance(old, _LISTS):
         old.extend(new)
     else:

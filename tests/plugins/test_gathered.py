@@ -126,6 +126,30 @@ def test_a_conftest_can_fail_the_run_for_what_it_gathered(suite):
     assert suite.notes("leaks") == ["[<_thread.lock>]"]
 
 
+def test_a_number_is_merged_as_its_statement_says(suite):
+    suite.write(
+        """
+        WORST, TOTAL, FLAG, STATS, BY_NAME = 0, 0.0, 0, {"low": 9, "runs": 0}, {}
+        @pytest.fixture
+        def record():
+            def record(x):
+                global WORST, TOTAL, FLAG
+                WORST = max(WORST, x)
+                TOTAL += x
+                FLAG = 1
+                STATS["low"] = min(x, STATS["low"])
+                STATS["runs"] += 1
+                BY_NAME["all"] = BY_NAME.get("all", 0) + x
+            return record
+        def pytest_sessionfinish(): note("end", WORST, TOTAL, FLAG, STATS, BY_NAME)
+        """,
+        name="conftest",
+    )
+    suite.write("@pytest.mark.parametrize('x', [3, 5, 4])\ndef test_it(record, x): record(x)")
+    assert suite.run("--xla-isolate=all").code == 0
+    assert suite.notes("end") == ["5 12.0 1 {'low': 3, 'runs': 3} {'all': 12}"]
+
+
 def test_a_test_can_count_a_failure(suite):
     suite.write("@xla_isolated\ndef test_it(request): request.session.testsfailed += 1")
     assert suite.run().code == 1
