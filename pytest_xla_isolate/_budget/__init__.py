@@ -1,7 +1,8 @@
 """Any process: ``xla_budget``, which holds a block of a test to limits on its costs.
 
 The counts are the frameworks' own totals, before and after the block. The lines are gathered
-apart, so one that we miss makes a report poorer, and never a count lower.
+apart, so one that we miss makes a report poorer, and never a count lower. A budget only
+watches: it runs nothing, so a program does under it what it does without it.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ class xla_budget(contextlib.ContextDecorator):
     """Fail if a block, or each call of a function, spends more than this.
 
     A keyword that is left out is not limited. ``with xla_budget() as spent`` gives the counts, as
-    the attributes ``compiles``, ``graphs``, ``transfers`` and ``fallbacks``.
+    the attributes ``compiles``, ``graphs``, ``transfers``, ``fallbacks`` and ``traces``.
     """
 
     def __init__(
@@ -39,8 +40,9 @@ class xla_budget(contextlib.ContextDecorator):
         graphs: int | None = None,
         transfers: int | None = None,
         fallbacks: int | None = None,
+        traces: int | None = None,
     ) -> None:
-        self._limits = Costs(compiles, graphs, transfers, fallbacks)
+        self._limits = Costs(compiles, graphs, transfers, fallbacks, traces)
         for name, limit in self._limits._asdict().items():
             if limit is not None and (type(limit) is not int or limit < 0):
                 raise ValueError(
@@ -63,7 +65,7 @@ class xla_budget(contextlib.ContextDecorator):
         if self in _open:
             raise RuntimeError("This xla_budget is already open. Make another for the inner block.")
         _watch_frameworks()
-        _finish_tracing()
+        self._pending = _pending_work()
         self._at_entry = {each: each.costs() for each in _frameworks.imported()}
         self._workers = _workers()
         self._final, self._lines, self._earlier_graphs = None, Counter(), dumps.files()
@@ -74,12 +76,13 @@ class xla_budget(contextlib.ContextDecorator):
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         is_done = kind is None or issubclass(kind, SystemExit)  # as a script ends
-        try:
-            if is_done:
-                _finish_tracing()
-        finally:
-            _open.remove(self)
-            spent = self._final = self._spent()
+        _open.remove(self)
+        spent = self._final = self._spent()
+        if is_done and _pending_work() not in ("", self._pending):
+            # Only running it could show that it is in the cache.
+            spent = self._final = Costs.total([spent, Costs(compiles=1, graphs=1)])
+            for name in ("compiles", "graphs"):
+                self._lines[report.Spending(name, call_site(), report.PENDING)] += 1
         if is_done and not _started() and _workers() != self._workers:
             raise RuntimeError(
                 "xla_budget counts only for its own process, and this block left the device to"
@@ -120,6 +123,10 @@ class xla_budget(contextlib.ContextDecorator):
     def fallbacks(self) -> int:
         return self._count("fallbacks")
 
+    @property
+    def traces(self) -> int:
+        return self._count("traces")
+
     def __repr__(self) -> str:
         return repr(self._spent())
 
@@ -140,7 +147,7 @@ def _started() -> list[Framework]:
     return [each for each in _frameworks.imported() if each.runtime_started()]
 
 
-def _finish_tracing() -> None:
+def _pending_work() -> str:
     for framework in _started():
         if framework.shares_its_counts():
             raise RuntimeError(
@@ -148,7 +155,7 @@ def _finish_tracing() -> None:
                 f" {framework.module} counts for the whole process. On TPU v2 and v3, two ranks"
                 " share one, so use @xla_isolated there."
             )
-        framework.finish_tracing()
+    return "".join(framework.pending_work() for framework in _started())
 
 
 @functools.cache
@@ -161,8 +168,8 @@ def _watch_frameworks() -> None:
         when_imported(framework.module, functools.partial(watch, framework))
 
 
-def _spend(name: str, count: int, what: str) -> None:
+def _spend(name: str, count: int, what: str, why: str = "") -> None:
     if count > 0 and _open:
-        spending = report.Spending(name, call_site(), what)
+        spending = report.Spending(name, call_site(), what, why)
         for budget in _open:
             budget._lines[spending] += count

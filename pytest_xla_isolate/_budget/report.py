@@ -7,6 +7,7 @@ from .._model.costs import Costs, counted
 from . import dumps
 
 _LINES_IN_ALL = 8  # of the user's
+PENDING = "work left pending"
 _UNSEEN = "at a line that cannot be seen, as in eager mode"
 
 
@@ -16,6 +17,7 @@ class Spending(NamedTuple):
     name: str  # a field of ``Costs``
     line: str
     what: str
+    why: str = ""
 
 
 def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[str]) -> str:
@@ -23,7 +25,10 @@ def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[
     names, text = spent.above(limits), []
     for name in names:
         count = getattr(spent, name)
-        own = Counter({each: n for each, n in lines.items() if each.name == name})
+        own: Counter[Spending] = Counter()
+        for spending in lines:
+            if spending.name == name:
+                own[spending._replace(why="")] += lines[spending]
         shown = own.most_common(_LINES_IN_ALL // len(names))
         text.append(f"{counted(count, name)}, but the budget allows {getattr(limits, name)}")
         for each, n in shown:
@@ -37,6 +42,14 @@ def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[
 def _cause(
     name: str, own: Counter[Spending], lines: Counter[Spending], earlier: list[str]
 ) -> list[str]:
+    if name == "traces":
+        reasons = {spending.what: spending.why for spending in lines if spending.why}
+        return [
+            f"{function} was traced again: {' '.join(why.split())}"
+            for function, why in [*reasons.items()][:3]
+        ] or [_likely("this is the function's first trace. Warm it up before the block.")]
+    if own and all(spending.what == PENDING for spending in own):
+        return [_likely("a step has no torch_xla.sync(), so its graph grows. End each with one.")]
     if name == "compiles":
         if found := dumps.explain(earlier):
             return [f"Against the nearest earlier graph, {found.what}.", _likely(found.cause)]
@@ -54,7 +67,7 @@ def _cause(
     if any(each.line in reads for each in own):
         return [_likely("a value is read, which also runs the graph that computes it.")]
     if name == "graphs":
-        return [_likely("more syncs than steps. The block's end is one, if work is pending.")]
+        return [_likely("more syncs than steps. Work left pending counts as one.")]
     return []
 
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._model.costs import Costs
 
@@ -19,8 +19,12 @@ if TYPE_CHECKING:
     from .._model.job import Placement
 
 Release = tuple[int, int]
-# Told a field of ``Costs``, how much was spent, and on what, if that has a name.
-Spend = Callable[[str, int, str], None]
+
+
+class Spend(Protocol):
+    """Is told a field of ``Costs``, how much was spent, and on what and why, if that is known."""
+
+    def __call__(self, name: str, count: int, what: str, why: str = "") -> None: ...
 
 
 class KnownError(NamedTuple):
@@ -135,9 +139,16 @@ class Framework(abc.ABC):
     def costs(self) -> Costs:
         """All that it has spent since the first call of this or of ``attach``, if not before."""
 
+    def pending_work(self) -> str:
+        """A text for the graph that is traced and has not run, if any. This changes nothing.
+
+        Asked only once the runtime has started.
+        """
+        return ""
+
     @abc.abstractmethod
-    def finish_tracing(self) -> None:
-        """Run whatever has been traced and has not run. Asked only once the runtime has started."""
+    def rank(self) -> int | None:
+        """This process's, if there are several. Asked only once the runtime has started."""
 
     @abc.abstractmethod
     def watch_costs(self, spend: Spend) -> None:

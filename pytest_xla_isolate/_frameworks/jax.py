@@ -11,6 +11,7 @@ from typing import Any
 from .._model.costs import UNKNOWN, Costs
 from .._model.job import Placement
 from .base import Framework, RankRuntime, Spend, Work, World
+from .jax_traces import TraceCounter
 from .jax_work import WorkCounter
 
 
@@ -32,6 +33,7 @@ class Jax(Framework):
         self._counter: WorkCounter | None = None
         self._compiles: int | None = None  # until we listen
         self._spend: Spend | None = None
+        self._traces: TraceCounter | None = None
 
     def runtime_started(self) -> bool:
         ask = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
@@ -47,11 +49,13 @@ class Jax(Framework):
             jax.config.update("jax_num_cpu_devices", int(count))  # a fork server read it too early
         self._listen()
 
-    def _listen(self) -> None:
+    def _listen(self) -> TraceCounter:
+        self._traces = self._traces or TraceCounter()
         if self._compiles is None:
             self._compiles = 0
             monitoring = sys.modules[self.module].monitoring
             monitoring.register_event_duration_secs_listener(self._note_event)
+        return self._traces
 
     def _note_event(self, event: str, *_: object, fun_name: str = "", **__: object) -> None:
         if "backend_compile" in event:
@@ -60,16 +64,17 @@ class Jax(Framework):
                 self._spend("compiles", 1, fun_name)
 
     def costs(self) -> Costs:
-        self._listen()
+        traces = self._listen().count
         listeners = sys.modules["jax._src.monitoring"].get_event_duration_listeners()
         is_heard = self._note_event in listeners  # a test can clear them
-        return UNKNOWN._replace(compiles=self._compiles if is_heard else None)
+        return UNKNOWN._replace(compiles=self._compiles if is_heard else None, traces=traces)
 
-    def finish_tracing(self) -> None:
-        """JAX leaves nothing traced behind."""
+    def rank(self) -> int | None:
+        jax = sys.modules[self.module]
+        return int(jax.process_index()) if jax.process_count() > 1 else None
 
     def watch_costs(self, spend: Spend) -> None:
-        self._spend = spend
+        self._spend = self._listen().spend = spend
 
     def work(self) -> Work:
         return Work((self._compiles or 0) + (self._counter.count if self._counter else 0))

@@ -1,4 +1,4 @@
-"""The cost baseline, in format 1. docs/budgets.md describes it."""
+"""The cost baseline, in format 2 or 1. docs/budgets.md describes it."""
 
 import json
 import re
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from .costs import Costs
 
-FORMAT = 1
-_NAMES = set(Costs._fields)
+FORMAT = 2
+_REQUIRED = Costs._fields[:4]  # format 1 had no traces, and its records outlive an update
 
 # By runtime, such as "CPU torch_xla 2.9.0", and then by test.
 Records = dict[str, dict[str, Costs]]
@@ -33,8 +33,12 @@ def tables(records: Records, runtime: str) -> list[dict[str, Costs]]:
 
 def exceeded(costs: Costs, record: Costs) -> list[str]:
     """The names of the counts that a record does not allow. Its null allows none that we see."""
-    pairs = zip(Costs._fields, costs, record, strict=True)
+    pairs = ((name, getattr(costs, name), most) for name, most in _recorded(record).items())
     return [name for name, n, most in pairs if (most is not None if n is None else n > (most or 0))]
+
+
+def _recorded(record: Costs) -> dict[str, int | None]:
+    return {name: n for name, n in record._asdict().items() if name in _REQUIRED or n is not None}
 
 
 def undercut(costs: Costs, record: Costs) -> list[str]:
@@ -55,7 +59,7 @@ def parse(text: str) -> Records:
     number = document.get("format") if isinstance(document, dict) else None
     if type(number) is int and number > FORMAT:
         raise ValueError(f"its format {number} is newer than this plugin's {FORMAT}: upgrade that")
-    runtimes = document.get("records") if number == FORMAT else None
+    runtimes = document.get("records") if number in (1, FORMAT) else None
     if not isinstance(runtimes, dict) or not all(isinstance(v, dict) for v in runtimes.values()):
         raise ValueError(f'it is damaged: expected "format": {FORMAT} and a table of "records"')
     return {
@@ -67,11 +71,11 @@ def parse(text: str) -> Records:
 def _costs(test: str, counts: object) -> Costs:
     if (
         isinstance(counts, dict)
-        and counts.keys() == _NAMES
+        and counts.keys() - {"traces"} == set(_REQUIRED)
         and all(n is None or (type(n) is int and n >= 0) for n in counts.values())
     ):
-        return Costs(**counts)
-    raise ValueError(f"it is damaged: {test} needs a count for {', '.join(Costs._fields)}")
+        return Costs(**{"traces": None} | counts)
+    raise ValueError(f"it is damaged: {test} needs a count for {', '.join(_REQUIRED)}")
 
 
 def dump(records: Records) -> str:
@@ -79,7 +83,7 @@ def dump(records: Records) -> str:
     tables = []
     for runtime, tests in sorted(records.items()):
         lines = (
-            f"      {json.dumps(test)}: {json.dumps(costs._asdict())}"
+            f"      {json.dumps(test)}: {json.dumps(_recorded(costs))}"
             for test, costs in sorted(tests.items())
         )
         tables.append(f"    {json.dumps(runtime)}: {{\n" + ",\n".join(lines) + "\n    }")

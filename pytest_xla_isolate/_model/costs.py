@@ -11,6 +11,7 @@ class Costs(NamedTuple):
     graphs: int | None = 0
     transfers: int | None = 0
     fallbacks: int | None = 0
+    traces: int | None = 0
 
     def since(self, earlier: "Costs") -> "Costs":
         return _each([self, earlier], lambda pair: pair[0] - pair[1])
@@ -29,7 +30,7 @@ class Costs(NamedTuple):
         return _each([Costs(), *parts], max)
 
 
-UNKNOWN = Costs(None, None, None, None)
+UNKNOWN = Costs(None, None, None, None, None)
 
 
 def _each(parts: list[Costs], function: Callable[[list[int]], int]) -> Costs:

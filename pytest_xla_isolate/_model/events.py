@@ -91,8 +91,9 @@ class Used:
     computed: bool | None  # None: unknown
     in_fixtures_only: bool = False  # it is known that the body computed nothing
     runtime: str = ""  # such as "CPU torch_xla 2.9.0"
-    costs: tuple[int | None, ...] = (0, 0, 0, 0)  # ``Costs``; of several processes, the highest
+    costs: tuple[int | None, ...] = tuple(Costs())  # ``Costs``; of several processes, the highest
     doubt: str | None = None  # why ``computed`` is unknown, though every process could be asked
+    costs_by_rank: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
 
     @staticmethod
     def total(parts: "list[Used]") -> "Used":
@@ -108,6 +109,7 @@ class Used:
             max((part.runtime for part in parts), default=""),
             tuple(Costs.highest(Costs(*part.costs) for part in parts)),
             doubts[0] if doubts and all(doubts) else None,
+            tuple(pair for part in parts for pair in part.costs_by_rank),
         )
 
 

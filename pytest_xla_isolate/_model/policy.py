@@ -53,7 +53,7 @@ def apply_policy(
         if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
             used = usage(log)
             costs = Costs(*used.costs)
-            refusal = _excess(costs, _runtime(used, host), baseline, job.in_baseline)
+            refusal = _excess(used, _runtime(used, host), baseline, job.in_baseline)
             if refusal is None:
                 facts = facts._replace(recordable=job.in_baseline)
             if refusal is None and costs.compiles is None and options.baseline:
@@ -165,15 +165,26 @@ def _refusal(nodeid: str, facts: Facts, used: events.Used, options: Options) -> 
     return None
 
 
-def _excess(costs: Costs, runtime: str, baseline: Baseline, test: str) -> str | None:
+def _ranks_above(used: events.Used, name: str, most: int) -> str:
+    """Such as " (4 on rank 1, 3 on rank 0)", with the highest first."""
+    counts = {(getattr(Costs(*costs), name) or 0, rank) for rank, costs in used.costs_by_rank}
+    ordered = sorted(counts, key=lambda pair: (-pair[0], pair[1]))
+    above = [f"{count} on rank {rank}" for count, rank in ordered if count > most]
+    if len(above) > 4:
+        above[3:] = [f"and {len(above) - 3} more ranks"]
+    return f" ({', '.join(above)})" if above else ""
+
+
+def _excess(used: events.Used, runtime: str, baseline: Baseline, test: str) -> str | None:
     if (record := baseline.record(runtime, test)) is None:
         return None
-    lines = []
+    costs, lines = Costs(*used.costs), []
     for name in exceeded(costs, record):
         spent = getattr(costs, name)
         spent = f"an unknown number of {name}" if spent is None else counted(spent, name)
         most = getattr(record, name)
-        lines.append(f"{spent}, but {baseline.file} records {'null' if most is None else most}")
+        allowed = f"{baseline.file} records {'null' if most is None else most}"
+        lines.append(f"{spent}, but {allowed}{_ranks_above(used, name, most or 0)}")
     if not lines:
         return None
     if costs.compiles is None:

@@ -118,8 +118,10 @@ class UsageMeter:
         runtime = ", ".join(f"{each.backend()} {each.release()}" for each in started)
         costs = tuple(_spent().since(self._spent))
         names = tuple(sorted(backends))
+        ranks = {rank for framework in started if (rank := framework.rank()) is not None}
+        by_rank = tuple((rank, costs) for rank in ranks)
         return events.Used(
-            bool(frameworks), names, computed, in_fixtures_only, runtime, costs, doubt
+            bool(frameworks), names, computed, in_fixtures_only, runtime, costs, doubt, by_rank
         )
 
     def begin(self) -> None:

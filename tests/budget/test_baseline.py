@@ -26,18 +26,25 @@ FORMAT_1 = """\
 """
 RECORDS = {
     "TPU torch_xla 2.9.0": {
-        "test_c.py::test_step": Costs(3, 5, 7, 9),
-        'test_b.py::test_step[\xe9"]': Costs(1, 4, 0, 0),
+        "test_c.py::test_step": Costs(3, 5, 7, 9, None),
+        'test_b.py::test_step[\xe9"]': Costs(1, 4, 0, 0, None),
     },
-    "CPU jax 0.8.1": {"test_a.py::test_jit": Costs(2, None, None, None)},
+    "CPU jax 0.8.1": {"test_a.py::test_jit": Costs(2, None, None, None, None)},
 }
 UPDATE = "--xla-baseline=costs.json", "--xla-baseline-update"
 
 
 def test_format_1():
     assert baseline.parse(FORMAT_1) == RECORDS
-    assert baseline.dump(RECORDS) == FORMAT_1
+    assert baseline.dump(RECORDS) == FORMAT_1.replace('"format": 1', '"format": 2')
     assert baseline.parse(baseline.dump({})) == {}
+
+
+def test_only_a_record_with_traces_limits_them():
+    old = baseline.parse(FORMAT_1)["TPU torch_xla 2.9.0"]["test_c.py::test_step"]
+    assert baseline.exceeded(Costs(4, 5, 7, 9, traces=8), old) == ["compiles"]
+    new = baseline.parse(baseline.dump({"CPU": {"test": Costs(traces=7)}}))["CPU"]["test"]
+    assert baseline.exceeded(Costs(traces=8), new) == ["traces"]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +54,7 @@ def test_format_1():
         (FORMAT_1[:90], "it is damaged"),
         (FORMAT_1.replace('"graphs": 4', '"graphs": -4'), "needs a count"),
         (FORMAT_1.replace('    "TPU', '<<<<<<< HEAD\n    "TPU'), "merge conflict at line 7"),
-        ('{"format": 2}', "format 2 is newer"),
+        ('{"format": 3}', "format 3 is newer"),
         ("[]", "it is damaged"),
     ],
     ids=["missing", "cut", "negative", "conflict", "newer", "list"],
@@ -112,6 +119,11 @@ def test_tests_are_held_to_their_records(suite):
         def test_mended(): steps(1); assert os.environ["LATER"] == "1"
         @xla_isolated(scope="module")
         def test_shared(): steps(1)
+        @xla_spawn(2)
+        def test_ranks(xla_rank): steps(2 + xla_rank * int(os.environ["LATER"]))
+        def work(rank): steps(2 + rank * int(os.environ["LATER"]))
+        @xla_isolated(devices=2)
+        def test_workers(): torch_xla.launch(work, start_method="fork")
         """,
         xla=True,
     )
@@ -121,12 +133,20 @@ def test_tests_are_held_to_their_records(suite):
     records = baseline.parse(text := path.read_text())
     [runtime] = records.keys() - RECORDS.keys()
     assert runtime.startswith("CPU torch_xla 2.")
-    new = {f"test_it.py::test_{name}": Costs(2, 2, 0, 0) for name in ("grows", "shrinks")}
+    names = "grows", "shrinks", "ranks", "workers"
+    new = {f"test_it.py::test_{name}": Costs(2, 2, 0, 0) for name in names}
     assert records == RECORDS | {runtime: new}
     run = suite.run(UPDATE[0], LATER="1")
     run.expect(
-        test_grows="failed", test_shrinks="passed", test_mended="passed", test_shared="passed"
+        test_grows="failed",
+        test_shrinks="passed",
+        test_mended="passed",
+        test_shared="passed",
+        test_ranks="failed",
+        test_workers="failed",
     )
+    for name in ("test_ranks", "test_workers"):
+        assert run.text(name).startswith("3 compiles, but costs.json records 2 (3 on rank 1)\n")
     assert run.text("test_grows").startswith("3 compiles, but costs.json records 2\n3 graphs")
     assert f"adds them)\n  test_it.py::test_mended ({runtime})\nxla" in run.output
     assert "test_it.py::test_shrinks: compiles 2 -> 1, graphs 2 -> 1" in run.output

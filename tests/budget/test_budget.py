@@ -21,6 +21,7 @@ CASES = """
         step(7)
         with xla_budget() as outer:
             pending = torch.ones(2).to("xla").cos()
+            torch_xla.sync()
             with xla_budget() as inner:
                 step(7).item()
                 torch.ones(3).to("xla").nonzero()
@@ -112,6 +113,74 @@ CASES = """
         with xla_budget(compiles=0):
             pending = torch.ones(3).to("xla:1").cos()
 
+    @xla_isolated
+    def test_fails_without_its_sync():
+        state = [torch.ones(3).to("xla")]
+        def forgetful(): state[0] = state[0].sin()
+        for _ in range(2): xla_budget()(forgetful)()
+        xla_budget(compiles=0)(forgetful)()
+
+    @xla_isolated
+    def test_fails_as_gradients_pile_up():
+        weight = torch.ones(3).to("xla").requires_grad_()
+        for _ in range(2): weight.sin().sum().backward()
+        with xla_budget(compiles=0): weight.sin().sum().backward()
+
+    @xla_spawn(2)
+    def test_fails_as_one_rank_reads(xla_rank):
+        loss = xm.all_reduce("sum", torch.ones(()).to("xla"))
+        with xla_budget():
+            if xla_rank == 0: loss.item()
+            torch_xla.sync()
+
+    @xla_spawn(2)
+    def test_a_read_collective_leaves_nothing_pending():
+        with xla_budget() as spent: xm.all_reduce("sum", torch.ones(()).to("xla")).item()
+        assert counts(spent) == (1, 1, 1, 0)
+
+    @xla_isolated
+    def test_a_budget_changes_nothing():
+        from contextlib import nullcontext
+        def draw(block):
+            torch_xla.manual_seed(1)
+            closures = []
+            xm.add_step_closure(closures.append, (1,))
+            first = torch.rand(2, device="xla")
+            with block: second = torch.rand(2, device="xla")
+            found = torch.cat([first, second, torch.rand(2, device="xla")]).tolist(), len(closures)
+            torch_xla.sync()
+            return found
+        assert draw(xla_budget()) == draw(nullcontext())
+
+    @xla_isolated
+    def test_a_loop_may_end_as_it_began():
+        value = torch.ones(3).to("xla")
+        (result := value.sin().sum()).item()
+        with xla_budget(compiles=0, graphs=2):
+            for _ in range(2): (result := value.sin().sum()).item()
+
+    @xla_isolated
+    def test_fails_guard():
+        @torch.compile(backend="openxla")
+        def scale(x, mode): return x * len(mode)
+        value = torch.ones(3).to("xla")
+        with xla_budget() as spent:
+            for _ in range(2): scale(value, "ab")
+        assert spent.traces == 1
+        with xla_budget(traces=0): scale(value, "cd")
+
+    @xla_isolated(devices=2)
+    def test_fails_sharding():
+        import torch_xla.distributed.spmd as xs
+        xr.use_spmd()
+        @torch.compile(backend="openxla")
+        def double(x): return x * 2
+        rows, columns = torch.ones(4, 4).to("xla"), torch.ones(4, 4).to("xla")
+        xs.mark_sharding(rows, xs.Mesh([0, 1], (2,), ("d",)), ("d", None))
+        xs.mark_sharding(columns, xs.Mesh([0, 1], (2,), ("d",)), (None, "d"))
+        double(rows), double(columns)
+        with xla_budget(compiles=0, traces=0): double(rows)
+
     @xla_isolated(exitcode=0)
     def test_fails_though_it_exits():
         with xla_budget(compiles=0):
@@ -143,7 +212,7 @@ def message(run, name):
 
 
 def test_counts(run):
-    assert len(run.outcomes) == 16, run.output
+    assert len(run.outcomes) == 24, run.output
     run.expect(**{name: "failed" if "fails" in name else "passed" for name in run.outcomes})
 
 
@@ -161,13 +230,21 @@ def test_counts(run):
         ),
         ("number", ["1 compile", "sync()", "a constant was 5 and is now 7", "a Python number"]),
         ("loop", ["6 transfers, but the budget allows 1", "5 x at", ".tolist()", "inside a loop"]),
-        ("pending", ["1 compile", "with xla_budget(compiles=0):", "had not run before"]),
+        ("pending", ["1 compile", "with xla_budget(compiles=0):", "has no torch_xla.sync()"]),
+        ("without_its_sync", ["1 compile", "work left pending at", "has no torch_xla.sync()"]),
+        ("as_gradients_pile_up", ["1 compile", "work left pending at", "its graph grows"]),
+        ("guard", ["1 trace, but the budget allows 0", "1 x scale at", "mode == 'ab'"]),
+        ("sharding", ["1 trace", "1 x double at", "double was traced again: an input's sharding"]),
     ],
 )
 def test_a_report_has_the_count_the_line_and_the_cause(run, name, lines):
     found = message(run, f"test_fails_{name}")
     assert len(found) == len(lines), found
     assert all(part in line for part, line in zip(lines, found, strict=True)), found
+
+
+def test_a_budget_does_not_hide_a_hang(run):
+    assert "a read that not every rank makes" in run.text("test_fails_as_one_rank_reads")
 
 
 def test_a_report_stays_short(run):
@@ -182,6 +259,6 @@ def test_properties_and_the_table(run):
     assert [run.properties("test_nested_and_cleared")[name] for name in names] == [*"4621"]
     assert run.properties("test_each_rank")["xla_transfers"] == "1"
     table = run.output.partition("compile most\n")[2].splitlines()
-    assert table[1].split() == ["12", "12", "12", "12", "test_it.py::test_fails_everywhere"]
-    assert table[2].endswith("test_nested_and_cleared")
+    assert table[1].split() == ["12", "12", "12", "12", "0", "test_it.py::test_fails_everywhere"]
+    assert "::" in table[2]
     assert "::" not in table[3]

@@ -92,13 +92,16 @@ class TorchXla(Framework):
 
     def costs(self) -> Costs:
         counters = self._counters()
-        return counters.costs() if self.runtime_started() else Costs()
+        return counters.costs() if self.runtime_started() else Costs(traces=counters.traces.count)
 
-    def finish_tracing(self) -> None:
-        sys.modules[self.module].sync()  # of the default device
-        devices = {f"xla:{index}" for index in range(len(self._native._xla_get_devices()))}
-        for device in devices - {self._native._xla_get_default_device()}:
-            self._native._xla_step_marker(device, [], wait=False)
+    def pending_work(self) -> str:
+        from . import pending
+
+        return pending.describe()
+
+    def rank(self) -> int | None:
+        is_one_of_several = self._native._xla_get_num_processes() > 1
+        return int(self._native._xla_get_default_device_ordinal()) if is_one_of_several else None
 
     def watch_costs(self, spend: Spend) -> None:
         from . import spending

@@ -2,6 +2,9 @@
 
 Each is counted as a computation is asked for, so reading them waits for nothing. The metrics of
 runs are not: a run is counted once it is over, which may be in a later phase, or a later test.
+
+Compiles are the runtime's metric. The counter ``UncachedCompile`` misses the graph that gathers a
+sharded tensor for a read, and torch.compile clears it and then puts it back.
 """
 
 import functools
@@ -11,37 +14,42 @@ from typing import Any
 
 from ..._model.costs import Costs
 from ..base import Work
+from .traces import Traces
 
 RENDEZVOUS = "CpuRankRendezvous"
 _SCALAR_READ = "aten::_local_scalar_dense"  # torch_xla counts it as a fallback
-_LOOKUPS = ("CachedCompile", "UncachedCompile")
+_CACHED = "CachedCompile"
+_COMPILES = ("CompileTime", "EagerOpCompileTime")
 _TRANSFERS = "TransferFromDeviceTime"
 _RUNS = ("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
 
 
 class Counters:
-    """Wraps the native functions that clear them, or that run graphs without counting."""
+    """Wraps the native functions that clear them, or that only run or only compile a graph."""
 
     def __init__(self, native: Any) -> None:
         self._native = native
         self._cleared: Counter[str] = Counter()
         self._cleared_fallbacks: Counter[str] = Counter()
         self._uncounted_runs = 0
+        self.traces = Traces()
         wrappers: dict[str, Callable[..., Any]] = {
             "_clear_xla_metrics": self._clear,
             "_clear_xla_counters": self._clear,
             "_run_cached_graph": self._run_cached_graph,
-            "_xla_warm_up_cache": self._warm_up_cache,
+            "_xla_warm_up_cache": self._compile_only,
+            "_get_xla_tensors_hlo": self._compile_only,  # under SPMD
+            "_get_xla_tensors_hlo_proto": self._compile_only,
         }
         for name, wrapper in wrappers.items():
             if hasattr(native, name):
                 setattr(native, name, functools.partial(wrapper, getattr(native, name)))
 
     def compiles(self) -> int:
-        return self._counter("UncachedCompile")
+        return sum(map(self._metric, _COMPILES))
 
     def graphs(self) -> int:
-        return sum(map(self._counter, _LOOKUPS)) + self._uncounted_runs
+        return self.compiles() + self._counter(_CACHED) + self._uncounted_runs
 
     def transfers(self) -> int:
         return self._metric(_TRANSFERS)
@@ -54,7 +62,8 @@ class Counters:
         return found
 
     def costs(self) -> Costs:
-        return Costs(self.compiles(), self.graphs(), self.transfers(), self.fallbacks().total())
+        fallbacks = self.fallbacks().total()
+        return Costs(self.compiles(), self.graphs(), self.transfers(), fallbacks, self.traces.count)
 
     def work(self) -> Work:
         begun = self.compiles() + self.graphs() + self.transfers() + self._counter(RENDEZVOUS)
@@ -67,8 +76,9 @@ class Counters:
         return self._cleared[name] + int((self._native._xla_metric_data(name) or [0])[0])
 
     def _totals(self) -> Counter[str]:
-        counters = {name: self._counter(name) for name in (*_LOOKUPS, RENDEZVOUS)}
-        return Counter(counters | {name: self._metric(name) for name in (_TRANSFERS, *_RUNS)})
+        counters = {name: self._counter(name) for name in (_CACHED, RENDEZVOUS)}
+        metrics = {name: self._metric(name) for name in (_TRANSFERS, *_COMPILES, *_RUNS)}
+        return Counter(counters | metrics)
 
     def _clear(self, clear: Callable[[], None]) -> None:
         totals, fallbacks = self._totals(), self.fallbacks()
@@ -80,7 +90,8 @@ class Counters:
         self._uncounted_runs += 1
         return run(*args)
 
-    def _warm_up_cache(self, compile_only: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _compile_only(self, compile_only: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = self.graphs()
-        compile_only(*args, **kwargs)
+        result = compile_only(*args, **kwargs)
         self._uncounted_runs -= self.graphs() - before
+        return result

@@ -37,7 +37,7 @@ from torch_xla import _XLAC
 
 from ..._errors import CollectiveError, Unsupported
 from ..user_lines import call_site, user_line
-from . import eager
+from . import eager, pending
 from .custom_calls import API_VERSION, Registry
 from .operations import Collective, Tensor, Tensors, memory_at
 
@@ -154,6 +154,7 @@ class Graphs:
         layouts: list[Any] = [inputs, [*map(_layout, results)]]
         node = _Node(serial, collective, layouts[0], layouts[1], by_the_graph, by_its_results)
         self._nodes[serial], self._tokens[node] = node, token
+        pending.leave_out(token)
         held = by_its_results.on(self._device)
         return [torch.where(held, result, result) for result in results]
 

@@ -30,6 +30,7 @@ _RUN_GRAPHS = (
 
 
 def watch(counters: Counters, spend: Spend) -> None:
+    counters.traces.spend = spend
     fallbacks = counters.fallbacks()
     told: Counter[str] = Counter()
 
