@@ -5,8 +5,11 @@ we listen where its own tests do. In a release without that place, the count is 
 """
 
 import contextlib
+import gc
+import re
 import sys
 import weakref
+from types import FunctionType
 from typing import Any
 
 from .base import Spend
@@ -20,16 +23,11 @@ class TraceCounter:
         self.spend: Spend | None = None
         self._last: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._sources: set[str] = set()
-        self._tracer: Any = sys.modules.get("jax._src.interpreters.partial_eval")
-        with contextlib.suppress(AttributeError, KeyError, TypeError):
-            code = self._tracer.trace_to_jaxpr.__getstate__()["fn"].__code__  # behind a cache
-            if (
-                "test_event" in code.co_names
-                and {"fun", "in_avals", "debug_info"} <= {*code.co_varnames, *code.co_cellvars}
-                and hasattr(self._tracer, "diff_tracing_cache_keys")  # since jit has used it
-            ):
-                self._theirs, self._tracer.test_event = self._tracer.test_event, self._hear
-                self.count = 0
+        tracer: Any = sys.modules["jax._src.interpreters.partial_eval"]
+        self._tracer = tracer
+        if _announces_traces(tracer):
+            self._theirs, tracer.test_event = tracer.test_event, self._hear
+            self.count = 0
 
     def _hear(self, event: str, *arguments: Any) -> None:
         self._theirs(event, *arguments)
@@ -50,7 +48,18 @@ class TraceCounter:
         key: Any = sys.modules["jax._src.config"].trace_context(), (inputs, about), {}
         earlier, self._last[function] = self._last.get(function), key
         if earlier:
-            return str(self._tracer.diff_tracing_cache_keys(key, earlier)[-1])
+            reason = self._tracer.diff_tracing_cache_keys(key, earlier)[-1]
+            return re.sub(r"<class '[\w.]+'> with pytree metadata (?=Static)|\* ", "", reason)
         is_known = about.func_src_info in self._sources
         self._sources.add(about.func_src_info)
         return "it is a new function object each time. Define it once" if is_known else ""
+
+
+def _announces_traces(tracer: Any) -> bool:
+    """Whether jit traces in a function that calls ``test_event``, with the names that we read."""
+    held = gc.get_referents(getattr(tracer, "trace_to_jaxpr", None))  # by its cache
+    return hasattr(tracer, "diff_tracing_cache_keys") and any(
+        "test_event" in code.co_names
+        and {"fun", "in_avals", "debug_info"} <= {*code.co_varnames, *code.co_cellvars}
+        for code in (item.__code__ for item in held if isinstance(item, FunctionType))
+    )
