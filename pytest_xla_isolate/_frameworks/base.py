@@ -85,6 +85,9 @@ class RankRuntime:
     def enter_thread(self, rank: int) -> None:
         """Give the calling thread that rank's device."""
 
+    def begin_phase(self, name: str) -> None:
+        """Setup, call or teardown is about to run."""
+
     def end_phase(self, rank: int, error: BaseException | None) -> BaseException | None:
         """The error to report, given the one that was raised: a collective's may come late."""
         return error

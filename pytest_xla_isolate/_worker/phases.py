@@ -8,7 +8,8 @@ from collections.abc import Generator
 
 import pytest
 
-from .._compat import before_tear_down, is_from_a_cases_tear_down
+from .._compat import applicable_xfail, before_tear_down, is_from_a_cases_tear_down
+from .._errors import CollectiveError, names_a_collective_error
 from .._model import events
 from .._model.job import Run
 from .._process.memory import OwnMemory
@@ -43,10 +44,14 @@ class Phases:
             raise Stop("stopped by the pytest process")
 
     def _phase(
-        self, name: events.When, context: contextlib.AbstractContextManager[None] = _NOTHING
+        self,
+        item: pytest.Item,
+        name: events.When,
+        context: contextlib.AbstractContextManager[None] = _NOTHING,
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
         self._reporter.send(events.Phase(name))
+        item.config.stash[RUNTIME].begin_phase(name)
         try:
             self._interruptible = name != "teardown"
             if self._stop_requested:
@@ -70,7 +75,7 @@ class Phases:
         __tracebackhide__ = True
         self._weigh(item)
         try:
-            return (yield from self._phase("setup"))
+            return (yield from self._phase(item, "setup"))
         finally:
             self._weigh(item)
 
@@ -99,7 +104,7 @@ class Phases:
         if not check.applies:
             send(events.Entered())
         try:
-            return (yield from self._phase("call", check.watching()))
+            return (yield from self._phase(item, "call", check.watching()))
         finally:
             item.stash[_CALLED] = True  # only now: a subtest's report must not find it
             meter.leave_body()
@@ -115,7 +120,7 @@ class Phases:
             # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
             gc.collect()
         try:
-            return (yield from self._phase("teardown"))
+            return (yield from self._phase(item, "teardown"))
         finally:
             self._weigh(item)
 
@@ -134,6 +139,20 @@ class Phases:
             call.excinfo = None
         if call.when != "call" or ends_the_call:
             self._end_phase(item, call)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_makereport")
+    def pytest_runtest_makereport_despite_xfail(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """A collective's error stands for a hang, which only a mark that names it expects."""
+        report = yield
+        error = call.excinfo.value if call.excinfo else None
+        if isinstance(error, CollectiveError) and hasattr(report, "wasxfail"):
+            xfail = applicable_xfail(item)
+            if not (xfail and names_a_collective_error(xfail.raises, error)):
+                del report.wasxfail
+                report.outcome = "failed"
+        return report
 
     def _end_phase(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         __tracebackhide__ = True

@@ -33,7 +33,7 @@ from .._compat import (
     unittest_errors,
     wrap_getfixturevalue,
 )
-from .._errors import RankLeft
+from .._errors import CollectiveError, RankLeft, names_a_collective_error
 from .._frameworks.base import RankRuntime
 from .._model import events
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
@@ -146,6 +146,8 @@ def _kind(item: pytest.Item, error: BaseException) -> Kind:
     if isinstance(error, pytest.xfail.Exception):
         return Kind.XFAIL
     if (xfail := applicable_xfail(item)) is None or item.config.option.runxfail:
+        return Kind.FAILURE
+    if isinstance(error, CollectiveError) and not names_a_collective_error(xfail.raises, error):
         return Kind.FAILURE
     if isinstance(xfail.raises, type | tuple):
         expected = isinstance(error, xfail.raises)

@@ -40,6 +40,11 @@ _KNOWN_ERRORS = (
         "CPU tensors reached a collective: the model was never moved to the device",
         "Call model.to(device) before the optimizer is made.",
     ),
+    KnownError(
+        "device_ready_queues_",
+        "backward() ran on the CPU before the device was first touched, so torch saw no device",
+        "Call torch_xla.device() first, or take the xla_device fixture.",
+    ),
 )
 
 

@@ -19,7 +19,7 @@ import shutil
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..._errors import CollectiveError
+from ..._errors import CollectiveError, OutlivedItsTest
 from ..user_lines import call_site
 from .matching import FINISHED, Call, CollectiveMatcher, Departure, Match
 
@@ -96,7 +96,7 @@ class Link:
         poll.register(fifo, select.POLLIN)
         while (matched := journal.matches.pop(self.rank, None)) is None:
             if journal is not self._journal:
-                return CollectiveError("The test ended while one of its threads was in this call.")
+                return OutlivedItsTest("The test ended while one of its threads was in this call.")
             if poll.poll(_CHECK_PEERS_MS):
                 os.read(fifo, 4096)
             else:

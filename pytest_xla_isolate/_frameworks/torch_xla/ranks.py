@@ -3,10 +3,12 @@
 import functools
 import importlib.util
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from ..._model.job import Placement
 from ..base import RankRuntime, World, when_imported
+from . import lost_errors
 from .exchange import Link
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ _SPMD = "SPMD makes one device of them all. Use @xla_isolated(devices=N) for it.
 
 def start(placement: Placement) -> RankRuntime:
     if not placement.spawned:
-        runtime = RankRuntime(placement)
+        runtime = TorchRanks(placement)
         if placement.backend == "CPU" and placement.devices:
             when_imported(_MODULE, functools.partial(_provide_spawn, placement, runtime.notes))
         elif placement.own_launch is not None:
@@ -29,7 +31,43 @@ def start(placement: Placement) -> RankRuntime:
     return TpuRanks(placement) if importlib.util.find_spec(_MODULE) else RankRuntime(placement)
 
 
-class TpuRanks(RankRuntime):
+class TorchRanks(RankRuntime):
+    """What every test's process does for torch_xla, on any host, with or without ranks."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._graphs: list[Graphs] = []
+        self._phase = ""
+        self._ended: set[int] = set()  # the ranks that are through with that phase
+        self._body_went_backward_early = False
+        when_imported(_MODULE, self._watch)
+
+    def _watch(self) -> None:
+        lost_errors.watch()
+        if sys.modules.get("torch.autograd") and sys.modules.get("_XLAC"):  # so not a suite's mock
+            from . import autograd
+
+            autograd.allow_early_passes(lambda: self._body_went_backward_early, self._note_a_pass)
+
+    def _note_a_pass(self) -> None:
+        # Such a body fails as a program too, so we let it. A rank on a TPU has its runtime by then.
+        self._body_went_backward_early = self._phase == "call" and not self.placement.spawned
+
+    def begin_phase(self, name: str) -> None:
+        self._phase, self._ended, self._body_went_backward_early = name, set(), False
+
+    def end_phase(self, rank: int, error: BaseException | None) -> BaseException | None:
+        index = self.ranks.index(rank)
+        if self._phase != "setup" or error is not None:  # a fixture's closures are for the body
+            device = f"xla:{index}" if len(self.ranks) > 1 else None
+            error = lost_errors.collect_closures(device, error)
+        if self._graphs:
+            error = self._graphs[index].end_phase(error)
+        self._ended.add(rank)
+        return lost_errors.collect(error, of_all_threads=len(self._ended) == len(self.ranks))
+
+
+class TpuRanks(TorchRanks):
     """Starts the TPU runtime as a worker of ``xmp.spawn`` does.
 
     ``xmp.spawn`` itself takes no number of processes, hides a failed rank behind the others'
@@ -67,13 +105,12 @@ class TpuRanks(RankRuntime):
         _use_device(self.ranks.index(rank))
 
 
-class CpuRanks(RankRuntime):
+class CpuRanks(TorchRanks):
     """Joins the other ranks through a directory. It waits for none, and starts no runtime."""
 
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
         self._links = [Link(placement.directory, rank, self.size) for rank in self.ranks]
-        self._graphs: list[Graphs] = []
         self._is_redirected = False
         when_imported(_MODULE, functools.partial(self._redirect_collectives, placement))
 
@@ -101,9 +138,6 @@ class CpuRanks(RankRuntime):
         return World(
             len(devices) * processes, devices[0].partition(":")[0], "Was CPU_NUM_DEVICES set?"
         )
-
-    def end_phase(self, rank: int, error: BaseException | None) -> BaseException | None:
-        return self._graphs[self.ranks.index(rank)].end_phase(error) if self._graphs else error
 
     def leave(self, rank: int) -> None:
         self._links[self.ranks.index(rank)].leave()

@@ -17,7 +17,7 @@ import torch.multiprocessing
 from ..._errors import RankLeft
 from ..._model.job import Placement
 from ..._model.outcome import Finding, Kind, Outcome, combine, decide
-from . import bindings
+from . import autograd, bindings, lost_errors
 from .exchange import Link
 from .lazy import Graphs
 
@@ -144,13 +144,17 @@ def _rank(
 
 
 def _work(job: bytes, graphs: list[Graphs]) -> Any:
+    lost_errors.watch()
+    lost_errors.forget()
+    autograd.allow_early_passes()  # a rank on a TPU starts its runtime first
     result, error = None, None
     try:
         result = pickle.loads(job)()
     except BaseException as raised:
         error = raised
-    for each in graphs:
-        error = each.end_phase(error)
-    if error is not None:
+    error = lost_errors.collect_closures(None, error)
+    for of_a_device in graphs:
+        error = of_a_device.end_phase(error)
+    if (error := lost_errors.collect(error)) is not None:
         raise error
     return result

@@ -8,7 +8,10 @@ import functools
 import os
 from typing import Any
 
+from torch_xla import _XLAC
 from torch_xla._internal import pjrt
+
+from . import lost_errors
 
 Variables = dict[str, str | None]
 
@@ -20,7 +23,8 @@ def install(workers: list[Variables] | str) -> None:
     run_multiprocess, at_start = pjrt.run_multiprocess, _tpu_variables()
 
     @functools.wraps(run_multiprocess)
-    def launch(*args: Any, **kwargs: Any) -> Any:
+    def launch(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        args = functools.partial(_work, fn), *args
         if _tpu_variables() != at_start:  # the test lays them out itself
             return run_multiprocess(*args, **kwargs)
         if isinstance(workers, str):
@@ -35,6 +39,16 @@ def install(workers: list[Variables] | str) -> None:
             _set(before)
 
     pjrt.run_multiprocess = launch
+
+
+def _work(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On a rank's thread, of which a worker may have two."""
+    lost_errors.watch()
+    result = fn(*args, **kwargs)
+    error = lost_errors.collect_closures(_XLAC._xla_get_default_device(), None)
+    if (error := lost_errors.collect(error, of_all_threads=False)) is not None:
+        raise error
+    return result
 
 
 def _initialize_worker(workers: list[Variables], local_rank: int, count: int) -> None:

@@ -7,11 +7,11 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla.core.xla_model import all_reduce
 
-from pytest_xla_isolate import xla_spawn
+from pytest_xla_isolate import CollectiveError, xla_spawn
 
 
 def refused(pattern, function, *args, **kwargs):
-    with pytest.raises(RuntimeError, match=pattern):
+    with pytest.raises(CollectiveError, match=pattern):
         function(*args, **kwargs)
 
 
