@@ -30,6 +30,7 @@ def test_no_error_is_lost(suite):
     run.expect(**{name: OUTCOMES[name.split("_")[1]] for name in run.outcomes})
     for name, fragments in REPORTS.items():
         assert all(fragment in run.text(name) for fragment in fragments), run.text(name)
+    assert "did not end cleanly" not in run.output
     assert "uneven number" not in run.text("test_fails_in_one_ranks_loader")
 
 

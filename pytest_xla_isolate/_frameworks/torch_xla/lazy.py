@@ -209,6 +209,7 @@ class Graphs:
         self._repeats.clear()
         self.drop_tokens()
         if self._phase_failed and self._nodes:
+            self._drain()  # pytest may have printed a tensor of the failed graph
             gc.collect()  # an exception's frames hold results, which the next test would run
         self._phase_failed = False
 
