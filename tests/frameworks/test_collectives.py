@@ -23,6 +23,7 @@ def run_suites(factory, names, *args):
             shutil.copy(SUITES / f"{name}.py", suite.path / f"test_{name}.py")
         run = suite.run("--xla-timeout=240", *args)
         run.programs = [suite.notes(f"programs-{rank}") for rank in range(4)]
+        run.own, run.ranks = suite.notes("own"), suite.notes("ranks")
         return run
 
 
@@ -40,7 +41,7 @@ def lazy(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def graphs(tmp_path_factory):
-    return run_suites(tmp_path_factory, ["graphs", "libraries"], "--xla-collectives=lazy")
+    return run_suites(tmp_path_factory, ["graphs", "libraries", "oracle"], "--xla-collectives=lazy")
 
 
 @pytest.fixture(params=["lazy", "eager"])
@@ -58,6 +59,11 @@ def test_suite_passes(run, name):
 def test_random_programs_give_the_same_values_in_both_modes(lazy, eager):
     assert all(lazy.programs)
     assert lazy.programs == eager.programs
+
+
+def test_compiles_and_nans_are_those_of_torch_xlas_own_collectives(graphs):
+    assert "nan" in str(graphs.own), graphs.output
+    assert graphs.ranks == graphs.own
 
 
 def test_what_runs_in_a_graph(graphs):
@@ -154,6 +160,18 @@ def test_one_step_more_is_said_once_and_briefly(run):
     assert re.fullmatch(r"  at test_failures.py:\d+: xm.optimizer_step\(.*", at)
     assert "an uneven number of batches, or a call under `if rank == 0`" in cause
     assert last == "Passed: rank 0."
+
+
+def test_one_step_more_before_a_rendezvous_gets_the_hint(run):
+    text = run.text("test_one_step_more_before_a_rendezvous")
+    assert "rank 0: rendezvous" in text
+    assert "an uneven number of batches" in text
+
+
+def test_a_permute_needs_every_rank_that_it_names(run):
+    assert re.search(
+        r"rank [23] finished .* needs it for collective_permute", run.text("test_a_skipped_permute")
+    )
 
 
 def test_a_secondary_failure_of_an_expected_one_stops_nobody(run):

@@ -51,11 +51,12 @@ def install(links: Sequence[Link], directory: str, hosts: int, is_lazy: bool) ->
         run = graphs[int(tensors[0].device.index)].submit if graphs else eager.submit
         return run(collective, tensors)
 
+    operations = Operations(links, submit)
+    _follow_token(operations)
     if graphs:
         _follow_launches(graphs)
     else:
         eager.interpret_graphs_with_collectives()
-    operations = Operations(links, submit)
     _answer_queries(links, hosts)
     natives = Natives(operations)
     for name in vars(Natives):
@@ -91,6 +92,22 @@ def _replace(owner: Any, name: str, value: object) -> None:
             f" {owner.__name__} has no {name}"
         )
     setattr(owner, name, value)
+
+
+def _follow_token(operations: Operations) -> None:
+    """torch_xla starts a new token at a sync, and around the trace of a compiled graph."""
+
+    def set_token(device: str, token: Any, original: Any = _XLAC._set_all_reduce_token) -> None:
+        if token is None:
+            operations.reset_token(_local_device_index())
+        original(device, token)
+
+    def clear_pending_irs(device: str, original: Any = _XLAC._clear_pending_irs) -> None:
+        operations.reset_token(_local_device_index())
+        original(device)
+
+    _XLAC._set_all_reduce_token = untraced(set_token)
+    _XLAC._clear_pending_irs = clear_pending_irs
 
 
 def _follow_launches(graphs: Sequence[lazy.Graphs]) -> None:

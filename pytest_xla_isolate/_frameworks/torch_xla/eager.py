@@ -33,7 +33,10 @@ def interpret_graphs_with_collectives() -> None:
             return original(module, args)
 
         def run(*args: Any) -> Any:
+            device = _XLAC._xla_get_default_device()
+            _XLAC._set_all_reduce_token(device, None)  # a compiled graph has a token of its own
             results = module(*args)
+            _XLAC._set_all_reduce_token(device, None)
             # A compiled graph leaves nothing pending, so a loop around it need not sync.
             leaves = torch.utils._pytree.tree_leaves(results)
             tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.device.type == "xla"]

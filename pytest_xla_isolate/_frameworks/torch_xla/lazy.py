@@ -150,7 +150,7 @@ class Graphs:
         by_the_graph, by_its_results = _Lent([serial]), _Lent(True)
         operands = [by_the_graph.on(self._device), *tensors]
         operands += itertools.islice(reversed(self._tokens.values()), 1)
-        *results, token = self._trace(operands, collective.shapes, [each.dtype for each in tensors])
+        *results, token = self._trace(operands, collective, [tensor.dtype for tensor in tensors])
         layouts: list[Any] = [inputs, [*map(_layout, results)]]
         node = _Node(serial, collective, layouts[0], layouts[1], by_the_graph, by_its_results)
         self._nodes[serial], self._tokens[node] = node, token
@@ -158,9 +158,10 @@ class Graphs:
         held = by_its_results.on(self._device)
         return [torch.where(held, result, result) for result in results]
 
-    def _trace(self, operands: Tensors, shapes: list[list[int]], dtypes: list[Any]) -> Any:
-        # The results' shapes count in a graph's hash only through the target's name.
-        digest = hashlib.sha256(repr((shapes, dtypes)).encode()).hexdigest()[:16]
+    def _trace(self, operands: Tensors, collective: Collective, dtypes: list[Any]) -> Any:
+        # Results' shapes and the arguments count in a graph's hash only through the target's name.
+        shapes = collective.shapes
+        digest = hashlib.sha256(repr((shapes, collective.constants)).encode()).hexdigest()[:16]
         target = f"collective_{self._device}_{digest}"
         registry().add(target, self._run)
         outputs = [*shapes, []], [*dtypes, torch.bool]  # and a token

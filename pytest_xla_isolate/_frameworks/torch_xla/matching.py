@@ -30,6 +30,10 @@ class Call(NamedTuple):
     payload: str = ""  # a file's name, if it has data
 
     @property
+    def name(self) -> str:
+        return self.what.partition("(")[0]
+
+    @property
     def is_repeated(self) -> bool:
         return len(self.runs) > 1
 
@@ -85,8 +89,7 @@ class CollectiveMatcher:
         repeats = {call.is_repeated for call in calls}
         if len(repeats) == 1 and all(call.what == last.what for call in calls):
             return dict.fromkeys(last.members, calls)
-        text = f"The ranks disagree on a collective.\n{_listing(calls)}"
-        text += f"\n{_READ_ALONE}" if len(repeats) > 1 else ""
+        text = f"The ranks disagree on a collective.\n{_listing(calls)}{_hint(calls)}"
         return dict.fromkeys(last.members, CollectiveError(text, says_where=True))
 
     def _deserted(self) -> Settled:
@@ -114,8 +117,16 @@ class CollectiveMatcher:
         self._deadlock = (
             "The ranks disagree on the order or the groups of their collectives, "
             f"and wait for each other.\n{_listing(self._waiting.values(), members=True)}"
+            + _hint([*self._waiting.values()])
         )
         return dict.fromkeys(self._waiting, CollectiveError(self._deadlock, says_where=True))
+
+
+def _hint(calls: Sequence[Call]) -> str:
+    if len({call.is_repeated for call in calls}) > 1:
+        return f"\n{_READ_ALONE}"
+    # The ranks are at different places in the program, as when one has left its loop early.
+    return f"\n{_UNEVEN}" if len({(call.name, call.where) for call in calls}) > 1 else ""
 
 
 def _listing(calls: Iterable[Call], members: bool = False) -> str:

@@ -4,6 +4,7 @@
 collectives instead.
 """
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +13,7 @@ from torch_xla import _XLAC
 
 from ..._errors import CollectiveError
 from .kernels import add_kernel
-from .operations import Groups, Operations, Tensor, Tensors, require_device
+from .operations import Form, Groups, Operations, Tensor, Tensors, require_device
 
 __tracebackhide__ = True
 
@@ -39,62 +40,81 @@ def _overwrite(outputs: Tensors, results: Tensors) -> None:
 class Natives:
     """Stand-ins for the functions of `_XLAC` with these names.
 
-    Tokens order the collectives of a graph, and go back as they came. Layouts and channels, in
-    the last arguments, mean nothing on the host.
+    torch_xla's tokens go back as they came. ``terms`` are the collective's own arguments, and then
+    ``pin_layout``. Channels, which may follow, mean nothing on the host.
     """
 
     def __init__(self, operations: Operations) -> None:
         self._run = operations
 
     def _xla_all_reduce(
-        self, kind: str, tensor: Tensor, scale: float, groups: Groups, *_: Any
+        self, kind: str, tensor: Tensor, scale: float, groups: Groups, pin: bool
     ) -> Tensor:
-        return _leaves(self._run.all_reduce(kind, [tensor], scale, groups), [tensor])[0]
+        return _leaves(self._run.all_reduce(kind, [tensor], scale, groups, Form(pin)), [tensor])[0]
 
     def _xla_all_reduce_inplace(
-        self, kind: str, tensors: Tensors, scale: float, groups: Groups, *_: Any
+        self, kind: str, tensors: Tensors, scale: float, groups: Groups, pin: bool
     ) -> None:
         if tensors := list(tensors):
-            _overwrite(tensors, self._run.all_reduce(kind, tensors, scale, groups))
+            _overwrite(tensors, self._run.all_reduce(kind, tensors, scale, groups, Form(pin)))
+
+    def _gather(self, tensors: Tensors, terms: Sequence[Any], is_coalesced: bool) -> Tensors:
+        dim, count, groups, pin, *_ = terms
+        return self._run.all_gather(tensors, dim, count, groups, Form(pin, is_coalesced))
 
     def _xla_all_gather(self, tensor: Tensor, *terms: Any) -> Tensor:
-        return self._run.all_gather([tensor], *terms[:3])[0]
+        return self._gather([tensor], terms, False)[0]
 
-    def _xla_all_gather_out(self, output: Tensor, tensor: Tensor, *terms: Any) -> Any:
-        return self._xla_all_gather_coalesced_out([output], [tensor], *terms)
+    def _xla_all_gather_out(self, output: Tensor, tensor: Tensor, token: Any, *terms: Any) -> Any:
+        require_device("all_gather", [output])
+        _overwrite([output], self._gather([tensor], terms, False))
+        return token
 
     def _xla_all_gather_coalesced(self, tensors: Tensors, token: Any, *terms: Any) -> list[Any]:
-        return [*_leaves(self._run.all_gather(tensors, *terms[:3]), tensors), token]
+        return [*_leaves(self._gather(tensors, terms, True), tensors), token]
 
     def _xla_all_gather_coalesced_out(
         self, outputs: Tensors, tensors: Tensors, token: Any, *terms: Any
     ) -> Any:
         require_device("all_gather", outputs)
-        _overwrite(outputs, self._run.all_gather(tensors, *terms[:3]))
+        _overwrite(outputs, self._gather(tensors, terms, True))
         return token
 
-    def _xla_reduce_scatter(self, kind: str, tensor: Tensor, *terms: Any) -> tuple[Any, ...]:
-        return tuple(self._xla_reduce_scatter_coalesced(kind, [tensor], *terms))
+    def _scatter(
+        self, kind: str, tensors: Tensors, terms: Sequence[Any], is_coalesced: bool
+    ) -> Tensors:
+        scale, dim, count, groups, pin, *_ = terms
+        form = Form(pin, is_coalesced)
+        return self._run.reduce_scatter(kind, tensors, scale, dim, count, groups, form)
+
+    def _xla_reduce_scatter(
+        self, kind: str, tensor: Tensor, token: Any, *terms: Any
+    ) -> tuple[Any, ...]:
+        return *_leaves(self._scatter(kind, [tensor], terms, False), [tensor]), token
 
     def _xla_reduce_scatter_out(
-        self, kind: str, output: Tensor, tensor: Tensor, *terms: Any
+        self, kind: str, output: Tensor, tensor: Tensor, token: Any, *terms: Any
     ) -> Any:
-        return self._xla_reduce_scatter_coalesced_out(kind, [output], [tensor], *terms)
+        require_device("reduce_scatter", [output])
+        _overwrite([output], self._scatter(kind, [tensor], terms, False))
+        return token
 
     def _xla_reduce_scatter_coalesced(
         self, kind: str, tensors: Tensors, token: Any, *terms: Any
     ) -> list[Any]:
-        return [*_leaves(self._run.reduce_scatter(kind, tensors, *terms[:4]), tensors), token]
+        return [*_leaves(self._scatter(kind, tensors, terms, True), tensors), token]
 
     def _xla_reduce_scatter_coalesced_out(
         self, kind: str, outputs: Tensors, tensors: Tensors, token: Any, *terms: Any
     ) -> Any:
         require_device("reduce_scatter", outputs)
-        _overwrite(outputs, self._run.reduce_scatter(kind, tensors, *terms[:4]))
+        _overwrite(outputs, self._scatter(kind, tensors, terms, True))
         return token
 
     def _xla_all_to_all(self, tensor: Tensor, token: Any, *terms: Any) -> tuple[Any, ...]:
-        return *_leaves([self._run.all_to_all(tensor, *terms[:4])], [tensor]), token
+        split, concat, count, groups, pin, *_ = terms
+        result = self._run.all_to_all(tensor, split, concat, count, groups, Form(pin))
+        return *_leaves([result], [tensor]), token
 
     def _xla_collective_permute(self, tensor: Tensor, token: Any, pairs: Groups) -> tuple[Any, ...]:
         return *_leaves([self._run.collective_permute(tensor, pairs)], [tensor]), token
@@ -109,6 +129,8 @@ class Natives:
 
 
 def register_kernels(run: Operations, size: int) -> None:
+    world = [range(size)]
+
     def whole_world(name: str, group: str) -> None:
         if group and dist.distributed_c10d._resolve_process_group(group).size() != size:
             raise CollectiveError(
@@ -122,21 +144,22 @@ def register_kernels(run: Operations, size: int) -> None:
 
     def all_reduce(tensor: Tensor, kind: str, group: str) -> Tensor:
         whole_world("all_reduce", group)
-        return deliver(run.all_reduce(kind, [tensor], 1, [])[0])
+        return deliver(run.all_reduce(kind, [tensor], 1, [], Form())[0])
 
     def all_gather_into_tensor(tensor: Tensor, count: int, group: str) -> Tensor:
         whole_world("all_gather", group)
-        return deliver(run.all_gather([tensor], 0, count, [])[0])
+        return deliver(run.all_gather([tensor], 0, count, world, Form())[0])
 
     def reduce_scatter_tensor(tensor: Tensor, kind: str, count: int, group: str) -> Tensor:
         whole_world("reduce_scatter", group)
-        return deliver(run.reduce_scatter(kind, [tensor], 1, 0, count, [])[0])
+        form = Form(has_token=False)
+        return deliver(run.reduce_scatter(kind, [tensor], 1, 0, count, world, form)[0])
 
     def all_to_all_single(tensor: Tensor, into: list[int], out_of: list[int], group: str) -> Tensor:
         whole_world("all_to_all", group)
         if any(length != len(tensor) // size for length in (*into, *out_of)):
             raise CollectiveError("torch_xla's all_to_all takes equal split sizes only.")
-        return deliver(run.all_to_all(tensor, 0, 0, size, []))
+        return deliver(run.all_to_all(tensor, 0, 0, size, world, Form(pin_layout=False)))
 
     def all_reduce_on_host(tensor: Tensor, kind: str, group: str) -> Tensor:
         # Only xm.all_reduce names no group. Any other call is for a backend such as gloo.

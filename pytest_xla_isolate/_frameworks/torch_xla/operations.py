@@ -8,15 +8,20 @@ Arguments that XLA's compiler would refuse are refused at the call, before any r
 import ctypes
 import functools
 import io
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch_xla
 
 from ..._errors import CollectiveError
 from ..user_lines import call_site
+from . import numeric_token
 from .exchange import Link
 from .matching import Call
+from .numeric_token import Token
 
 Tensor = Any
 Tensors = Sequence[Tensor]
@@ -81,6 +86,14 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
+class Form(NamedTuple):
+    """Which of torch_xla's operations a collective stands for. Each compiles to its own graph."""
+
+    pin_layout: bool = True
+    is_coalesced: bool = False
+    has_token: bool = True
+
+
 class Collective(NamedTuple):
     """One rank's call, checked. It holds none of the tensors."""
 
@@ -89,12 +102,26 @@ class Collective(NamedTuple):
     call: Call
     shapes: list[list[int]]  # of the results, one for each input
     combine: Combine
+    constants: str  # the arguments that torch_xla's own collective compiles into its graph
+    token_before: Token
+    token_after: Token
 
     def run(self, inputs: Tensors, results: Tensors, by: Sequence[str] = ()) -> None:
         """Wait for the group, and fill the results. All tensors are contiguous, on the host."""
-        with self.link.meet(self.call._replace(runs=by), [*map(_bytes_of, inputs)]) as others:
+        is_nan, reduces_token = self.token_before.is_nan(), self.call.name == "all_reduce"
+        if is_nan and not reduces_token:
+            inputs = numeric_token.with_nan_added(inputs)
+        data = [memoryview(bytes([is_nan])), *map(_bytes_of, inputs)]
+        with self.link.meet(self.call._replace(runs=by), data) as others:
+            tokens = [is_nan, *(file.read(1) == b"\1" for file in others.values())]
             for own, result in zip(inputs, results, strict=True):
                 self.combine(self._parts(own, others), result)
+        if not results:  # the ranks have only compared a repeat
+            return
+        if reduces_token:
+            self.token_after.settle(any(tokens) and all(map(numeric_token.can_be_nan, inputs)))
+        else:
+            self.token_after.settle(is_nan or numeric_token.makes_nan(results[0]))
 
     def _parts(self, own: Tensor, others: dict[int, io.BufferedIOBase]) -> Iterator[Tensor]:
         other = torch.empty_like(own)  # one for all, so that memory does not grow with the group
@@ -127,25 +154,43 @@ class Operations:
         """``submit`` runs a collective, or puts it into the graph."""
         self._links = links
         self._submit = submit
+        self._tokens = [Token() for _ in links]
+        # The step's all_reduces, as a line for each value of pin_layout.
+        self._layouts: list[dict[bool, str]] = [{} for _ in links]
 
-    def all_reduce(self, kind: str, tensors: Tensors, scale: float, groups: Groups) -> Tensors:
+    def reset_token(self, device: int) -> None:
+        self._tokens[device], self._layouts[device] = Token(), {}
+
+    def all_reduce(
+        self, kind: str, tensors: Tensors, scale: float, groups: Groups, form: Form
+    ) -> Tensors:
         link, group = self._place("all_reduce", tensors, groups)
         _check_reduction(kind, tensors)
         call = _call(link, group, "all_reduce", tensors, reduce=kind, scale=float(scale))
         shapes = [list(tensor.shape) for tensor in tensors]
+        self._check_layout(tensors[0].device.index, bool(form.pin_layout), call.where)
         combine = functools.partial(_reduce, kind, scale)
-        return self._submit(Collective(link, group, call, shapes, combine), tensors)
+        return self._start(tensors, group, call, shapes, combine, groups, form)
 
-    def all_gather(self, tensors: Tensors, dim: int, count: int, groups: Groups) -> Tensors:
+    def all_gather(
+        self, tensors: Tensors, dim: int, count: int, groups: Groups, form: Form
+    ) -> Tensors:
         link, group = self._place("all_gather", tensors, groups, count)
         _check_dimension("all_gather", tensors, dim)
         call = _call(link, group, "all_gather", tensors, dim=dim)
         shapes = [_resized(tensor.shape, dim, times=count) for tensor in tensors]
         combine = functools.partial(_concatenate, dim, count)
-        return self._submit(Collective(link, group, call, shapes, combine), tensors)
+        return self._start(tensors, group, call, shapes, combine, groups, form)
 
     def reduce_scatter(
-        self, kind: str, tensors: Tensors, scale: float, dim: int, count: int, groups: Groups
+        self,
+        kind: str,
+        tensors: Tensors,
+        scale: float,
+        dim: int,
+        count: int,
+        groups: Groups,
+        form: Form,
     ) -> Tensors:
         name = "reduce_scatter"
         link, group = self._place(name, tensors, groups, count)
@@ -158,10 +203,10 @@ class Operations:
         def combine(parts: Iterator[Tensor], result: Tensor) -> None:
             _reduce(kind, scale, (_share(part, dim, index, count) for part in parts), result)
 
-        return self._submit(Collective(link, group, call, shapes, combine), tensors)
+        return self._start(tensors, group, call, shapes, combine, groups, form)
 
     def all_to_all(
-        self, tensor: Tensor, split: int, concat: int, count: int, groups: Groups
+        self, tensor: Tensor, split: int, concat: int, count: int, groups: Groups, form: Form
     ) -> Tensor:
         link, group = self._place("all_to_all", [tensor], groups, count)
         _check_dimension("all_to_all", [tensor], split, count)
@@ -173,7 +218,7 @@ class Operations:
         def combine(parts: Iterator[Tensor], result: Tensor) -> None:
             _concatenate(concat, count, (_share(p, split, index, count) for p in parts), result)
 
-        return self._submit(Collective(link, group, call, [shape], combine), [tensor])[0]
+        return self._start([tensor], group, call, [shape], combine, groups, form)[0]
 
     def collective_permute(self, tensor: Tensor, pairs: Groups) -> Tensor:
         name = "collective_permute"
@@ -181,12 +226,9 @@ class Operations:
         edges = sorted((int(source), int(target)) for source, target in pairs)
         _check_ranks(name, "sources", [source for source, _ in edges], link.size)
         _check_ranks(name, "targets", [target for _, target in edges], link.size)
-        # Only ranks that the pairs connect meet: dist.send and dist.recv are a permute of one pair.
-        connected = {link.rank}
-        while more := {r for edge in edges if connected & set(edge) for r in edge} - connected:
-            connected |= more
-        group = sorted(connected)
-        edges = [edge for edge in edges if edge[0] in connected]
+        # Only ranks that the pairs name meet: dist.send and dist.recv are a permute of one pair.
+        named = {rank for edge in edges for rank in edge}
+        group = sorted(named) if link.rank in named else [link.rank]
         call = _call(link, group, name, [tensor], pairs=edges)
 
         def combine(parts: Iterator[Tensor], result: Tensor) -> None:
@@ -195,26 +237,75 @@ class Operations:
                 if (source, link.rank) in edges:
                     result.copy_(part)
 
-        shapes = [list(tensor.shape)]
-        return self._submit(Collective(link, group, call, shapes, combine), [tensor])[0]
+        return self._start([tensor], group, call, [list(tensor.shape)], combine, pairs, Form())[0]
+
+    def _check_layout(self, device: int, is_pinned: bool, where: str) -> None:
+        """The token keeps all collectives of a step in one graph, even those that were read."""
+        if torch_xla._XLAC._get_use_eager_mode():
+            return
+        if other := self._layouts[device].get(not is_pinned):
+            raise CollectiveError(
+                "XLA does not compile a graph that mixes all_reduces with and without pin_layout."
+                f"\n  pin_layout={not is_pinned} at {other}\n  pin_layout={is_pinned} at {where}\n"
+                "torch.distributed passes False, and xm's default is True. Pass the same to both, "
+                "or call torch_xla.sync() between them."
+            )
+        self._layouts[device][is_pinned] = where
+
+    def _start(
+        self,
+        tensors: Tensors,
+        group: list[int],
+        call: Call,
+        shapes: list[list[int]],
+        combine: Combine,
+        groups_or_pairs: Groups,
+        form: Form,
+    ) -> Tensors:
+        device = tensors[0].device.index
+        before, after = Token(), Token()
+        if form.has_token and not numeric_token.is_disabled():
+            before = self._tokens[device]
+            after = self._tokens[device] = Token(before)
+        constants = repr((call.what, [[*map(int, ranks)] for ranks in groups_or_pairs], form))
+        link = self._links[device]
+        return self._submit(
+            Collective(link, group, call, shapes, combine, constants, before, after), tensors
+        )
 
     def _place(
         self, name: str, tensors: Tensors, groups: Groups, count: int | None = None
     ) -> tuple[Link, list[int]]:
         """The calling rank and its group."""
         require_device(name, tensors)
+        _refuse_in_a_loop(name)
         if len(devices := {tensor.device.index for tensor in tensors}) != 1:
             raise CollectiveError(f"{name} takes tensors of one device, not of {len(devices)}.")
         # By tensor, not by thread: a backward pass runs in a thread of autograd's.
         link = self._links[devices.pop()]
         lists = [[int(rank) for rank in group] for group in groups] or [list(range(link.size))]
-        _check_ranks(name, "groups", [rank for group in lists for rank in group], link.size)
-        group = next((group for group in lists if link.rank in group), None)
-        if group is None:
-            raise CollectiveError(f"{name}: rank {link.rank} is in none of the groups {lists}.")
-        if count is not None and any(len(each) != count for each in lists):
+        named = [rank for group in lists for rank in group]
+        _check_ranks(name, "groups", named, link.size)
+        if missing := sorted(set(range(link.size)) - set(named)):
+            raise CollectiveError(
+                f"{name}: the groups {lists} leave out ranks {missing}. XLA compiles only groups "
+                "that name every rank, so give the others a group too."
+            )
+        if not all(lists):
+            raise CollectiveError(f"{name}: one of the groups {lists} is empty, which XLA refuses.")
+        if count is not None and any(len(group) != count for group in lists):
             raise CollectiveError(f"{name}: {count} shards do not fit the groups {lists}.")
-        return link, group
+        return link, next(group for group in lists if link.rank in group)
+
+
+def _refuse_in_a_loop(name: str) -> None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch_xla.experimental.fori_loop":
+            raise CollectiveError(
+                f"{name} was called inside while_loop or fori_loop. torch_xla cannot pass a "
+                "collective's token into such a loop. Move the collective out, or loop in Python."
+                f"\n    at {call_site()}"
+            )
 
 
 def _call(link: Link, group: list[int], name: str, tensors: Tensors, **terms: object) -> Call:

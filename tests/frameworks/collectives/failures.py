@@ -58,3 +58,16 @@ def test_fails_after_a_peer_was_released(xla_rank, xla_device, tmp_path):
         time.sleep(0.01)
     time.sleep(1)  # longer than a rank that is being stopped is given
     raise KeyError
+
+
+@xla_spawn(2)
+def test_one_step_more_before_a_rendezvous(xla_rank, xla_device):
+    for _ in range(1 + xla_rank):
+        xm.all_reduce("sum", torch.ones(2).to(xla_device)).cpu()
+    xm.rendezvous("done")
+
+
+@xla_spawn(4)
+def test_a_skipped_permute(xla_rank, xla_device):
+    if xla_rank < 2:
+        xm.collective_permute(torch.ones(2).to(xla_device), [[0, 1], [2, 3]]).cpu()

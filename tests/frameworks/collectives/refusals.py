@@ -36,12 +36,14 @@ def test_cpu_tensors():
 
 
 @xla_spawn(2)
-def test_bad_arguments(xla_rank, xla_device):
+def test_bad_arguments(xla_device):
     value = torch.ones(3).to(xla_device)
     refused("no reduction 'mean'", all_reduce, "mean", value)
     refused("cannot take torch.float32", all_reduce, "and", value)
     refused("distinct ranks from 0 to 1", all_reduce, "sum", value, groups=[[0, 1, 2]])
-    refused("in none of the groups", all_reduce, "sum", value, groups=[[1 - xla_rank]])
+    refused(r"leave out ranks \[1\]", all_reduce, "sum", value, groups=[[0]])
+    refused(r"leave out ranks \[0\]", xm.all_to_all, value, 0, 0, 1, [[1]])
+    refused("is empty", all_reduce, "sum", value, groups=[[0, 1], []])
     refused("does not divide into 2", xm.reduce_scatter, "sum", value, 1.0, 0, 2)
     refused("3 shards do not fit", xm.all_to_all, value, 0, 0, 3)
     refused("has no dimension 1", xm.all_gather, value, 1, pin_layout=False)

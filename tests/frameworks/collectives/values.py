@@ -128,6 +128,7 @@ def test_random_cases(xla_world_size):
     ):
         for seed in range(6):
             check(Case(1000 * xla_world_size + 100 * number + seed))
+            torch_xla.sync()  # one graph cannot mix the values of pin_layout
     for seed in range(3):
         collective_broadcast(Case(seed))
 
@@ -143,6 +144,27 @@ def test_queries_and_host_values(xla_rank, xla_device, tmp_path):
     xm.save(torch.tensor([xla_rank]).to(xla_device), tmp_path / "saved")
     xm.rendezvous("saved")
     assert torch.load(tmp_path / "saved").item() == 0
+
+
+@xla_spawn(2)
+def test_a_nan_token_spreads_until_the_sync(xla_rank, xla_device):
+    def gather(value):
+        return xm.all_gather(torch.tensor([value]).to(xla_device), pin_layout=False).cpu()
+
+    infinite = torch.tensor([torch.inf]).to(xla_device)
+    assert xm.collective_permute(infinite, [[0, 1]]).item() == [0, torch.inf][xla_rank]
+    assert gather(1.0).isnan().tolist() == [False, True]
+    assert xm.all_reduce("sum", torch.ones(1).to(xla_device)).item() == 2
+    assert gather(1.0).isnan().all()
+    torch_xla.sync()
+    assert gather(1.0).tolist() == [1, 1]
+
+
+@xla_spawn(2, env={"DISABLE_NUMERIC_CC_TOKEN": "1"})
+def test_without_the_numeric_token(xla_device):
+    for value in (torch.inf, 1.0):
+        mine = torch.tensor([value]).to(xla_device)
+        assert xm.all_gather(mine, pin_layout=False).tolist() == [value] * 2
 
 
 @xla_spawn(2)
