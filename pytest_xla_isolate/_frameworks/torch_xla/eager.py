@@ -6,12 +6,18 @@ import torch
 from torch_xla import _XLAC
 from torch_xla._dynamo import dynamo_bridge
 
+from ..._errors import CollectiveError
 from .operations import Collective, Tensors
 
 __tracebackhide__ = True
 
 
 def submit(collective: Collective, tensors: Tensors) -> Tensors:
+    if collective.tracer:
+        raise CollectiveError(
+            f"{collective.call.name} was called inside {collective.tracer}, where it has to be part"
+            f" of the graph. Use --xla-collectives=lazy.\n    at {collective.call.where}"
+        )
     # One computation for all. `sync_xla_data` would donate buffers that other graphs still need.
     _XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=False)
     inputs = [each.detach().contiguous() for each in _XLAC._xla_get_cpu_tensors(list(tensors))]

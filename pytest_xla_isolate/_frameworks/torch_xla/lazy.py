@@ -274,7 +274,8 @@ class Graphs:
                 result.copy_(kept)
         else:
             node.collective.run(inputs, results, by=(line,))
-            if not is_the_last_run:
+            # In a loop, the next run is no repeat: it has other inputs.
+            if not is_the_last_run and not node.collective.tracer:
                 node.first_run, node.results = line, [each.clone() for each in results]
 
     def _reading_line(self) -> str:

@@ -32,6 +32,8 @@ Combine = Callable[[Iterator[Tensor], Tensor], None]
 __tracebackhide__ = True
 
 _ANY_LENGTH = ctypes.c_char * (1 << 48)  # a type for each length is slow to make
+# These trace a function once, into a computation that may run many times.
+_TRACERS = ("fori_loop", "scan", "gradient_accumulation", "assume_pure")
 _REDUCTIONS = {
     "sum": torch.add,
     "mul": torch.mul,
@@ -105,6 +107,7 @@ class Collective(NamedTuple):
     constants: str  # the arguments that torch_xla's own collective compiles into its graph
     token_before: Token
     token_after: Token
+    tracer: str | None  # such as "scan", if it is in the function that one traces
 
     def run(self, inputs: Tensors, results: Tensors, by: Sequence[str] = ()) -> None:
         """Wait for the group, and fill the results. All tensors are contiguous, on the host."""
@@ -263,22 +266,26 @@ class Operations:
         form: Form,
     ) -> Tensors:
         device = tensors[0].device.index
+        if (tracer := _tracer()) == "fori_loop":
+            raise CollectiveError(
+                f"{call.name} was called inside while_loop or fori_loop. torch_xla cannot pass a "
+                "collective's token into such a loop. Move the collective out, or loop in Python."
+                f"\n    at {call.where}"
+            )
         before, after = Token(), Token()
         if form.has_token and not numeric_token.is_disabled():
             before = self._tokens[device]
             after = self._tokens[device] = Token(before)
         constants = repr((call.what, [[*map(int, ranks)] for ranks in groups_or_pairs], form))
         link = self._links[device]
-        return self._submit(
-            Collective(link, group, call, shapes, combine, constants, before, after), tensors
-        )
+        terms = call, shapes, combine, constants, before, after, tracer
+        return self._submit(Collective(link, group, *terms), tensors)
 
     def _place(
         self, name: str, tensors: Tensors, groups: Groups, count: int | None = None
     ) -> tuple[Link, list[int]]:
         """The calling rank and its group."""
         require_device(name, tensors)
-        _refuse_in_a_loop(name)
         if len(devices := {tensor.device.index for tensor in tensors}) != 1:
             raise CollectiveError(f"{name} takes tensors of one device, not of {len(devices)}.")
         # By tensor, not by thread: a backward pass runs in a thread of autograd's.
@@ -298,14 +305,13 @@ class Operations:
         return link, next(group for group in lists if link.rank in group)
 
 
-def _refuse_in_a_loop(name: str) -> None:
+def _tracer() -> str | None:
+    """Which of the _TRACERS is calling, if any."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == "torch_xla.experimental.fori_loop":
-            raise CollectiveError(
-                f"{name} was called inside while_loop or fori_loop. torch_xla cannot pass a "
-                "collective's token into such a loop. Move the collective out, or loop in Python."
-                f"\n    at {call_site()}"
-            )
+        package, _, module = str(frame.f_globals.get("__name__")).rpartition(".")
+        if package == "torch_xla.experimental" and module in _TRACERS:
+            return module
+    return None
 
 
 def _call(link: Link, group: list[int], name: str, tensors: Tensors, **terms: object) -> Call:

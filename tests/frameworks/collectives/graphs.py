@@ -14,6 +14,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
+from torch_xla.experimental.scan import scan
 
 from pytest_xla_isolate import CollectiveError, xla_isolated, xla_spawn
 
@@ -154,6 +155,15 @@ def test_a_compiled_graph_is_traced_once(xla_rank, xla_device):
     met.clear_all()
     assert [compiled(value).item() for value in values] == [3, 7, 11, 15]
     assert not met.counter_value("xla::mul")
+
+
+@xla_spawn(2)
+@pytest.mark.parametrize("sync", [torch_xla.sync, tuple], ids=["synced", "read"])
+def test_each_turn_of_a_scan_has_its_own_result(xla_device, sync):
+    start, rows = (torch.tensor(x).to(xla_device).requires_grad_() for x in ([0.0], [[1.0], [6.0]]))
+    result, _ = scan(lambda carry, row: (carry + xm.all_reduce("sum", row), row * 2), start, rows)
+    sync()
+    assert result.tolist() == [14]
 
 
 @xla_spawn(2)
