@@ -296,7 +296,8 @@ class Operations:
         if missing := sorted(set(range(link.size)) - set(named)):
             raise CollectiveError(
                 f"{name}: the groups {lists} leave out ranks {missing}. XLA compiles only groups "
-                "that name every rank, so give the others a group too."
+                "that name every rank, so give the others a group too. With dist.new_group, list "
+                "them all in pg_options={'xla_pg_options': {'mesh': GROUPS}}."
             )
         if not all(lists):
             raise CollectiveError(f"{name}: one of the groups {lists} is empty, which XLA refuses.")

@@ -10,7 +10,7 @@ from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
-from pytest_xla_isolate import xla_spawn
+from pytest_xla_isolate import CollectiveError, xla_spawn
 
 
 def make_model():
@@ -91,7 +91,12 @@ def test_process_group(xla_rank, xla_device, process_group):
     assert [value.item() for value in values] == [0, 1, 2, 3]
     dist.reduce_scatter(value, values)
     assert value.item() == 4 * xla_rank
-    groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+    mesh = [[0, 2], [1, 3]]
+    groups = [dist.new_group(ranks) for ranks in mesh]
+    with pytest.raises(CollectiveError, match=r"leave out ranks.*xla_pg_options"):
+        dist.all_reduce(mine(), group=groups[xla_rank % 2])
+    options = {"xla_pg_options": {"mesh": mesh}}
+    groups = [dist.new_group(ranks, pg_options=options) for ranks in mesh]
     dist.all_reduce(value := mine(), group=groups[xla_rank % 2])
     assert value.item() == [2, 4][xla_rank % 2]
     with pytest.raises(RuntimeError, match="ignores its process group"):
