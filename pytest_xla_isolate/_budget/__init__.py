@@ -78,10 +78,11 @@ class xla_budget(contextlib.ContextDecorator):
         is_done = kind is None or issubclass(kind, SystemExit)  # as a script ends
         _open.remove(self)
         spent = self._final = self._spent()
-        if is_done and _pending_work() not in ("", self._pending):
-            # Only running it could show that it is in the cache.
-            spent = self._final = Costs.total([spent, Costs(compiles=1, graphs=1)])
-            for name in ("compiles", "graphs"):
+        if is_done and (left := _pending_work()) not in ("", self._pending):
+            is_new = not any(framework.has_compiled(left) for framework in _started())
+            owed = Costs(compiles=int(is_new), graphs=1)
+            spent = self._final = Costs.total([spent, owed])
+            for name in owed.above(Costs()):
                 self._lines[report.Spending(name, call_site(), report.PENDING)] += 1
         if is_done and not _started() and _workers() != self._workers:
             raise RuntimeError(

@@ -149,6 +149,10 @@ class Framework(abc.ABC):
         """
         return ""
 
+    def has_compiled(self, work: str) -> bool:
+        """Whether the graph with that text from ``pending_work`` is known to be in the cache."""
+        return False
+
     @abc.abstractmethod
     def rank(self) -> int | None:
         """This process's, if there are several. Asked only once the runtime has started."""

@@ -160,6 +160,41 @@ CASES = """
             for _ in range(2): (result := value.sin().sum()).item()
 
     @xla_isolated
+    def test_a_step_may_leave_its_sync_to_the_loader(xla_device):
+        weight = torch.ones(3).to("xla")
+        loader = MpDeviceLoader([torch.ones(3)] * 5, xla_device)
+        for number, batch in enumerate(loader):
+            if number < 3:
+                weight.add_(batch.sin())
+            else:
+                with xla_budget(compiles=0) as spent: weight.add_(batch.sin())
+                assert spent.graphs == 1
+        with xla_budget(compiles=0, graphs=2):
+            for number, batch in enumerate(loader):
+                weight.add_(batch.sin())
+                if number == 1: break
+
+    @xla_isolated
+    def test_fails_on_a_loaders_short_batch(xla_device):
+        for number, batch in enumerate(MpDeviceLoader(torch.ones(11).split(3), xla_device)):
+            with xla_budget(compiles=0 if number == 3 else None): total = batch.sin().sum()
+
+    @xla_spawn(2)
+    def test_a_new_scale_is_not_the_loaders_graph(xla_device):
+        owed = []
+        for scale, batch in zip([2, 2, 2, 3], MpDeviceLoader([torch.ones(3)] * 4, xla_device)):
+            with xla_budget() as spent: xm.all_reduce("sum", [batch], scale=scale)
+            owed.append(spent.compiles)
+        assert owed == [1, 0, 0, 1]
+
+    @xla_isolated
+    def test_a_view_that_autograd_refuses_does_no_harm():
+        base = torch.ones(2, requires_grad=True) * 2
+        with torch.no_grad(): view = base[:1]
+        base.mul_(2)
+        with xla_budget(graphs=1): pending = torch.ones(3).to("xla").cos()
+
+    @xla_isolated
     def test_fails_guard():
         @torch.compile(backend="openxla")
         def scale(x, mode): return x * len(mode)
@@ -212,7 +247,7 @@ def message(run, name):
 
 
 def test_counts(run):
-    assert len(run.outcomes) == 24, run.output
+    assert len(run.outcomes) == 28, run.output
     run.expect(**{name: "failed" if "fails" in name else "passed" for name in run.outcomes})
 
 
@@ -233,6 +268,7 @@ def test_counts(run):
         ("pending", ["1 compile", "with xla_budget(compiles=0):", "has no torch_xla.sync()"]),
         ("without_its_sync", ["1 compile", "work left pending at", "has no torch_xla.sync()"]),
         ("as_gradients_pile_up", ["1 compile", "work left pending at", "its graph grows"]),
+        ("on_a_loaders_short_batch", ["1 compile", "work left pending at", "Likely cause"]),
         ("guard", ["1 trace, but the budget allows 0", "1 x scale at", "mode == 'ab'"]),
         ("sharding", ["1 trace", "1 x double at", "double was traced again: an input's sharding"]),
     ],

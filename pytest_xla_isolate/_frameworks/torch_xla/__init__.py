@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._model.costs import Costs
 from ..base import Framework, KnownError, RankRuntime, Spend, Work
+from . import loader_steps
 from .counters import Counters
 
 if TYPE_CHECKING:
@@ -77,6 +78,8 @@ class TorchXla(Framework):
 
     def attach(self) -> None:
         self._counters()
+        if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):  # as it is ahead of a budget
+            loader_steps.watch()
         if self._was_imported_ahead:
             self._take_a_debug_file()
 
@@ -104,6 +107,9 @@ class TorchXla(Framework):
 
         return pending.describe()
 
+    def has_compiled(self, work: str) -> bool:
+        return loader_steps.has_run(work)
+
     def rank(self) -> int | None:
         is_one_of_several = self._native._xla_get_num_processes() > 1
         return int(self._native._xla_get_default_device_ordinal()) if is_one_of_several else None
@@ -111,6 +117,7 @@ class TorchXla(Framework):
     def watch_costs(self, spend: Spend) -> None:
         from . import spending
 
+        loader_steps.watch()
         spending.watch(self._counters(), spend)
 
     def finds_its_chips(self) -> bool:

@@ -9,6 +9,7 @@ __tracebackhide__ = True
 
 _ASYNC = "This was raised in an asynchronous step closure."
 _LATE = "This step closure was added after the last sync, so it ran as the test ended."
+_ROUNDS = 4  # a closure may add another, or itself
 _CHECK = 0.002  # seconds; the queue's own join() never returns after an error
 
 
@@ -52,13 +53,23 @@ def _finish_one(context: Any, give_up: bool) -> tuple[BaseException, str] | None
     error = _finish_thread(context, give_up)
     found = None if error is None else (error, _ASYNC)
     # Without a sync, which would also run the collectives that no closure reads.
-    while late := [*_take(context, "async_step_closures"), *_take(context, "step_closures")]:
+    for _ in range(_ROUNDS):
+        late = _take_late(context)
         try:
             for closure in () if give_up or found else late:
-                closure()
+                _run_alone(closure)
         except BaseException as raised:
             found = raised, _LATE
+    _take_late(context)
     return found
+
+
+def _run_alone(closure: Callable[[], object]) -> None:
+    """The other ranks may have no such closure, so a read that needs them would hang."""
+    from . import pending
+
+    if not pending.could_wait_for_ranks(closure):
+        closure()
 
 
 def _finish_thread(context: Any, give_up: bool) -> BaseException | None:
@@ -89,7 +100,10 @@ def _outcomes(handler: Any) -> list[BaseException]:
     return outcomes
 
 
-def _take(context: Any, name: str) -> list[Callable[[], object]]:
-    if taken := getattr(context, name, None) or []:
-        setattr(context, name, [])
+def _take_late(context: Any) -> list[Callable[[], object]]:
+    taken = []
+    for name in ("async_step_closures", "step_closures"):
+        if waiting := getattr(context, name, None):
+            taken += waiting
+            setattr(context, name, [])
     return taken

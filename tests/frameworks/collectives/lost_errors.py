@@ -62,6 +62,15 @@ class TestSharing:
     def test_fails_in_a_late_closure(self, run_async):
         xm.add_step_closure(diverged, (one(),), run_async=run_async)
 
+    def test_passes_with_a_closure_that_adds_itself(self):
+        def tick():
+            xm.add_step_closure(tick)
+
+        tick()
+
+    def test_fails_in_a_closure_that_a_late_one_adds(self):
+        xm.add_step_closure(xm.add_step_closure, (diverged, (one(),)))
+
     def test_fails_though_it_skips(self):
         xm.add_step_closure(diverged, (one(),))
         pytest.skip()
@@ -88,6 +97,32 @@ class TestSharing:
 def test_fails_in_one_ranks_loader(xla_rank, xla_device):
     for batch in pl.MpDeviceLoader(records(1) if xla_rank else [torch.ones(1)] * 3, xla_device):
         xm.all_reduce("sum", batch).item()
+
+
+@xla_spawn(2)
+def test_passes_when_one_rank_logs_its_last_step(xla_rank, xla_device):
+    for batch in pl.MpDeviceLoader([torch.ones(1)] * 3, xla_device):
+        loss = xm.all_reduce("sum", batch)
+        if xla_rank == 0:
+            xm.add_step_closure(torch.Tensor.item, (loss,))
+            xm.add_step_closure(lambda: loss.item())  # noqa: B023
+        break
+
+
+@xla_spawn(2)
+def test_fails_in_a_late_closure_beside_a_collective():
+    total = xm.all_reduce("sum", one())  # noqa: F841
+    xm.add_step_closure(diverged, (one() * 2,))
+
+
+@xla_isolated
+def test_passes_when_the_collective_is_torch_xlas_own():
+    def unread(_):
+        raise AssertionError("on a TPU, a read would wait for the other ranks")
+
+    total = torch_xla._XLAC._xla_all_reduce("sum", one(), 1.0, [], True)
+    torch_xla._XLAC._xla_set_replication_devices(["xla:0"] * 2)
+    xm.add_step_closure(unread, (total,))
 
 
 @xla_spawn(2)
