@@ -49,7 +49,12 @@ def _cause(
             for function, why in [*reasons.items()][:3]
         ] or [_likely("this is the function's first trace. Warm it up before the block.")]
     if own and all(spending.what == PENDING for spending in own):
-        return [_likely("a step has no torch_xla.sync(), so its graph grows. End each with one.")]
+        return [
+            _likely(
+                "a step has no torch_xla.sync(), so its graph grows. End each with one."
+                " If a loader syncs it, the graph has changed: sync in the block to see how."
+            )
+        ]
     if name == "compiles":
         if found := dumps.explain(earlier):
             return [f"Against the nearest earlier graph, {found.what}.", _likely(found.cause)]

@@ -179,6 +179,17 @@ CASES = """
         for number, batch in enumerate(MpDeviceLoader(torch.ones(11).split(3), xla_device)):
             with xla_budget(compiles=0 if number == 3 else None): total = batch.sin().sum()
 
+    @xla_isolated
+    def test_fails_as_a_loaders_step_moves_its_slice(xla_device):
+        for number, batch in enumerate(MpDeviceLoader([torch.ones(9)] * 4, xla_device)):
+            with xla_budget(compiles=0 if number == 3 else None): part = batch[number : number + 2].sin()
+
+    @xla_isolated
+    def test_fails_as_a_pending_constant_changes():
+        value = torch.ones(3).to("xla")
+        result = value.pow(5)
+        with xla_budget(compiles=0): result = value.pow(7)
+
     @xla_spawn(2)
     def test_a_new_scale_is_not_the_loaders_graph(xla_device):
         owed = []
@@ -247,7 +258,7 @@ def message(run, name):
 
 
 def test_counts(run):
-    assert len(run.outcomes) == 28, run.output
+    assert len(run.outcomes) == 30, run.output
     run.expect(**{name: "failed" if "fails" in name else "passed" for name in run.outcomes})
 
 

@@ -154,6 +154,7 @@ class Graphs:
         layouts: list[Any] = [inputs, [*map(_layout, results)]]
         node = _Node(serial, collective, layouts[0], layouts[1], by_the_graph, by_its_results)
         self._nodes[serial], self._tokens[node] = node, token
+        pending.leave_out(token)
         held = by_its_results.on(self._device)
         return [torch.where(held, result, result) for result in results]
 
@@ -164,9 +165,7 @@ class Graphs:
         target = f"collective_{self._device}_{digest}"
         registry().add(target, self._run)
         outputs = [*shapes, []], [*dtypes, torch.bool]  # and a token
-        results = _XLAC._xla_custom_call(operands, target, *outputs, True, "", API_VERSION, {})
-        pending.leave_out(results[-1], target)
-        return results
+        return _XLAC._xla_custom_call(operands, target, *outputs, True, "", API_VERSION, {})
 
     def launch(self, run: Callable[[], Any], ends_the_graph: bool) -> Any:
         """``run`` is one of the LAUNCHERS, with its arguments."""

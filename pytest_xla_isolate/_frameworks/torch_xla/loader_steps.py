@@ -17,12 +17,12 @@ __tracebackhide__ = True
 _LOADERS = "torch_xla.distributed.parallel_loader"
 _STEADY = 16  # known graphs in a row, after which an epoch is left alone: describing one is slow
 
-_run: set[int] = set()
+_run: set[str] = set()
 
 
 def has_run(graph: str) -> bool:
     """``graph`` is a text from ``pending.describe``."""
-    return hash(graph) in _run
+    return graph in _run
 
 
 @functools.cache
@@ -50,6 +50,6 @@ def _watch_loaders() -> None:
             return original(epoch)
         finally:
             if not pending.describe():  # with batches_per_execution, not every batch syncs
-                _run.add(hash(graph))
+                _run.add(graph)
 
     setattr(kind, "next", next_batch)  # noqa: B010

@@ -21,9 +21,9 @@ _COLLECTIVE = re.compile(
 )
 
 
-def leave_out(token: Any, target: str) -> None:
-    """Mark a collective's token, which no sync will compute. A graph's text lacks its target."""
-    setattr(token, _OURS, target)
+def leave_out(tensor: Any) -> None:
+    """Mark a pending tensor as the plugin's own, which no sync will compute."""
+    setattr(tensor, _OURS, True)
 
 
 def describe() -> str:
@@ -36,13 +36,15 @@ def describe() -> str:
     # torch_xla does not hand out its live tensors. Those that only C++ holds are just counted.
     found = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
     with torch._C.DisableTorchFunction():
-        tokens = [tensor for tensor in found if _OURS in vars(tensor)]
-        ours = {number: vars(token)[_OURS] for token in tokens for number in _pending([token])}
+        ours = _pending([tensor for tensor in found if _OURS in vars(tensor)])
         tensors = _pending([*found, *_gradients(found)])
     count = (len(tensors) if count is None else count) - len(ours)
-    roots = [tensors[number] for number in sorted(tensors.keys() - ours.keys())]
-    targets = [target for _, target in sorted(ours.items())]
-    return f"{count} {targets}\n{_XLAC._get_xla_tensors_text(roots)}" if count else ""
+    roots: dict[str, list[Any]] = {}
+    for number in sorted(tensors.keys() - ours.keys()):
+        roots.setdefault(str(tensors[number].device), []).append(tensors[number])
+    # Not a graph's text, which leaves out constants and the bounds of slices.
+    hashes = {device: _XLAC._get_graph_hash(own).hex() for device, own in roots.items()}
+    return f"{count} {hashes}" if count else ""
 
 
 def could_wait_for_ranks(function: object) -> bool:
