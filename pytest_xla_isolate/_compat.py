@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import pytest
-from _pytest import tmpdir
+from _pytest import threadexception, tmpdir
 from _pytest._code import code
 from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.debugging import pytestPDB
@@ -203,8 +203,7 @@ def fixture_home(fixturedef: Any) -> str:
 
 def set_up_one_fixture(item: pytest.Item, name: str) -> None:
     """As the item's setup would, with its collectors, but without its other fixtures."""
-    filters = catch_warnings_for_item(item.config, item.ihook, "runtest", item)
-    with filters, pytest.MonkeyPatch.context() as patch:
+    with filtering_warnings(item), pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(item), "setup", lambda: item._request.getfixturevalue(name))  # type: ignore[attr-defined]
         item.session._setupstate.setup(item)
 
@@ -265,6 +264,19 @@ def tear_down_after(item: pytest.Item, with_its_own_marks: bool) -> None:
 def finalizers_by_node(session: pytest.Session) -> dict[object, list[Callable[[], object]]]:
     """pytest's own lists, for each node that is set up. No hook surrounds a finalizer."""
     return {node: finalizers for node, (finalizers, _) in session._setupstate.stack.items()}
+
+
+def filtering_warnings(item: pytest.Item) -> contextlib.AbstractContextManager[None]:
+    """As during that test. Those that pass the filters are recorded."""
+    return catch_warnings_for_item(item.config, item.ihook, "runtest", item)
+
+
+def uncollected_thread_errors(config: pytest.Config) -> Iterator[BaseException]:
+    """Since pytest 8.4 they wait in a queue for the end of the next phase."""
+    queue: Any = config.stash.get(getattr(threadexception, "thread_exceptions", None), ())  # type: ignore[arg-type]
+    while queue:
+        found = queue.popleft()
+        yield getattr(found, "exc_value", None) or found
 
 
 def around_fixture_teardowns(

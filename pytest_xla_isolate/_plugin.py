@@ -1,6 +1,7 @@
 """Any process: the hooks that are always on. The rest is loaded only for an isolated test."""
 
 import functools
+import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -36,9 +37,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def _watch_imports(config: pytest.Config) -> None:
     if FORK_SAFETY not in config.stash:
-        safety = config.stash[FORK_SAFETY] = ForkSafety()
-        config.add_cleanup(safety.stop_watching)
-        safety.watch()
+        config.stash[FORK_SAFETY] = ForkSafety()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,8 +48,10 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
+    session.config.stash[state.ENVIRONMENT] = dict(os.environ)
     session.config.stash[FORK_SAFETY].excuse_descriptors()
     session.config.stash[FORK_SAFETY].check()
+    session.config.stash[FORK_SAFETY].is_collecting = True
 
 
 def _apply_options(config: pytest.Config, command_line: object) -> None:
@@ -137,8 +138,8 @@ def pytest_make_collect_report(
     report = yield
     if isinstance(collector, pytest.File | pytest.Class):
         safety.check(collector.nodeid, str(collector.path))
-    else:  # a directory's conftest.py
-        safety.check()
+    else:
+        safety.check()  # a directory's conftest.py
     options = collector.config.stash[OPTIONS]
     if report.skipped and would_have_held_one(collector, options):
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
@@ -152,6 +153,7 @@ def pytest_make_collect_report(
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, object, object]:
+    config.stash[state.COLLECTED] = list(items)
     result = yield
     if not state.imports_alone(config):
         items[:] = grouped_by_env(one_per_value(items))  # also for markers that hooks have added
@@ -164,7 +166,6 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     config = session.config
     if state.is_a_test_process(config):
         return (yield)
-    config.stash[FORK_SAFETY].finish()
     if config.option.collectonly:
         return (yield)
     isolated, refused = select(session)

@@ -15,7 +15,6 @@ import pytest
 
 from .. import _frameworks
 from .._compat import failure_repr
-from .._config import state
 from .._config.markers import CHOSEN, environments_of, merged_keywords, settings_for_an_import
 from .._config.values import SettingsError
 from .._config.variants import describe_env, one_per_value
@@ -23,11 +22,12 @@ from .._devices import discovery
 from .._diagnostics.report import failure_text
 from .._model import events, listing
 from .._model.facts import Facts
-from .._model.job import Job, Source
+from .._model.job import Goal, Job, Source
 from .._model.listing import Node
 from .._model.settings import Environment
 from . import replay, summary
 from .controller import scheduler_of
+from .selection import refuse_other_systems
 from .stand_ins import Absent, ListedCollector, ListedItem, look_alike
 
 # That a file imported without naming it, as through a helper. The next is likely to do the same.
@@ -96,15 +96,24 @@ class ListedFile(ListedCollector, pytest.File):
         return known[self.path, env]
 
     def _run_a_job(self, env: Environment) -> _Listed:
+        try:
+            refuse_other_systems()
+        except SettingsError as error:
+            raise pytest.UsageError(str(error)) from None
         session, settings = self.session, settings_for_an_import(self, env)
         if discovery.host().is_exclusive:  # its import may take every chip
             settings = settings._replace(devices=None)
         source = source_of(self.path, session.stash.get(_LIKELY_FRAMEWORK, None))
         scheduler = scheduler_of(session)
-        job = Job(self.nodeid, (0, str(self.path), (), None), settings, source=source)
-        attempt = scheduler.run(job, None)
+        job = Job(
+            self.nodeid,
+            (0, str(self.path), (), None, None),
+            settings,
+            source=source,
+            goal=Goal.LISTING,
+        )
+        attempt = scheduler.list_tests(job)
         replay.replay_warnings(self, attempt)
-        source = attempt.job.source or source
         under = f" under [{describe_env(env)}]" if env else ""
         where = f"\n\nIt was importing {self.nodeid}{under}."
         if attempt.outcome.failures:
@@ -113,12 +122,11 @@ class ListedFile(ListedCollector, pytest.File):
             return _Listed(env, source, _as_one(self.name, [])._replace(error=text))
         found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)
         self.sections = found.sections
-        if found.framework and not (source.framework or source.early):
+        if found.framework and not source.framework:
             session.stash[_LIKELY_FRAMEWORK] = found.framework
             source = source._replace(framework=found.framework)
-        heeded = self.config.stash[state.OPTIONS].start == "auto"
         source = source._replace(
-            hazard=found.hazard if heeded else None, at_import=found.framework == source.framework
+            at_import=found.framework == source.framework, libraries=found.libraries
         )
         node = _as_one(self.name, found.collectors)
         if node.error and env:

@@ -3,9 +3,11 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
 
 import pytest
 
+from .. import _frameworks
 from .._compat import get_basetemp, junit_writer, terminal_descriptors
 from .._config import state
 from .._controller.context import Context, Directories
@@ -13,12 +15,16 @@ from .._controller.scheduler import Scheduler
 from .._devices import discovery, hosts
 from .._diagnostics.report import Style
 from .._model.baseline import Baseline
-from .._model.job import Boot
+from .._model.job import Boot, Source
 from .._process import wire
+from .._process.fork_server import Work
 from .._process.line_coverage import Measurement, do_not_warn
-from .._worker.runner import prepare_base
+from .._worker.preload import installed_modules
+from .._worker.steps import Worker
 from . import summary
 
+# A process may take twice as long as this one took to start and collect, and this much more.
+_LEAST_START_UP, _MOST_START_UP = 5.0, 180.0
 _SCHEDULER = pytest.StashKey[Scheduler]()
 
 
@@ -42,12 +48,22 @@ def _context(session: pytest.Session) -> Context:
         if os.isatty(2 if state.is_an_xdist_worker(config) else 1):
             summary.say(config, text)
 
+    def become_a_layer(for_ranks: bool) -> Callable[[], Work]:
+        return Worker.of_the_pytest_process(session, boot, for_ranks).prepare_a_server
+
+    def start_up_time() -> float:
+        return min(_LEAST_START_UP + 2 * config.stash.get(state.COLLECTED_IN, 0), _MOST_START_UP)
+
+    boot = _boot(config, measurement)
     return Context(
         options=config.stash[state.OPTIONS],
         directories=Directories(functools.partial(get_basetemp, config), measurement),
         fork_safety=config.stash[state.FORK_SAFETY],
-        prepare_base=functools.partial(prepare_base, session),
-        boot=_boot(config, measurement),
+        become_a_layer=become_a_layer,
+        boot=boot,
+        environment=config.stash[state.ENVIRONMENT],
+        imported=functools.cache(_imported),
+        start_up_time=start_up_time,
         notify=functools.partial(summary.say, config),
         notify_on_a_terminal=notify_on_a_terminal,
         terminal=tuple(terminal_descriptors(config)),
@@ -60,6 +76,11 @@ def _context(session: pytest.Session) -> Context:
         setup_only=bool(config.getoption("setuponly", False)),
         stops_at_failures=bool(config.getoption("maxfail", 0)),
     )
+
+
+def _imported() -> Source:
+    framework = next((framework.module for framework in _frameworks.imported()), None)
+    return Source(framework, at_import=True, libraries=installed_modules())
 
 
 def _boot(config: pytest.Config, measurement: Measurement | None) -> Boot:

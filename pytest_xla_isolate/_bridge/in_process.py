@@ -13,6 +13,7 @@ from .._devices import leases, topology
 from .._errors import NEVER_RAN
 from .._model.facts import Facts
 from .._model.settings import Settings
+from .._process.loop import Loop
 from .._worker.entry import EntryCheck
 from . import summary
 
@@ -87,7 +88,7 @@ class Unisolated:
         if self._lease is None and not _needs_a_process(settings):
             plan = topology.plan_isolated(host, None, settings.resets_tpu or settings.spawn)
             try:
-                self._lease = self._allocator.lease(item.nodeid, host, plan)
+                self._lease = Loop().run(self._allocator.lease(item.nodeid, host, plan))
             except leases.LeaseError as error:
                 item.stash[_NO_LEASE] = str(error)
         try:

@@ -8,23 +8,27 @@ import contextlib
 import faulthandler
 import functools
 import itertools
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .. import _frameworks
 from .._compat import settled_skip
 from .._config import state
-from .._config.fingerprints import Fingerprints
+from .._config.fingerprints import Fingerprints, as_drawn
 from .._config.markers import names_in_file
 from .._config.prefork import fixtures_of
 from .._controller.remote import CannotMeet
 from .._controller.scheduler import Scheduler
+from .._diagnostics.report import failure_text
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.job import Fixture, Job
+from .._model.job import Fixture, Goal, Job
 from .._model.settings import Settings
+from .._model.steps import Drawn
 from .._other_plugins import dependency
 from .._other_plugins.refusals import refusals, refuse
 from .._worker.script import MAIN
@@ -35,6 +39,7 @@ from .plugins import OtherPlugins, is_incomplete
 from .reruns import first_try, run_with_reruns
 from .selection import meets_other_hosts
 from .stand_ins import ListedItem, edits_of
+from .unseen import unseen_tests
 
 
 @contextlib.contextmanager
@@ -42,9 +47,10 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
     """Around pytest's test loop."""
     config = session.config
     refuse(config, refusals(session, isolated, config.stash[state.OPTIONS].jobs))
-    fingerprints = Fingerprints()
+    config.stash[state.COLLECTED_IN] = time.time() - psutil.Process().create_time()
+    fingerprints, drawn = Fingerprints(), as_drawn(config.stash[state.COLLECTED])
     jobs = {
-        item: _job(item, index, isolated[item], fingerprints)
+        item: _job(item, index, isolated[item], fingerprints, drawn)
         for index, item in enumerate(session.items)
         if item in isolated
     }
@@ -65,6 +71,8 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
             if not isinstance(error, session.Interrupted):  # a plugin's orderly stop
                 scheduler.context.interrupted.set()
             raise
+        if text := unseen_tests(session, [*scheduler.layers.collected, *protocol.collected]):
+            summary.fail_the_run(session, text)
 
 
 @contextlib.contextmanager
@@ -93,6 +101,8 @@ class IsolatedProtocol:
         scheduler: Scheduler,
     ) -> None:
         self.plugins = OtherPlugins(session)
+        self.collected: list[events.Collected] = []
+        self._session = session
         self._items = list(session.items)
         self._jobs = jobs
         self._current: pytest.Item | None = None  # or the last
@@ -115,6 +125,7 @@ class IsolatedProtocol:
         def run() -> tuple[Attempt, list[pytest.TestReport]]:
             attempt = self._attempt(item, nextitem)
             log.extend(attempt.log)
+            self.collected += events.each(events.Collected, attempt.log)
             noted = (each.text for each in events.each(events.Noted, attempt.log))
             notes.extend([*attempt.notes, *attempt.facts.notes, *noted])
             return attempt, self._reports(item, nextitem, attempt, notes)
@@ -148,6 +159,14 @@ class IsolatedProtocol:
             self._report_late(attempt)
 
     def _report_late(self, attempt: Attempt) -> None:
+        if attempt.job.goal is not Goal.TEST and not attempt.job.builds:
+            if attempt.outcome.failures:
+                how = failure_text(attempt, self._style)
+                file = attempt.job.nodeid.partition("::")[0]
+                summary.fail_the_run(
+                    self._session, f"a process that was kept for {file} ended badly: {how}"
+                )
+            return
         item = self._items[attempt.job.index]
         self.plugins.keep(item, attempt)
         if self._current and state.is_an_xdist_worker(item.config):
@@ -192,10 +211,19 @@ class IsolatedProtocol:
         return made
 
 
-def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Fingerprints) -> Job:
+def _job(
+    item: pytest.Item,
+    index: int,
+    settings: Settings,
+    fingerprints: Fingerprints,
+    drawn: dict[pytest.Item, Drawn],
+) -> Job:
     names, source, prefork = names_in_file(item), None, fixtures_of(item)
+    # Under another environment, other values are that environment's and not another draw.
+    own = None if settings.env else drawn.get(item)
     if isinstance(item, ListedItem):
         source, values = item.source, item.fingerprint
+        own = item.node.drawn if settings.env == item.env else None
         prefork = tuple(map(Fixture._make, item.node.attributes["xla_prefork"]))
         names = (*names[:-1], item.node.name)  # that process makes no copies of its own
     elif settings.script:
@@ -208,7 +236,7 @@ def _job(item: pytest.Item, index: int, settings: Settings, fingerprints: Finger
         source = source.without_retries()
     return Job(
         item.nodeid,
-        (index, str(item.path), names, values),
+        (index, str(item.path), names, values, own),
         settings,
         batch and (batch, prefork),
         prefork=prefork,

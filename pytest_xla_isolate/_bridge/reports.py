@@ -35,7 +35,7 @@ def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.Test
     """For a test whose reports were published before its processes ended badly."""
     report, text = _blank(item, attempt, "teardown"), failure_text(attempt, style)
     if attempt.job.builds:
-        text = f"the prefork fixture {attempt.job.builds.name} ended badly: {text}"
+        text = f"the prefork fixture {attempt.job.builds} ended badly: {text}"
     elif attempt.job.nodeid != item.nodeid:
         text = f"the process of {attempt.job.nodeid} ended badly: {text}"
     report.outcome, report.longrepr = "failed", failure_repr(item, text)

@@ -39,15 +39,22 @@ def select(session: pytest.Session) -> Selection:
                     f"there is no marker {wrong[0]}: it is spelt {misspelt[wrong[0]]}"
                 )
             if options.isolates_all or ((own or options.rules) and is_marked(item, options)):
-                if sys.platform == "win32":
-                    raise SettingsError("tests cannot be isolated on Windows")
                 if options.isolate != "off":
+                    refuse_other_systems()
                     _frameworks.check_releases()
                 settings = settings_for(item, options)
                 isolated[item] = alike.setdefault(settings, settings)
         except (SettingsError, Unsupported) as error:
             refused[item] = f"{item.nodeid}: {error}"
     return selection
+
+
+def refuse_other_systems() -> None:
+    if not sys.platform.startswith("linux"):
+        raise SettingsError(
+            f"tests can be isolated only on Linux, and this is {sys.platform}."
+            " To run them in the pytest process, pass --xla-isolate=off."
+        )
 
 
 def meets_other_hosts(config: pytest.Config, isolated: dict[pytest.Item, Settings]) -> bool:

@@ -184,7 +184,7 @@ class ListedItem(_StandIn, pytest.Item):
         self.source = source
         self.fingerprint = node.fingerprint
         self.skipped_at_import: str | None = None
-        self.node, self._env = node, env
+        self.node, self.env = node, env
         self.resemble(node)
         self.marks_from_above = above
         self.own_markers += above
@@ -212,7 +212,7 @@ class ListedItem(_StandIn, pytest.Item):
             self.node,
             name,
             source=self.source,
-            env=self._env,
+            env=self.env,
             above=self.marks_from_above,
         )
         copy.own_markers[:] = self.own_markers
@@ -220,7 +220,7 @@ class ListedItem(_StandIn, pytest.Item):
         return copy
 
     def settled_skip(self, env: Environment) -> str | None:
-        return self.skipped_at_import or (settled_skip(self) if env == self._env else None)
+        return self.skipped_at_import or (settled_skip(self) if env == self.env else None)
 
     def reportinfo(self) -> tuple[Path, int | None, str]:
         path, line, domain = self.node.attributes["reportinfo"]

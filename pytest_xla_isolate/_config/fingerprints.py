@@ -13,18 +13,21 @@ import functools
 import hashlib
 import inspect
 import logging
+import marshal
 import os
 import re
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
 
-from .._model.job import Fingerprint
+from .._model.steps import Drawn, Fingerprint
 
 _PRIMITIVE = (type(None), bool, int, float, complex, str, bytes)
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|id='\d+'")
 _OF_A_MOCK = ("name", "return_value", "side_effect")
+_MAX_DRAWN = 100
 _MAX_DEPTH = 30
 _MAX_PARTS = 200_000
 
@@ -44,6 +47,35 @@ class Fingerprints:
         else:
             return None
         return self._exact.of(values), self._outline.of(values)
+
+
+def as_drawn(items: Iterable[pytest.Item]) -> dict[pytest.Item, Drawn]:
+    """For an import that draws other parameters, in which a test is known only by its place."""
+    families: dict[object, list[pytest.Item]] = {}
+    for item in items:
+        if hasattr(item, "callspec"):
+            families.setdefault(family(item), []).append(item)
+    found = {}
+    for members in families.values():
+        # A list of nprocs or env makes several tests of one set of parameters.
+        places = {key: n for n, key in enumerate(sorted({*map(place, members)}))}
+        for item in members:
+            params = vars(item)["callspec"].params
+            if all(map(_is_plain, params.values())):
+                found[item] = places[place(item)], len(places), marshal.dumps(params)
+    return found
+
+
+def place(item: pytest.Item) -> tuple[tuple[str, int], ...]:
+    """Orders the tests of one function, whatever their values."""
+    return tuple(sorted(vars(item)["callspec"].indices.items()))
+
+
+def _is_plain(value: object, depth: int = 3) -> bool:
+    if type(value) in (list, tuple, dict) and depth and len(value) <= _MAX_DRAWN:  # type: ignore[arg-type]
+        parts: Any = value.items() if isinstance(value, dict) else value
+        return all(_is_plain(part, depth - 1) for part in parts)
+    return type(value) in _PRIMITIVE
 
 
 def is_named_by_position(item: pytest.Item) -> bool:

@@ -126,6 +126,12 @@ def names_in_file(node: pytest.Item | pytest.File) -> tuple[str, ...]:
     return tuple(str(each.name) for each in node.listchain() if not isinstance(each, containers))
 
 
+def original_names(item: pytest.Item) -> tuple[str, ...]:
+    """Before a list of ``nprocs`` or ``env`` gave it another."""
+    *parents, name = names_in_file(item)
+    return (*parents, item.stash.get(COPIED_FROM, name))
+
+
 def names_for_rules(node: pytest.Item | pytest.File) -> set[tuple[str, ...]]:
     """A copy for one value of a list also answers to its original's name."""
     names = names_in_file(node)

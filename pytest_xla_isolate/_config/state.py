@@ -11,6 +11,9 @@ OPTIONS = pytest.StashKey[Options]()
 RULES = pytest.StashKey[Rules]()  # if there is a file
 BASELINE = pytest.StashKey[Baseline]()  # if tests are to be held to one
 FORK_SAFETY = pytest.StashKey[ForkSafety]()
+ENVIRONMENT = pytest.StashKey[dict[str, str]]()  # before any test module was imported
+COLLECTED = pytest.StashKey[list[pytest.Item]]()  # before any was deselected
+COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this process
 _TEST_PROCESS = pytest.StashKey[bool]()
 
 

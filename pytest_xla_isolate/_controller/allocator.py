@@ -1,9 +1,9 @@
 """The pytest process: gets a job its devices, or the reason why it cannot have them."""
 
 import contextlib
+import math
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
 from .._model.job import Job
 from .._model.settings import Options, Settings
+from .._process import loop
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,12 @@ class Allocator:
         options: Options,
         fork_safety: ForkSafety,
         notify: Callable[[str], None],
-        pause: Callable[[float], None] = time.sleep,
     ) -> None:
         self._options = options
         self._fork_safety = fork_safety
         self._notify = notify
-        self._pause = pause
-        self._leases: dict[int, leases.Lease] = {}  # the last of each thread
+        self._leases: list[leases.Lease] = []
+        self._processes: dict[Settings, int] = {}
         self._environment = dict(os.environ)
         self.host = discovery.host()
         discovery.settle(self.host)
@@ -55,7 +55,7 @@ class Allocator:
     def look_for_a_runtime(self, culprit: str) -> None:
         """Call this after anything that ran here and could have taken the TPU."""
         if self.host.is_exclusive:
-            self._fork_safety.check(culprit)
+            self._fork_safety.check_the_runtime(culprit)
             nodes = {node for chip in self.host.usable for node in chip.nodes}
             if not self._node_opener and discovery.has_open(Path("/proc/self"), nodes):
                 self._node_opener = f"{culprit} opened the TPU"
@@ -66,20 +66,31 @@ class Allocator:
         merged = self._environment | dict(settings.env)
         return discovery.discover({k: v for k, v in merged.items() if v is not None})
 
-    def allocate(self, job: Job, host: Host) -> Allocation:
-        """Raises TooSmall, NoTopology, LeaseError or OSError."""
-        settings, pod, index = job.settings, self._options.pod, self._options.pod_index
+    def plan(self, settings: Settings, host: Host) -> topology.Plan:
+        """Raises TooSmall or NoTopology."""
         framework = _frameworks.of_ranks(settings.framework)
-        plan = topology.plan(
+        return topology.plan(
             host,
             settings.spawn,
             settings.nprocs,
             settings.devices,
             settings.resets_tpu,
             topology.Ranks(framework.rank_is_a_process, framework.finds_its_chips()),
-            pod,
-            index or 0,
+            self._options.pod,
+            self._options.pod_index or 0,
         )
+
+    def count_processes(self, job: Job) -> int:
+        """On this host. A job that cannot run has one."""
+        if job.settings not in self._processes:
+            self._processes[job.settings] = 1
+            with contextlib.suppress(topology.TooSmall, topology.NoTopology):
+                plan = self.plan(job.settings, self.host_for(job.settings))
+                self._processes[job.settings] = len(plan.ranks)
+        return self._processes[job.settings]
+
+    def refuse_if_held(self, host: Host) -> None:
+        """Raises LeaseError."""
         if taken := self._holder(host):
             raise leases.LeaseError(
                 f"the pytest process holds the device itself: {taken}\n\n"
@@ -87,10 +98,20 @@ class Allocator:
                 " test or test module runs in the pytest process. In a conftest.py, move that work"
                 " into a fixture, and ask pytest_xla_isolate.host() about the host."
             )
-        is_apart = pod and plan.hosts == 1 and host.is_exclusive
+
+    def without_devices(self, job: Job, host: Host, plan: topology.Plan) -> Allocation:
+        """For steps that are known to start no runtime."""
+        count = job.settings.devices
+        variables: confinement.Variables = {**_frameworks.cpu_variables(count)} if count else {}
+        return Allocation(host, plan, leases.Lease([], (), job.nodeid), [variables], -math.inf)
+
+    async def allocate(self, job: Job, host: Host, plan: topology.Plan) -> Allocation:
+        """Raises NoTopology, LeaseError or OSError."""
+        settings = job.settings
+        is_apart = self._options.pod and plan.hosts == 1 and host.is_exclusive
         single = confinement.as_a_single_host(host) if is_apart else {}
         inherited = {k: v for k, v in (self._environment | single).items() if v is not None}
-        lease = self.lease(job.nodeid, host, plan)
+        lease = await self.lease(job.nodeid, host, plan)
         try:
             ports = _free_ports(
                 max(len(plan.ranks), len(lease.chips)) + 1 if plan.spawn or lease.chips else 0
@@ -119,16 +140,18 @@ class Allocator:
             return runtime
         return self._node_opener if host.is_exclusive else None
 
-    def lease(self, test: str, host: Host, plan: topology.Plan) -> leases.Lease:
+    async def lease(self, test: str, host: Host, plan: topology.Plan) -> leases.Lease:
         root = self._options.lock_dir or DEFAULT_DIRECTORY
         wait = leases.Wait(
             self._options.lock_timeout,
             lambda text: self._notify(f"{test}: {text}"),
-            self._pause,
-            lambda: any(each.is_held for each in [*self._leases.values()]),
+            lambda: any(own.is_held for own in self._leases),
         )
-        lease = self._leases[threading.get_ident()] = leases.acquire(root, host, plan, test, wait)
-        return lease
+        with contextlib.closing(leases.tries(root, host, plan, test, wait)) as tries:
+            while not isinstance(result := next(tries), leases.Lease):
+                await loop.wait(result)
+        self._leases = [result, *(own for own in self._leases if own.is_held)]
+        return result
 
 
 def _free_ports(count: int) -> list[int]:

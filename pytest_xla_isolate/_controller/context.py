@@ -12,10 +12,11 @@ from pathlib import Path
 from .._diagnostics.report import Style
 from .._fork_safety import ForkSafety
 from .._model.baseline import Baseline
-from .._model.job import Boot
+from .._model.job import Boot, Source
 from .._model.settings import Options
 from .._process.fork_server import Work
 from .._process.line_coverage import Measurement
+from .._process.loop import Loop
 
 _SCRATCH_VARIABLE = "XLA_ISOLATE_SCRATCH_DIR"
 
@@ -42,20 +43,17 @@ class Directories:
         self._measurement = measurement
         self._scratch = ""
         self._serials = itertools.count()
-        self._creating = threading.Lock()
 
     def scratch(self) -> str:
         """Ours alone. It is removed at the end of the run, even if that is a kill."""
-        with self._creating:
-            if not self._scratch:
-                self._scratch = tempfile.mkdtemp(prefix="xla-isolate-", dir=_home_of_scratch())
+        if not self._scratch:
+            self._scratch = tempfile.mkdtemp(prefix="xla-isolate-", dir=_home_of_scratch())
         os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have removed it even there
         return self._scratch
 
     def temporary(self, name: str = "") -> str | None:
         """A path in pytest's base temporary directory, which outlasts the run. New by default."""
-        with self._creating:
-            base = self._basetemp()
+        base = self._basetemp()
         return f"{base}/xla-{name or next(self._serials)}" if base else None
 
     def close(self) -> None:
@@ -75,9 +73,12 @@ class Context:
     options: Options
     directories: Directories
     fork_safety: ForkSafety
-    # In a fork of this process, for ranks or not. Its result is called in each server.
-    prepare_base: Callable[[bool], Callable[[], Work]]
+    # Called in a fork of this process, for ranks or not. Its result is called in each server.
+    become_a_layer: Callable[[bool], Callable[[], Work]]
     boot: Boot  # how a new interpreter gets as far as such a fork
+    environment: dict[str, str]  # of such an interpreter: ours, before any test module's import
+    imported: Callable[[], Source]  # what this process has, once it has collected
+    start_up_time: Callable[[], float]  # that steps before a test may take, beyond its deadline
     notify: Callable[[str], None]  # tells the user at once
     notify_on_a_terminal: Callable[[str], None]
     terminal: tuple[int, ...] = (0, 1, 2)  # where uncaptured input and output go
@@ -86,10 +87,5 @@ class Context:
     junit_family: str | None = None
     setup_only: bool = False
     stops_at_failures: bool = False  # as with -x
-    stopping: threading.Event = field(default_factory=threading.Event)  # the threads' Ctrl-C
-    interrupted: threading.Event = field(default_factory=threading.Event)  # the user's own
-
-    def pause(self, seconds: float) -> None:
-        """Every long wait calls this, so that it ends when the run is stopped."""
-        if self.stopping.wait(seconds) if seconds else self.stopping.is_set():
-            raise KeyboardInterrupt
+    loop: Loop = field(default_factory=Loop)
+    interrupted: threading.Event = field(default_factory=threading.Event)  # by Ctrl-C

@@ -17,12 +17,12 @@ import enum
 import functools
 import math
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from time import monotonic
 from typing import Protocol
 
 from .._model import events
-from .._model.job import Job, Quit, Run
+from .._model.job import Command, Job, Quit
 from .._process.traces import STOP_SIGNAL
 from .._process.tree import KILL_LIMIT
 from .context import Context
@@ -46,9 +46,9 @@ _TO_ANSWER = 3.0  # for the fork server, once there is nothing left to wait for
 class Participant(Protocol):
     """Something that takes part in a job, and yields events."""
 
-    def send(self, command: Run | Quit) -> None: ...
+    def send(self, command: Quit) -> None: ...
 
-    def receive(self, timeout: float) -> events.Log: ...
+    def receive(self) -> events.Log: ...
 
 
 class State(enum.Enum):
@@ -59,6 +59,19 @@ class State(enum.Enum):
     IDLE = enum.auto()
     STOPPING = enum.auto()
     CLOSED = enum.auto()
+
+
+class _Timer(enum.Enum):
+    """What a group may be waiting out."""
+
+    DEADLINE = enum.auto()
+    CALL = enum.auto()  # the limit on the body alone
+    SLOW = enum.auto()
+    SKIP = enum.auto()
+    SECONDARY = enum.auto()
+    WAITS = enum.auto()
+    CALLED_OFF = enum.auto()
+    INTERRUPTED = enum.auto()
 
 
 _NEXT = {
@@ -88,14 +101,19 @@ class WorkerGroup:
         self._context = context
         self.has_peers = local.size > 1 or bool(others)
 
-    def run(self, job: Job, command: Run) -> None:
-        """Begin a job. ``wait`` sees it through."""
+    def run(self, job: Job, commands: Sequence[Command], stays: bool, start_up: float) -> None:
+        """Begin a job. ``wait`` sees it through.
+
+        ``stays``: its processes then wait for a command. ``start_up``: the seconds that they may
+        take over their steps, beyond the deadline, which begins anew with the test.
+        """
         self._enter(State.RUNNING)
         self.jobs_run += 1
         self.log: events.Log = []
         self._job = job
         self._timers = _Timers()
-        self._stays = command.then is not None or command.waits
+        self._stays = stays
+        self._start_up = start_up
         self._phases: list[events.Stage] = ["start"] * self.local.size
         self._finished: set[int] = set()
         self._skipped: set[int] = set()
@@ -104,31 +122,32 @@ class WorkerGroup:
         self._at_the_prompt: int | None = None
         self._given_up = self.failed_as_expected = False
         self._start_timers()
-        self._send(command)
+        self.local.begin()
+        self.local.send(*commands)
 
-    def wait(self) -> None:
+    async def wait(self) -> None:
         """Return once the group is IDLE, or is STOPPING with no process left."""
-        self._follow(lambda: self._stays and self._all_have_finished())
+        await self._follow(lambda: self._stays and self._all_have_finished())
         if self._stays and not self._given_up and len(self.local.running()) == self.local.size:
             self._enter(State.IDLE)
         else:
-            self._stop()
+            await self._stop()
 
     def watch(self) -> None:
         """While IDLE: note a process that has died, and what the other hosts say."""
-        self._receive(0)
+        self._note_news()
 
-    def stop(self, together: bool = True) -> None:
+    async def stop(self, together: bool = True) -> None:
         """End an IDLE group. How it ends is added to its last job's log.
 
         ``together``: the ranks of all other hosts are told the same.
         """
         self._start_timers()
         if self._context.interrupted.is_set():
-            self._timers.set("interrupted", _TO_REACT, self._give_up)
+            self._timers.set(_Timer.INTERRUPTED, _TO_REACT, self._give_up)
         if not together:
             self.local.send(Quit(grace=math.inf))
-        self._stop()
+        await self._stop()
 
     def close(self) -> None:
         """From any state. No process is left afterwards, and none of their files."""
@@ -139,33 +158,34 @@ class WorkerGroup:
         assert state in _NEXT[self.state], (self.state, state)
         self.state = state
 
-    def _send(self, command: Run | Quit) -> None:
+    def _send(self, command: Quit) -> None:
         for participant in (self.local, *self._others):
             participant.send(command)
 
     # Following a job.
 
-    def _follow(self, done: Callable[[], bool] = lambda: False) -> None:
+    async def _follow(self, done: Callable[[], bool] = lambda: False) -> None:
         """Or until the job is given up, or its processes have exited."""
         try:
             while self.local.running() and not self._given_up and not done():
-                self._context.pause(0)
                 due = self._timers.due()
-                self._receive(0 if due else self._timers.time_left())  # it may cancel a timer
+                await self._receive(0 if due else self._timers.time_left())  # it may cancel a timer
                 while self._at_the_prompt in self.local.running():
-                    self._context.pause(0)
-                    self._receive(_TICK)
+                    await self._receive(_TICK)
                 if self.local.running():
                     self._timers.fire(due)
         except KeyboardInterrupt:
             self._give_up()
-            self._terminate()  # for teardown's sake; a second Ctrl-C cuts this short
+            await self._terminate()  # for teardown's sake; a second Ctrl-C cuts this short
             raise
 
-    def _receive(self, timeout: float) -> None:
-        self._note(self.local.receive(min(timeout, _TICK)))
-        for participant in self._others:
-            self._note(participant.receive(0))
+    async def _receive(self, timeout: float) -> None:
+        await self.local.children.wait(min(timeout, _TICK))
+        self._note_news()
+
+    def _note_news(self) -> None:
+        for participant in (self.local, *self._others):
+            self._note(participant.receive())
 
     def _note(self, log: events.Log) -> None:
         for index, event in log:
@@ -179,10 +199,13 @@ class WorkerGroup:
             case events.Phase(name):
                 self._phases[index] = name
                 self._finished.discard(index)
+                if name == "setup" and self._start_up:
+                    self._start_up = 0
+                    self._start_timers()
                 if name == "call":
-                    self._set_deadline("call", self._job.settings.call_timeout)
+                    self._set_deadline(_Timer.CALL, self._job.settings.call_timeout)
                 elif "call" not in self._phases:
-                    self._timers.cancel("call")
+                    self._timers.cancel(_Timer.CALL)
             case events.Debugging(at_the_prompt):
                 self._at_the_prompt = index if at_the_prompt else None
                 self._start_timers()
@@ -192,14 +215,14 @@ class WorkerGroup:
                 (self._lost_a_peer.add if secondary else self._lost_a_peer.discard)(index)
             case events.Report(status="skipped", subtest=None):
                 self._skipped.add(index)
-                self._timers.set("skip", TO_SKIP_ALIKE, self._give_up)
+                self._timers.set(_Timer.SKIP, TO_SKIP_ALIKE, self._give_up)
                 if len(self._skipped) == self.local.size:
-                    self._timers.cancel("skip")
+                    self._timers.cancel(_Timer.SKIP)
                     self._tell_the_other_hosts(TO_SKIP_ALIKE)
             case events.LostAPeer():
                 self._lost_a_peer.add(index)
             case events.Exited() if index in self._lost_a_peer:
-                self._timers.set("secondary", _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected)
+                self._timers.set(_Timer.SECONDARY, _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected)
             case events.Finished():
                 self._finished.add(index)
             case events.XFailing() | events.CalledOff(math.inf):
@@ -209,8 +232,8 @@ class WorkerGroup:
                 self._let_ranks_leave()
             case events.CalledOff(grace):
                 # Hosts reach a deadline together, and each should get to take its stacks.
-                if self._timers.time_left("deadline") > _TO_HANG_ALIKE:
-                    self._timers.set(f"called off, after {grace}", grace, self._call_off)
+                if self._timers.time_left(_Timer.DEADLINE) > _TO_HANG_ALIKE:
+                    self._timers.set((_Timer.CALLED_OFF, grace), grace, self._call_off)
             case events.Trouble() | events.SetEarly() | events.Overdue() | events.OverLimit():
                 self._give_up()
             case events.Exited(code) if code or index not in self._finished:
@@ -219,7 +242,9 @@ class WorkerGroup:
                 self._let_the_others_go_on()
             case events.Report(status="failed", subtest=None) if self.has_peers:
                 if index in self._lost_a_peer:
-                    self._timers.set("secondary", _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected)
+                    self._timers.set(
+                        _Timer.SECONDARY, _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected
+                    )
                 else:
                     self._give_up()
 
@@ -240,7 +265,7 @@ class WorkerGroup:
         if not self.failed_as_expected:
             self.failed_as_expected = True
             self._tell_the_other_hosts(math.inf)
-            self._timers.set("waits", _CHECK_WAITS, self._check_waits)
+            self._timers.set(_Timer.WAITS, _CHECK_WAITS, self._check_waits)
 
     def _let_ranks_leave(self) -> None:
         self._stays = False
@@ -260,7 +285,7 @@ class WorkerGroup:
         if standstill is Standstill.FOR_A_PEER:
             self._given_up = True  # only here: the ranks of other hosts may still go on
         else:
-            self._timers.set("waits", _CHECK_WAITS, self._check_waits)
+            self._timers.set(_Timer.WAITS, _CHECK_WAITS, self._check_waits)
 
     def _call_off(self) -> None:
         if not self._all_have_finished():  # or they wait for nobody, and their exit must be seen
@@ -268,11 +293,12 @@ class WorkerGroup:
 
     def _start_timers(self) -> None:
         """The deadlines begin anew."""
-        self._timers.cancel("deadline", "call", "slow")
-        self._set_deadline("deadline", self._job.settings.timeout)
-        self._timers.set("slow", _SLOW, self._say_slow)
+        self._timers.cancel(_Timer.DEADLINE, _Timer.CALL, _Timer.SLOW)
+        timeout = self._job.settings.timeout
+        self._set_deadline(_Timer.DEADLINE, timeout and timeout + self._start_up)
+        self._timers.set(_Timer.SLOW, _SLOW, self._say_slow)
 
-    def _set_deadline(self, name: str, seconds: float) -> None:
+    def _set_deadline(self, name: Hashable, seconds: float) -> None:
         if seconds:
             self._timers.set(name, seconds, functools.partial(self._time_out, seconds))
 
@@ -300,42 +326,42 @@ class WorkerGroup:
 
     # Stopping.
 
-    def _stop(self) -> None:
+    async def _stop(self) -> None:
         self._enter(State.STOPPING)
         if self._stays:
             all_are_here = len(self.local.running()) == self.local.size
             self._send(Quit(None if all_are_here else math.inf))
-            self._follow()
+            await self._follow()
         if self.has_peers and not self._has_seen(events.Overdue, events.OverLimit):
-            self._wait(_TO_FAIL_ALIKE, lambda: not self.local.running())
+            await self._wait(_TO_FAIL_ALIKE, lambda: not self.local.running())
             if self.failed_as_expected:
-                self._await_clean_exits()
-        self._terminate()
+                await self._await_clean_exits()
+        await self._terminate()
         if self._has_reported("failed"):
             self._note(self.local.kernel_kills(0))  # of a worker, perhaps
 
-    def _await_clean_exits(self) -> None:
+    async def _await_clean_exits(self) -> None:
         """Ranks that wait for a failed one are interrupted. That excuses no hang at their exit."""
         self._ask_to_tear_down()
-        self._wait(_TO_REACT, lambda: not self._not_reacting())
+        await self._wait(_TO_REACT, lambda: not self._not_reacting())
         if not self._not_reacting():
-            self._wait(_TO_TEAR_DOWN - _TO_REACT, self._all_have_finished)
+            await self._wait(_TO_TEAR_DOWN - _TO_REACT, self._all_have_finished)
         if self._all_have_finished():
             self._given_up = False
-            self._follow()
+            await self._follow()
 
-    def _terminate(self) -> None:
+    async def _terminate(self) -> None:
         """Return once all processes are gone."""
         local = self.local
         if self._has_seen(events.OverLimit):
             local.kill()  # they may still be growing
         self._ask_to_tear_down()
-        self._escalate(self._not_reacting, _TO_REACT)
-        self._escalate(local.running, _TO_TEAR_DOWN - _TO_REACT)
+        await self._escalate(self._not_reacting, _TO_REACT)
+        await self._escalate(local.running, _TO_TEAR_DOWN - _TO_REACT)
         limit = monotonic() + KILL_LIMIT
         while not local.gone and monotonic() < limit:
             dying = local.are_dying()
-            self._wait(_TO_ANSWER)
+            await self._wait(_TO_ANSWER)
             if not dying:
                 break
         if not local.gone:
@@ -349,42 +375,42 @@ class WorkerGroup:
     def _not_reacting(self) -> list[int]:
         return [index for index in self.local.running() if self._phases[index] != "teardown"]
 
-    def _escalate(self, late: Callable[[], list[int]], patience: float) -> None:
+    async def _escalate(self, late: Callable[[], list[int]], patience: float) -> None:
         for seconds, number in ((patience, signal.SIGTERM), (_TO_TERMINATE, signal.SIGKILL)):
-            self._wait(seconds, lambda: not late())
+            await self._wait(seconds, lambda: not late())
             self.local.signal(late(), number)
 
-    def _wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> None:
+    async def _wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> None:
         """Or until all processes are gone. No timer fires meanwhile."""
         limit = monotonic() + seconds
         while not self.local.gone and not done() and (left := limit - monotonic()) > 0:
-            self._receive(left)
+            await self._receive(left)
 
 
 class _Timers:
     """What is to happen when, by name."""
 
     def __init__(self) -> None:
-        self._set: dict[str, tuple[float, Callable[[], None]]] = {}
+        self._set: dict[Hashable, tuple[float, Callable[[], None]]] = {}
 
-    def set(self, name: str, seconds: float, action: Callable[[], None]) -> None:
+    def set(self, name: Hashable, seconds: float, action: Callable[[], None]) -> None:
         """One that is already set keeps its time."""
         self._set.setdefault(name, (monotonic() + seconds, action))
 
-    def cancel(self, *names: str) -> None:
+    def cancel(self, *names: Hashable) -> None:
         for name in names:
             self._set.pop(name, None)
 
-    def time_left(self, name: str | None = None) -> float:
+    def time_left(self, name: Hashable = None) -> float:
         """Until that one, or until the first."""
         times = (time for each, (time, _) in self._set.items() if name in (None, each))
         return max(min(times, default=math.inf) - monotonic(), 0)
 
-    def due(self) -> str | None:
+    def due(self) -> Hashable:
         first = min(self._set, key=lambda name: self._set[name][0], default=None)
         return first if first and not self.time_left(first) else None
 
-    def fire(self, name: str | None) -> None:
+    def fire(self, name: Hashable) -> None:
         """Unless it has been cancelled, or set anew."""
         if name in self._set and not self.time_left(name):
             self._set.pop(name)[1]()

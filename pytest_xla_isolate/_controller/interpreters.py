@@ -1,64 +1,47 @@
-"""The pytest process: starts the new interpreters that repeat its own start."""
+"""The pytest process: says how to start a new interpreter that repeats its own start."""
 
 import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-from .._model.settings import Environment
+from .._model.steps import Interpreter
 from .._process import forking, wire
+from .._process.children import Request
 from .._process.client import ForkServer, Pool, Program
 from .._process.fork_server import Changes
 from .context import Context
 
-_LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for a server to start; between them, the deadline
 # This package may have been found through a path that only the pytest process has.
 _MAIN = "import sys; sys.path += {!r}; from {}._worker.interpreter import main; main()"
 
 
 class Interpreters:
-    """Each is told by the fields of ``Boot`` what to become."""
+    """Has the fork servers that execute them, and that reap and sweep as for any other process."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._environment = dict(os.environ)  # before a test that runs here can change it
         self._executors = Pool(self._start_an_executor)
 
-    def base(self, env: Environment, timeout: float, **boot: Any) -> Pool:
-        """Raises CannotFork or OSError."""
-        program = self._program(as_fork_server=True, **boot)
-        started = ForkServer.executed(self._context.directories.scratch(), program, dict(env))
-        return Pool.of(started.once_ready(patience(timeout), self._context.pause))
-
-    def test_processes(self, **boot: Any) -> tuple[Pool, Program]:
-        """Servers that can execute them, and what they are to execute."""
-        return self._executors, self._program(**boot)
+    def request(self, step: Interpreter) -> Request:
+        boot = dataclasses.replace(self._context.boot, early=step.early, env=step.env)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        package = Path(__file__).parents[1]
+        command = [sys.executable, *flags, "-c", _MAIN.format([str(package.parent)], package.name)]
+        changes: Changes = {
+            **dict.fromkeys(os.environ),
+            **self._context.environment,
+            **dict(step.env),
+            "PYTHONHASHSEED": step.hash_seed,
+        }
+        program = Program(command, wire.encode(boot), changes, self._context.terminal)
+        return Request(self._executors, program)
 
     def _start_an_executor(self) -> ForkServer:
-        # By now this process has run tests, so a copy of it is good for nothing more.
+        # By now this process may have run tests, so a copy of it is good for nothing more.
         inherited = forking.prepare(many_forks=False)
         return ForkServer.forked(self._context.directories.scratch(), None, inherited)
 
-    def _program(self, **fields: Any) -> Program:
-        boot = dataclasses.replace(self._context.boot, **fields)
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        package = Path(__file__).parents[1]
-        main = _MAIN.format([str(package.parent)], package.name)
-        # One hash seed for all, so that they agree on the order of parameters taken from a set.
-        seed = self._environment.get("PYTHONHASHSEED", "")
-        changes: Changes = {
-            **dict.fromkeys(os.environ),
-            **self._environment,
-            "PYTHONHASHSEED": seed if seed.isdigit() else "1",
-        }
-        command = [sys.executable, *flags, "-c", main]
-        return Program(command, wire.encode(boot), changes, self._context.terminal)
-
     def close(self) -> None:
         self._executors.close()
-
-
-def patience(timeout: float) -> float:
-    return min(max(timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE)

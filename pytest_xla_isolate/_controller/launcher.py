@@ -1,52 +1,64 @@
-"""The pytest process: starts a job's processes, from the servers that all slots share."""
+"""The pytest process: starts a job's processes, and sends each its placement and its steps."""
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .._devices import confinement, discovery
 from .._model import events
 from .._model.job import Job, Placement
 from .._model.settings import LOCK_DIR_VARIABLE
-from .._process.children import Children
+from .._model.steps import Interpreter, Steps
+from .._process.children import Children, Request
 from .._process.client import Pool
 from .._process.kernel import OomKills
 from .._process.memory import MemoryLimit
 from .allocator import Allocation
 from .context import Context
 from .local import LocalProcesses
-from .servers import Servers
 
 _WORTH_A_SPARE = 3  # uses of a pool. A second server costs as much as it saves in a few tests
+
+
+class Origin(NamedTuple):
+    """How one process comes to be: from a layer or as a new interpreter, then by these steps."""
+
+    request: Request
+    steps: Steps
+    all_steps: Steps  # with those that its layer has taken
+    needs_a_lease: bool = True
 
 
 class Launcher:
     """Starts one slot's processes, some ahead of their job, and gives each its placement."""
 
-    def __init__(self, context: Context, servers: Servers, slot: int) -> None:
-        self.slot = slot
+    def __init__(self, context: Context, slot: int) -> None:
+        self._slot = slot
         self._context = context
-        self._servers = servers
         self._directories = context.directories
         self._oom = OomKills()
-        self._last: Pool | None = None  # that has forked
-        self._spare: Children | None = None  # of that pool
+        self._last: list[Pool] = []  # that have forked the last job's processes
+        self._spare: Children | None = None  # of those pools
 
-    def launch(self, job: Job, allocation: Allocation, pool: Pool | None) -> LocalProcesses:
-        """``pool``: the one that has the job's prefork fixtures. Raises OSError."""
+    def launch(self, job: Job, allocation: Allocation, origins: Sequence[Origin]) -> LocalProcesses:
+        """Raises OSError."""
         scratch, plan = self._directories.scratch(), allocation.plan
         # One each, or a session fixture's mktemp(numbered=False) would work only once.
         temporary = [self._directories.temporary() for _ in plan.ranks]
         # A pytest run inside the test is already covered by the test's lease.
         nested = {LOCK_DIR_VARIABLE: os.path.join(scratch, "nested-locks")}
         changes = [nested | own | dict(job.settings.env) for own in allocation.variables]
-        with self._servers.lock:
-            pool, program = (pool, None) if pool else self._servers.find(job, allocation.host)
-            children = self._take_spare(pool, len(changes)) or Children(
-                pool.take(), scratch, changes, program, events.Sent
-            )
-        self._last = None if program else pool
-        children.server.hold(self.slot, allocation.lease.descriptors)
+        requests = [
+            origin.request._replace(changes=own)
+            for origin, own in zip(origins, changes, strict=True)
+        ]
+        pools = [] if any(request.program for request in requests) else [r.pool for r in requests]
+        children = self._take_spare(pools) or Children(requests, scratch, events.Sent)
+        self._last = pools
+        for member in children.members if allocation.lease.descriptors else ():
+            member.server.hold(self._slot, allocation.lease.descriptors)
         for index, ranks in enumerate(plan.ranks):
             placement = Placement(
                 pytest_pid=os.getpid(),
@@ -71,7 +83,8 @@ class Launcher:
                 directory=allocation.directory or children.directory,
                 coverage=scratch if self._context.boot.coverage else None,
             )
-            children.send(index, placement)
+            steps = (step for step in origins[index].steps if not isinstance(step, Interpreter))
+            children.send(index, placement, *steps)
         pinned = confinement.pinned_memory(allocation.host, os.environ | dict(job.settings.env))
         limit = job.settings.memory_limit
         nodes = {node for chip in allocation.lease.chips for node in chip.nodes}
@@ -84,19 +97,18 @@ class Launcher:
             children, memory, self._oom, allocation.host.kind == "TPU", plan.size > 1
         )
 
-    def fork_ahead(self, size: int) -> None:
+    def fork_ahead(self) -> None:
         """For the next job, while this runs. A fork touches no device before its placement."""
-        if size >= (os.cpu_count() or 1):
-            return  # no core is idle, so it would only slow this job down
-        if not self._spare and self._last and self._last.uses >= _WORTH_A_SPARE:
-            # The next job will meet an error again.
-            with self._servers.lock, contextlib.suppress(OSError):
-                scratch = self._directories.scratch()
-                self._spare = Children(self._last.take(), scratch, [{}] * size, None, events.Sent)
+        if self._spare or not 0 < len(self._last) < (os.cpu_count() or 1):
+            return  # with no core idle, it would only slow this job down
+        if all(pool.uses >= _WORTH_A_SPARE for pool in self._last):
+            with contextlib.suppress(OSError):  # the next job will meet that error again
+                requests = [*map(Request, self._last)]
+                self._spare = Children(requests, self._directories.scratch(), events.Sent)
 
-    def _take_spare(self, pool: Pool, size: int) -> Children | None:
+    def _take_spare(self, pools: list[Pool]) -> Children | None:
         spare = self._spare
-        if spare and pool is self._last and len(spare.members) == size and spare.is_intact():
+        if spare and pools == self._last and spare.is_intact():
             self._spare = None
             return spare
         self.close()

@@ -7,7 +7,7 @@ from time import monotonic
 
 from .._diagnostics import evidence, known_errors
 from .._model import events
-from .._model.job import Quit, Run
+from .._model.job import Command
 from .._process import snapshot, tree
 from .._process.children import Children, Lost
 from .._process.fork_server import Reaped
@@ -57,15 +57,18 @@ class LocalProcesses:
     def running(self) -> list[int]:
         return [index for index, member in enumerate(self.children.members) if member.running]
 
-    def send(self, command: Run | Quit) -> None:
-        if isinstance(command, Run):
-            self._oom.mark()
-            self._memory_due = monotonic() + _CHECK_MEMORY
-            self._crashes_due = monotonic() + _CHECK_CRASHES
-        self.children.send_all(command)
+    def begin(self) -> None:
+        """A job begins."""
+        self._oom.mark()
+        self._memory_due = monotonic() + _CHECK_MEMORY
+        self._crashes_due = monotonic() + _CHECK_CRASHES
 
-    def receive(self, timeout: float) -> events.Log:
-        log = self._translate(self.children.poll(timeout))
+    def send(self, *commands: Command) -> None:
+        for index in range(self.size):
+            self.children.send(index, *commands)
+
+    def receive(self) -> events.Log:
+        log = self._translate(self.children.poll())
         now = monotonic()
         if now >= self._crashes_due:
             self._crashes_due = now + _CHECK_CRASHES

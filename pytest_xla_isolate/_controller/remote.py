@@ -25,7 +25,7 @@ from .._diagnostics.report import Style, failure_text
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.causes import Agreed, Failed, Skipped
-from .._model.job import Job, Quit, Run
+from .._model.job import Job, Quit
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .allocator import Allocation
 from .context import Context
@@ -59,6 +59,8 @@ class NotStartedElsewhere(Exception):
 class Peers:
     """The other hosts of a job. As it stands, there are none."""
 
+    spans_hosts = False  # the present job's processes do
+
     def meet(
         self, job: Job, allocation: Allocation, reusing: bool
     ) -> tuple[Allocation, Sequence[Participant]]:
@@ -90,7 +92,6 @@ class RemoteHosts(Peers):
         # A host may have to wait that long for its own device.
         self._patience = options.lock_timeout + self.slice.arrival_limit
         self._world: str | None = None
-        self._spans_hosts = False  # the present job's processes do
         self._grace: float | None = None  # the shortest that the present job has been told of
         try:
             self._pod = Pod(self.slice)
@@ -118,8 +119,8 @@ class RemoteHosts(Peers):
     def meet(
         self, job: Job, allocation: Allocation, reusing: bool
     ) -> tuple[Allocation, Sequence[Participant]]:
-        self._spans_hosts = allocation.plan.hosts > 1
-        if not self._spans_hosts:
+        self.spans_hosts = allocation.plan.hosts > 1
+        if not self.spans_hosts:
             return allocation, ()
         self._grace = None
         if self.slice.index == 0 and not reusing:
@@ -143,7 +144,7 @@ class RemoteHosts(Peers):
         raise NotStartedElsewhere
 
     def finish(self, job: Job, could_stay: bool, watch: Callable[[], None]) -> bool | None:
-        if not self._spans_hosts:
+        if not self.spans_hosts:
             return could_stay
         try:
             answer = self._round(job, job.settings.timeout or math.inf, watch, done=could_stay)
@@ -151,11 +152,11 @@ class RemoteHosts(Peers):
             return None
         return bool(answer["stay"]) if "stay" in answer else None
 
-    def send(self, command: Run | Quit) -> None:
-        if isinstance(command, Quit) and command.grace is not None:
+    def send(self, command: Quit) -> None:
+        if command.grace is not None:
             self._pod.raise_alarm(command.grace)
 
-    def receive(self, timeout: float) -> events.Log:
+    def receive(self) -> events.Log:
         grace = self._pod.alarm()
         if grace is None or grace == self._grace:
             return []
@@ -163,7 +164,7 @@ class RemoteHosts(Peers):
         return [(events.ELSEWHERE, events.CalledOff(grace))]
 
     def agree(self, attempt: Attempt, busy: bool) -> Attempt | None:
-        if busy and not self._spans_hosts:
+        if busy and not self.spans_hosts:
             return None
         job, own = attempt.job, attempt.outcome.verdict
         if own is not Verdict.PASSED:

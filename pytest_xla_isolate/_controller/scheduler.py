@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import psutil
-
 from .._model.attempt import Attempt
 from .._model.job import Job
 from .._model.settings import MAX_JOBS
@@ -14,32 +12,26 @@ from .._process import kernel
 from .allocator import Allocator
 from .context import Context
 from .dispatcher import Dispatcher
-from .launcher import Launcher
-from .prefork import PreforkFixtures
+from .layers import Layers
 from .remote import Peers, RemoteHosts
-from .servers import Servers
 from .slot import Slot
 
 
 class Scheduler:
-    """Runs the jobs that it is asked for: in the caller's thread, or with --xla-jobs in several."""
+    """Runs the jobs that it is asked for: one at a time, or with --xla-jobs several."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self._stack = contextlib.ExitStack()
         self._stack.callback(context.directories.close)
-        self.allocator = Allocator(
-            context.options, context.fork_safety, context.notify, context.pause
-        )
-        self._servers = self._stack.enter_context(contextlib.closing(Servers(context)))
-        self._prefork = PreforkFixtures(context, self.allocator, self._servers)
+        self.allocator = Allocator(context.options, context.fork_safety, context.notify)
+        self.layers = self._stack.enter_context(contextlib.closing(Layers(context, self.allocator)))
         self._slot = self._new_slot(0)
         self._dispatcher: Dispatcher | None = None
         self._alone = self._pod = Peers()
 
     def _new_slot(self, number: int) -> Slot:
-        launcher = Launcher(self.context, self._servers, number)
-        slot = Slot(self.context, self.allocator, launcher, self._prefork.pool_for)
+        slot = Slot(self.context, self.allocator, self.layers, number)
         return self._stack.enter_context(contextlib.closing(slot))
 
     def plan(self, jobs: Sequence[Job]) -> None:
@@ -51,8 +43,7 @@ class Scheduler:
                 "here the kernel kills pytest too when a test runs out of memory:"
                 " give each a memory_limit"
             )
-        self._servers.plan(jobs)
-        self._prefork.plan(jobs)
+        self.layers.plan(jobs)
         if (count := min(self._slot_count(), len(jobs))) > 1:
             self._dispatcher = Dispatcher(self.context, [*map(self._new_slot, range(count))])
 
@@ -62,9 +53,7 @@ class Scheduler:
             return asked
         if host.is_exclusive:
             return len(host.usable)
-        process = psutil.Process()
-        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-        return min(cores or 1, MAX_JOBS)
+        return min(len(os.sched_getaffinity(0)), MAX_JOBS)
 
     def join_the_pod(self, jobs: Sequence[Job]) -> RemoteHosts:
         """From now on, jobs with ranks are run together with the other hosts. Raises CannotMeet."""
@@ -78,30 +67,34 @@ class Scheduler:
                 [each for each in from_here() if not self._dispatcher.has(each)]
             )
 
+    def list_tests(self, job: Job) -> Attempt:
+        return self.context.loop.run(self.layers.list_tests(job, self._slot))
+
     def run(self, job: Job, following: Job | None) -> Attempt:
         if self._dispatcher:
-            attempt = self._dispatcher.result(job)
+            attempt = self.context.loop.run(self._dispatcher.result(job))
         else:
-            attempt = self._slot.run(
-                job, following, self._pod if job.settings.spawn else self._alone
-            )
-        notes = [*self._servers.notes, *self._prefork.notes]
+            peers = self._pod if job.settings.spawn else self._alone
+            attempt = self.context.loop.run(self._slot.run(job, following, peers))
+        notes = self.layers.notes
         return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
     def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
         """See ``Slot.end_batch``."""
-        return self._slot.end_batch(unless_for)
+        return (
+            None if self._slot.is_empty else self.context.loop.run(self._slot.end_batch(unless_for))
+        )
 
     def retire(self, last: Job | None) -> list[Attempt]:
         """End what no job after ``last`` needs, or everything. Returns what ended late."""
         if last is None:
             self._stop_dispatching()
-        return [*self._prefork.retire(last)]
+        return self.context.loop.run(self.layers.retire(last))
 
     def _stop_dispatching(self) -> None:
-        dispatcher, self._dispatcher = self._dispatcher, None
-        if dispatcher:
-            dispatcher.close()
+        """Stop the jobs that are running, as Ctrl-C would, and drop the rest."""
+        self._dispatcher = None
+        self.context.loop.cancel()
 
     def close(self) -> None:
         with self._stack:

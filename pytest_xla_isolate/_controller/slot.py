@@ -1,5 +1,6 @@
 """The pytest process: takes one job at a time from the wait for its devices to its outcome."""
 
+import abc
 import contextlib
 import itertools
 import time
@@ -13,50 +14,65 @@ from .._model import events
 from .._model.attempt import Attempt, Evidence
 from .._model.causes import Broken, Cause, Refused, Skipped, Unfinished
 from .._model.facts import Facts
-from .._model.job import Job, Run
+from .._model.job import Command, Goal, Job, ListTests, Quit, Run, Stay
 from .._model.judge import Expected, judge
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
 from .._model.policy import apply_policy
+from .._process import loop
 from .._process.children import Children
-from .._process.client import Pool
 from .allocator import Allocation, Allocator
 from .context import Context
 from .group import State, WorkerGroup
-from .launcher import Launcher
+from .launcher import Launcher, Origin
 from .remote import NotStartedElsewhere, Peers
 
 _BUSY_FOR = 30.0  # seconds after its owner has gone, as users report it
 _LONGEST_PAUSE = 4.0
 
 
-class NotBuilt(Exception):
-    """A prefork fixture that the job needs has failed. The message says how."""
+class NotPrepared(Exception):
+    """A layer that the job needs has failed: in these words, or by this attempt at its steps."""
+
+    def __init__(self, cause: str | Attempt) -> None:
+        self.cause = cause
 
 
-# Builds a job's prefork fixtures, in a slot of this number. Raises NotBuilt.
-Prefork = Callable[[Job, int], Pool | None]
+class Origins(abc.ABC):
+    """Where a slot's processes come from."""
+
+    @abc.abstractmethod
+    async def find(self, job: Job, processes: int, user: "Slot") -> list[Origin]:
+        """They are kept for that slot until it releases them. Raises NotPrepared or OSError."""
+
+    def release(self, user: "Slot") -> None:  # noqa: B027
+        """The slot's processes are gone."""
+
+    def learn(self, job: Job, origin: Origin, variables: events.SetEarly) -> bool:
+        """Whether the job would now start in another way, in which those variables take effect."""
+        return False
 
 
 class Slot:
-    """Runs jobs, one at a time. Other slots may be running others, in other threads.
+    """Runs jobs, one at a time. Other slots may be running others, in other tasks.
 
     It has an allocation and a group only while it runs a job, or between the jobs of a batch.
     ``_last`` is then the attempt that will answer for the group's exit if no job follows.
     """
 
     def __init__(
-        self, context: Context, allocator: Allocator, launcher: Launcher, prefork: Prefork
+        self, context: Context, allocator: Allocator, origins: Origins, number: int
     ) -> None:
+        self.number = number
         self.on_lease: Callable[[], None] = lambda: None
-        self._prefork = prefork
         self._context = context
         self._allocator = allocator
-        self._launcher = launcher
+        self._origins = origins
+        self._launcher = Launcher(context, number)
         self._allocation: Allocation | None = None
         self._group: WorkerGroup | None = None
         self._ranks: list[tuple[int, ...]] = []  # of each of the group's processes
         self._last: Attempt | None = None
-        self._pool: Pool | None = None  # that has the job's prefork fixtures
+        self._found: list[Origin] = []  # of each of the group's processes
         self._began: float | None = None  # the job's first try, after any wait for devices
         self._stays_busy = False
 
@@ -64,7 +80,7 @@ class Slot:
     def is_empty(self) -> bool:
         return self._group is None
 
-    def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
+    async def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         """If ``following`` is of the same batch, the processes may stay for it."""
         notes: list[str] = []
         retries = itertools.count(1)
@@ -72,11 +88,9 @@ class Slot:
         try:
             while True:
                 began = time.monotonic()
-                attempt = self._attempt(job, following, peers)
-                found = events.each(events.SetEarly, attempt.log)
-                if found and job.source and job.source.framework and not attempt.earlier:
-                    job = job._replace(source=job.source.given(found[0].variables))
-                    self._close_group()
+                attempt = await self._attempt(job, following, peers)
+                if self._would_start_otherwise(job, attempt, peers):
+                    self._release()
                     continue
                 was_busy = not attempt.earlier and diagnosis.was_busy(attempt)
                 if agreed := peers.agree(attempt, was_busy and self._may_be_busy(began)):
@@ -84,15 +98,22 @@ class Slot:
                     return replace(agreed, notes=[*agreed.notes, *notes]) if notes else agreed
                 # A runtime that failed to start stays failed, so each try needs new processes.
                 if self._group and self._group.state is State.IDLE:
-                    self._group.stop()
+                    await self._group.stop()
                 self._close_group()
                 retry = next(retries)
                 notes = [f"{job.nodeid}: the chip was still busy after its release: retry {retry}"]
                 self._context.notify(notes[0])
-                self._context.pause(min(leases.SETTLING * retry, _LONGEST_PAUSE))
+                await loop.wait(min(leases.SETTLING * retry, _LONGEST_PAUSE))
         finally:
             if not (self._last and self._group and self._group.state is State.IDLE):
                 self._release()
+
+    def _would_start_otherwise(self, job: Job, attempt: Attempt, peers: Peers) -> bool:
+        """A test has set what a preloaded library had read. Only one that is alone starts again."""
+        found = events.each(events.SetEarly, attempt.log)
+        if not found or attempt.earlier or not self._group or peers.spans_hosts:
+            return False
+        return self._origins.learn(job, self._found[0], found[0])
 
     def _may_be_busy(self, when: float) -> bool:
         """Once a wait has been in vain, the tests that follow do not each wait again."""
@@ -100,21 +121,23 @@ class Slot:
             return False
         return self._allocation.host.is_exclusive and when < self._allocation.freed + _BUSY_FOR
 
-    def _attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
+    async def _attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         host = self._allocator.host_for(job.settings)
         self._last = None
         try:
             if self._group is None:
-                attempt = self._start(job, following, host, peers)
+                attempt = await self._start(job, following, host, peers)
             else:
                 assert self._allocation is not None
                 peers.meet(job, self._allocation, reusing=True)
-                attempt = self._run_in(self._group, job, following, peers)
+                attempt = await self._run_in(self._group, job, following, peers)
             self._last = attempt
         except NotStartedElsewhere:
             attempt = self._not_started(job, host, Kind.UNFINISHED, Unfinished("start"))
-        except NotBuilt as error:
-            attempt = self._not_started(job, host, Kind.FAILURE, Refused(str(error)))
+        except NotPrepared as error:
+            if isinstance(error.cause, Attempt):
+                return error.cause
+            attempt = self._not_started(job, host, Kind.FAILURE, Refused(error.cause))
         except topology.TooSmall as error:
             attempt = self._not_started(job, host, Kind.SKIP, Skipped(str(error)))
         except (topology.NoTopology, leases.LeaseError) as error:
@@ -124,7 +147,7 @@ class Slot:
             attempt = self._not_started(job, host, Kind.FAILURE, cause)
         return attempt
 
-    def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
+    async def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
         """End processes that stayed for another job. Return their last one again.
 
         It has only the failures that are new, since the others have been reported.
@@ -133,7 +156,7 @@ class Slot:
         if group is None or last is None or last.job.shares_with(unless_for):
             return None
         try:
-            group.stop()
+            await group.stop()
             again = self._conclude(group, last.job, last.began)
             failures = self._judge(group, last.job).failures  # too late for a mark to expect them
         finally:
@@ -161,56 +184,76 @@ class Slot:
         self._close_group()
         if allocation is not None:  # only now that the last process is gone
             allocation.lease.release()
+        self._origins.release(self)
 
-    def _start(self, job: Job, following: Job | None, host: Host, peers: Peers) -> Attempt:
+    async def _start(self, job: Job, following: Job | None, host: Host, peers: Peers) -> Attempt:
         if job.skip is not None:  # it should wait for no device
             return self._not_started(job, host, Kind.SKIP, Skipped(job.skip))
-        if job.is_a_test and (refusal := self._context.options.refuse_host(host)):
+        if job.goal is Goal.TEST and (refusal := self._context.options.refuse_host(host)):
             return self._not_started(job, host, Kind.FAILURE, Refused(refusal))
         if self._allocation is None:  # or this is another try
-            self._pool = self._prefork(job, self._launcher.slot)  # first: that takes a lease too
-            self._allocation = self._allocator.allocate(job, host)
+            self._allocation = await self._allocate(job, host)
         self.on_lease()
         allocation, others = peers.meet(job, self._allocation, reusing=False)
         self._ranks = list(allocation.plan.ranks)
         self._began = self._began or time.time()
-        local = self._launcher.launch(job, allocation, self._pool)
+        local = self._launcher.launch(job, allocation, self._found)
         self._group = WorkerGroup(local, others, self._context)
-        return self._run_in(self._group, job, following, peers)
+        return await self._run_in(self._group, job, following, peers)
 
-    def _run_in(self, group: WorkerGroup, job: Job, following: Job | None, peers: Peers) -> Attempt:
+    async def _allocate(self, job: Job, host: Host) -> Allocation:
+        plan = self._allocator.plan(job.settings, host)
+        self._allocator.refuse_if_held(host)
+        self._found = await self._origins.find(job, len(plan.ranks), self)  # may take leases too
+        if not self._found[0].needs_a_lease:
+            return self._allocator.without_devices(job, host, plan)
+        return await self._allocator.allocate(job, host, plan)
+
+    async def _run_in(
+        self, group: WorkerGroup, job: Job, following: Job | None, peers: Peers
+    ) -> Attempt:
         assert self._allocation is not None
         if group.jobs_run:
             self._allocation.lease.rename(job.nodeid)
         began = self._began = self._began or time.time()
+        goes_on = following is not None and job.shares_with(following)
+        commands: list[Command] = [ListTests()] if job.goal is Goal.LISTING else []
+        start_up = 0.0
+        if job.goal is Goal.TEST:
+            commands.append(self._command(job, following if goes_on else None, group.has_peers))
+            if not group.jobs_run and any(origin.steps for origin in self._found):
+                start_up = self._context.start_up_time()
+        else:
+            commands.append(Stay() if goes_on else Quit())
+        group.run(job, commands, goes_on or group.has_peers, start_up)
+        if not goes_on and following and following.is_like(job):
+            self._launcher.fork_ahead()
+        await group.wait()
+        if group.state is State.IDLE:
+            stay = peers.finish(job, goes_on and self._may_stay(group, job), group.watch)
+            if not stay:
+                await group.stop(together=stay is not None)
+        return self._conclude(group, job, began)
+
+    def _command(self, job: Job, following: Job | None, has_peers: bool) -> Run:
         settings = job.settings
-        command = Run(
+        return Run(
             test=job.address,
-            then=following.address if following and job.shares_with(following) else None,
+            then=following and following.address,
             tmp_path=self._context.directories.temporary() if settings.spawn else None,
             expects_exit=settings.expected_exit is not None,
             has_a_memory_limit=settings.memory_limit is not None,
             execution_count=job.execution_count,
-            args=settings.args,
-            waits=group.has_peers,
+            waits=has_peers,
             edits=job.edits,
             earlier_results=job.earlier_results,
-            prefork=tuple(each.key for each in job.prefork),
-            builds=job.builds and tuple(job.builds),
+            prefork=tuple(fixture.key for fixture in job.prefork),
             last_of=job.last_of,
         )
-        group.run(job, command)
-        if command.then is None and following and following.is_like(job):
-            self._launcher.fork_ahead(group.local.size)
-        group.wait()
-        if group.state is State.IDLE:
-            could_stay = command.then is not None and self._may_stay(group, job)
-            stay = peers.finish(job, could_stay, group.watch)
-            if not stay:
-                group.stop(together=stay is not None)
-        return self._conclude(group, job, began)
 
     def _may_stay(self, group: WorkerGroup, job: Job) -> bool:
+        if job.goal is not Goal.TEST:
+            return not any(stayed.hazard for stayed in events.each(events.Stayed, group.log))
         if events.each(events.EndsRun, group.log) or group.failed_as_expected:
             return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
@@ -224,7 +267,7 @@ class Slot:
     def _judge(self, group: WorkerGroup, job: Job) -> Outcome[Cause]:
         exits = group.state is not State.IDLE
         expected = Expected(
-            job.settings.expected_exit, self._context.setup_only, not job.is_a_test, exits
+            job.settings.expected_exit, self._context.setup_only, job.goal is not Goal.TEST, exits
         )
         return combine(judge(group.log, index, expected) for index in range(group.local.size))
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from .discovery import owners
 from .hosts import Chip, Host
@@ -61,6 +61,16 @@ class Lease:
 
 def acquire(root: str, host: Host, plan: Plan, test: str, wait: "Wait") -> Lease:
     """Wait for the devices of ``plan``."""
+    with contextlib.closing(tries(root, host, plan, test, wait)) as pauses:
+        while not isinstance(pause := next(pauses), Lease):
+            time.sleep(pause)
+        return pause
+
+
+def tries(
+    root: str, host: Host, plan: Plan, test: str, wait: "Wait"
+) -> Generator[float | Lease, None, None]:
+    """Yields the seconds to pause before each further try, and at last the lease."""
     kind = f"simulated-{host.name}" if host.simulated else host.kind.lower()
     try:
         with (
@@ -70,7 +80,7 @@ def acquire(root: str, host: Host, plan: Plan, test: str, wait: "Wait") -> Lease
             locker = _Locker(directory)
             while not (directory.is_first(ticket) and (taken := locker.take(plan))):
                 directory.keep_place(ticket)
-                wait.pause(_POLL, locker.holders)
+                yield from wait.pause(_POLL, locker.holders)
     except OSError as error:
         raise LeaseError(
             f"the lock directory {root} cannot be used: {error}\n\n"
@@ -78,21 +88,21 @@ def acquire(root: str, host: Host, plan: Plan, test: str, wait: "Wait") -> Lease
         ) from None
     lease = Lease(*taken, test)
     try:
-        _wait_until_free(lease, wait)
+        yield from _until_free(lease, wait)
     except BaseException:
         lease.release()
         raise
-    return lease
+    yield lease
 
 
-def _wait_until_free(lease: Lease, wait: "Wait") -> None:
+def _until_free(lease: Lease, wait: "Wait") -> Iterator[float]:
     nodes = {node for chip in lease.chips for node in chip.nodes}
     while strangers := owners(nodes):
         named = [f"pid {pid} ({command[:200]}), without our lock" for pid, command in strangers]
-        wait.pause(_POLL_OWNERS, named.copy)
+        yield from wait.pause(_POLL_OWNERS, named.copy)
         lease.rested = 0
     if nodes:
-        time.sleep(max(SETTLING - lease.rested, 0))
+        yield max(SETTLING - lease.rested, 0)
 
 
 class Wait:
@@ -102,19 +112,17 @@ class Wait:
         self,
         timeout: float,
         notify: Callable[[str], None],
-        sleep: Callable[[float], None] = time.sleep,
         behind_our_own: Callable[[], bool] = lambda: False,
     ) -> None:
         """Time behind the run's own tests does not count: they have deadlines."""
         self._began = time.monotonic()
         self._timeout = timeout
         self._notify = notify
-        self._sleep = sleep
         self._behind_our_own = behind_our_own
         self._was_behind = behind_our_own()  # before a try, since they may leave just after it
         self._next_notice = _FIRST_NOTICE
 
-    def pause(self, seconds: float, holders: Callable[[], list[str]]) -> None:
+    def pause(self, seconds: float, holders: Callable[[], list[str]]) -> Iterator[float]:
         if self._was_behind or self._behind_our_own():
             self._began = time.monotonic() + 1  # the next in the queue may still be ours
         waited = time.monotonic() - self._began
@@ -127,7 +135,7 @@ class Wait:
                 )
             self._notify(f"waiting for the device, which is held by {held}")
             self._next_notice = waited + _LATER_NOTICES
-        self._sleep(seconds)
+        yield seconds
         self._was_behind = self._behind_our_own()
 
 

@@ -1,19 +1,18 @@
-"""A process that collects: how a fork of it would differ from a new interpreter, and why.
+"""Any process: decides whether it may become a layer, that is, whether a fork would be like it.
 
-Call ``watch``, then ``check`` before and after each import, then ``stop_watching``. ``by_file``
-says what rules out every fork, and ``objection`` what rules out those for one file.
+It only looks, and changes nothing. Call ``check`` after each piece of the user's code, so that it
+can say whose doing a hazard is, and ``hazard`` for the answer. Doubt costs time, never a verdict.
 """
 
-from collections.abc import Iterable
-
 from .. import _frameworks
-from .._process import openmp
+from . import threads
 from .descriptors import Descriptors
+from .exit_handlers import users_exit_handlers
+from .generators import Generators, Use
 from .memory import SharedMemory, child_processes
-from .randomness import Objection, Randomness
 from .threads import needed_threads
 
-__all__ = ["ForkSafety", "Objection", "needed_threads"]
+__all__ = ["ForkSafety", "needed_threads"]
 
 _RUNTIME = "runtime"
 
@@ -22,74 +21,65 @@ class ForkSafety:
     """What this process has started that a fork of it would miss, or share with other forks."""
 
     def __init__(self) -> None:
-        # Each hazard's description, and the file whose import brought it.
-        self._seen: dict[object, tuple[str, str | None]] = {}
-        self._shared: dict[object, str] = {}
-        self._watching = False
+        """What is there by now is not the suite's doing."""
+        self.generators = Generators()
+        self.is_collecting = False  # so what it imports is not for every file
+        self.unseeded: dict[str | None, str] = {}  # draws that ranks must not share, by file
+        self._found: dict[object, str] = {}
         self._memory = SharedMemory()
         self._descriptors = Descriptors()
-        self._randomness = Randomness()
+        self._excused = {*threads.native_threads(), *users_exit_handlers()}
+        self._files: set[str] = set()
+        self._seeder: str | None = None
+        self._frameworks = _frameworks.imported()
+        self._memory.excuse()
+        self.excuse_descriptors()
 
     @property
     def runtime(self) -> str | None:
-        return self._seen[_RUNTIME][0] if _RUNTIME in self._seen else None
-
-    @property
-    def by_file(self) -> dict[str | None, str]:
-        return {file: text for text, file in reversed(self._seen.values())}
-
-    def objection(self, file: str, ranks: bool) -> Objection | None:
-        """Why this file's tests, with or without ranks, cannot be forked though others can."""
-        return self._randomness.objection(file, ranks)
-
-    def verdict(self, files: Iterable[str]) -> tuple[str | None, dict[tuple[str, bool], str]]:
-        """What rules out every fork, and what rules out those of a file, with or without ranks."""
-        asked = [(file, ranks) for file in files for ranks in (False, True)]
-        refused = {key: found.reason for key in asked if (found := self.objection(*key))}
-        return next(iter(self.by_file.values()), None), refused
-
-    def watch(self) -> None:
-        """What is shared by now is not the suite's doing."""
-        if not self._watching:
-            self._watching = True
-            self._memory.excuse()
-            self.excuse_descriptors()
-            self._randomness.watch()
-
-    def finish(self) -> None:
-        """Call this once the imports are over."""
-        self.excuse_descriptors()
-        self.check()
-        self.stop_watching()
-
-    def stop_watching(self) -> None:
-        self._watching = False
-        self._randomness.stop_watching()
+        """Who has started one, if anybody."""
+        return self._found.get(_RUNTIME)
 
     def excuse_descriptors(self) -> None:
-        """Those opened since the last check belong to pytest and its plugins."""
-        self._descriptors.excuse(but=self._shared)
+        """Those opened since the last check belong to the run: to pytest, or to a hook."""
+        self._descriptors.excuse(but=self._found)
+
+    def check_the_runtime(self, culprit: str) -> None:
+        if framework := _frameworks.started_runtime():
+            self._found.setdefault(_RUNTIME, f"{culprit} started the {framework} runtime")
 
     def check(self, culprit: str = "a conftest.py or a plugin", file: str | None = None) -> None:
         """Note each hazard present now. Those not seen before are ``culprit``'s doing."""
-        present: dict[object, str] = {}
-        if framework := _frameworks.started_runtime():
-            present[_RUNTIME] = f"started the {framework} runtime"
-        for ident, name in needed_threads().items():
-            present[ident] = f"started the thread {name!r}"
-        if openmp.has_a_lasting_pool():
-            present["OpenMP"] = (
-                "started the threads of an OpenMP library that is too old to end them"
-            )
-        if self._watching:
-            self._shared = self._memory.find() | child_processes() | self._descriptors.find()
-            self._randomness.check(culprit, file)
-        for key, what in self._shared.items():
-            present[key] = f"{what}, which forks would share"
-        self._seen = {
-            key: self._seen.get(key, (f"{culprit} {what}", file)) for key, what in present.items()
+        shared = self._memory.find() | child_processes() | self._descriptors.find()
+        present = {key: f"{what}, which forks would share" for key, what in shared.items()}
+        present |= {key: f"started the thread {name!r}" for key, name in needed_threads().items()}
+        present |= users_exit_handlers() | threads.native_threads()
+        self.check_the_runtime(culprit)
+        self._found = ({_RUNTIME: self.runtime} if self.runtime else {}) | {
+            key: self._found.get(key, f"{culprit} {what}")
+            for key, what in present.items()
+            if key not in self._excused
         }
+        self._check_generators(culprit, file)
 
-    def set_generators(self, file: str) -> None:
-        """In a fork: leave the global generators as a new interpreter's import of it would."""
-        self._randomness.set_generators(file)
+    def _check_generators(self, culprit: str, file: str | None) -> None:
+        before, self._frameworks = self._frameworks, _frameworks.imported()
+        self._files |= {file} if file else set()
+        for module, use in self.generators.changes():
+            if use is Use.SEEDED and self.is_collecting:
+                self._seeder = self._seeder or f"{culprit} seeded {module}, or drew from a seed"
+            # JAX draws the delays of its retries as it is imported.
+            elif use is Use.DRAWN and (module != "random" or before == self._frameworks):
+                self.unseeded[file] = f"{culprit} drew from {module} without a seed"
+
+    def hazard(self) -> str | None:
+        """Why this process must not be forked, if there is a reason."""
+        self.is_collecting = False
+        self.excuse_descriptors()
+        self.check()
+        if threads.native_threads().keys() - self._excused:
+            threads.end_native_pools(staying=self._excused)
+            self.check()
+        if self._seeder and len(self._files) > 1:
+            return next(iter(self._found.values()), f"{self._seeder}, and other files must not")
+        return next(iter(self._found.values()), None)

@@ -1,84 +1,147 @@
-"""Any process: the global random generators behind one class. None is imported to ask it."""
+"""Any process: the global random generators of ``random``, numpy and torch's CPU.
+
+A fork has its parent's state. That is right after a seed. Without one, each new process would have
+got its own from the OS. The state itself tells the two apart, so no function is wrapped, and no
+library is imported to ask it.
+"""
 
 import abc
+import contextlib
+import enum
 import pickle
+import random
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
+_LEAST_FROM_THE_OS = 2**50  # a seed that was typed is shorter
+_MOST_BLOCKS = 2000  # of 624 draws, that are retraced
 
-class Generator(abc.ABC):
+
+class Use(enum.Enum):
+    """What has been done to a generator since the OS seeded it."""
+
+    NONE = enum.auto()
+    DRAWN = enum.auto()
+    SEEDED = enum.auto()
+
+
+class _Generator(abc.ABC):
     """One library's global generator."""
 
     module: str
-    seeders: tuple[str, ...]  # functions that take a seed; without one they ask the OS
-    setter: str  # the function that takes a whole state
-    aliases: tuple[str, ...] = ()  # other modules that have the same functions
 
     @property
     def library(self) -> Any:
-        return sys.modules.get(self.module)
+        return sys.modules[self.module]
 
     @abc.abstractmethod
     def state(self) -> Hashable: ...
 
     @abc.abstractmethod
-    def set_state(self, state: Any) -> None: ...
+    def use(self) -> Use: ...
 
-    def seed_from_the_os(self) -> None:
-        self.library.seed()
-
-    def last_seed(self) -> int | None:
-        """Where the generator remembers it. That shows a seed which no function of ours saw."""
-        return None
+    @abc.abstractmethod
+    def seed_from_the_os(self) -> None: ...
 
 
-class _Python(Generator):
-    """The standard library's."""
+class _Python(_Generator):
+    """The standard library's. It forgets its seed, so its draws are retraced."""
 
-    module, seeders, setter = "random", ("seed",), "setstate"
+    module = "random"
+
+    def __init__(self) -> None:
+        self.origin = random.getstate()
 
     def state(self) -> Hashable:
-        state: Hashable = self.library.getstate()
-        return state
+        return random.getstate()
 
-    def set_state(self, state: Any) -> None:
-        self.library.setstate(state)
+    def use(self) -> Use:
+        if (state := random.getstate()) == self.origin:
+            return Use.NONE
+        retraced = random.Random(0)
+        retraced.setstate(self.origin)
+        for _ in range(_MOST_BLOCKS):
+            if retraced.getstate()[1][:-1] == state[1][:-1]:  # the last is the place in the block
+                return Use.DRAWN
+            retraced.getrandbits(32 * 624)
+        return Use.SEEDED
 
     def seed_from_the_os(self) -> None:
-        """Python does so at each fork."""
+        self.origin = random.getstate()  # Python has done so, at the fork
 
 
-class _NumPy(Generator):
+class _NumPy(_Generator):
     """The one behind ``numpy.random.rand``."""
 
-    module, seeders, setter = "numpy.random", ("seed",), "set_state"
+    module = "numpy.random"
 
     def state(self) -> Hashable:
         return pickle.dumps(self.library.get_state(legacy=False))
 
-    def set_state(self, state: Any) -> None:
-        self.library.set_state(pickle.loads(state))
+    def use(self) -> Use:
+        bits = self.library.get_bit_generator()
+        if getattr(bits.seed_seq, "entropy", 0) < _LEAST_FROM_THE_OS:  # seed() drops it
+            return Use.SEEDED
+        is_as_new = pickle.dumps(type(bits)(bits.seed_seq).state) == pickle.dumps(bits.state)
+        return Use.NONE if is_as_new else Use.DRAWN
+
+    def seed_from_the_os(self) -> None:
+        self.library.set_bit_generator(type(self.library.get_bit_generator())())
 
 
-class _Torch(Generator):
+class _Torch(_Generator):
     """The CPU's. A device's generator belongs to the runtime, which no fork inherits."""
 
-    module, seeders, setter = "torch", ("manual_seed", "seed"), "set_rng_state"
-    aliases = ("torch.random",)
+    module = "torch"
 
     def state(self) -> Hashable:
         return bytes(self.library.default_generator.get_state().tolist())
 
-    def set_state(self, state: Any) -> None:
-        torch = self.library
-        torch.default_generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    def use(self) -> Use:
+        if (seed := self.library.default_generator.initial_seed()) < _LEAST_FROM_THE_OS:
+            return Use.SEEDED
+        as_new = bytes(self.library.Generator().manual_seed(seed).get_state().tolist())
+        return Use.NONE if as_new == self.state() else Use.DRAWN
 
     def seed_from_the_os(self) -> None:
         self.library.default_generator.seed()
 
-    def last_seed(self) -> int | None:
-        return int(self.library.default_generator.initial_seed())
+
+# A suite may have put a mock under a library's name.
+_MOCKED = contextlib.suppress(AttributeError, TypeError, pickle.PickleError)
 
 
-ALL: tuple[Generator, ...] = (_Python(), _NumPy(), _Torch())
+class Generators:
+    """The generators of this process, as they were last seen."""
+
+    def __init__(self) -> None:
+        self._python = _Python()
+        self._all = (self._python, _NumPy(), _Torch())
+        self._states: dict[_Generator, Hashable] = {self._python: self._python.origin}
+        self._seeded: set[_Generator] = set()
+
+    def changes(self) -> Iterator[tuple[str, Use]]:
+        """Each that is not as it was last seen, by its module."""
+        for generator in self._all:
+            with _MOCKED:
+                if generator.module in sys.modules:
+                    last, self._states[generator] = self._states.get(generator), generator.state()
+                    if last != self._states[generator]:
+                        use = generator.use()
+                        (self._seeded.add if use is Use.SEEDED else self._seeded.discard)(generator)
+                        yield generator.module, use
+
+    def restore(self) -> None:
+        """In a fork: keep what was seeded, and seed the rest from the OS."""
+        for generator in self._all:
+            if generator.module in sys.modules and generator not in self._seeded:
+                with _MOCKED:
+                    generator.seed_from_the_os()
+                    self._states.pop(generator, None)
+        if self._python in self._seeded:
+            random.setstate(self._states[self._python])  # type: ignore[arg-type]
+
+
+def seed_torch_from_the_os() -> None:
+    _Torch().seed_from_the_os()

@@ -1,15 +1,19 @@
 """Any process: the threads that a fork would miss.
 
 A child has only the thread that forked it. Counting threads cannot tell whether it will miss
-the others: pytest's plugins own some that no test needs, and OpenBLAS stops its own at a fork.
+the others: pytest's plugins own some that no test needs, and some pools stop themselves for a fork.
 """
 
+import os
 import sys
 import threading
+import time
+from collections.abc import Set
 from types import FrameType
 
+from .._process.kernel import read_text
+
 _HARMLESS = (
-    "pytest_xla_isolate._controller",
     "execnet",
     "pytest_rerunfailures",
     "pytest_timeout",
@@ -21,7 +25,34 @@ _HARMLESS = (
 )
 
 
-def needed_threads() -> dict[int, str]:
+_HARMLESS_NATIVE = ("jemalloc_bg_thd",)  # pyarrow's allocator does without it in a fork
+_TO_END = 0.3  # seconds, for a thread that has been told to
+
+
+def native_threads() -> dict[object, str]:
+    """Those that Python does not know of."""
+    known = {str(thread.native_id) for thread in threading.enumerate()}
+    tasks = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else ()
+    names = {task: read_text(f"/proc/self/task/{task}/comm").strip() for task in {*tasks} - known}
+    return {
+        ("native thread", task): f"started the native thread {name!r}"
+        for task, name in names.items()
+        if name and name not in _HARMLESS_NATIVE
+    }
+
+
+def end_native_pools(staying: Set[object]) -> None:
+    """OpenMP's can be asked to end, and OpenBLAS's ends at any fork. Both start again by need."""
+    from .._process import libc, openmp  # not for a run without isolated tests
+
+    openmp.end_pools()
+    libc.fork_and_exit()
+    limit = time.monotonic() + _TO_END
+    while native_threads().keys() - staying and time.monotonic() < limit:
+        time.sleep(0.002)
+
+
+def needed_threads() -> dict[object, str]:
     """The names of the other threads that a test could depend on."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return {

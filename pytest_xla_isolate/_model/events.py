@@ -47,7 +47,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class SetEarly:
-    """The file set these before it imported its framework, which we had imported without them."""
+    """The file set these variables, and a library that was imported ahead has read them."""
 
     variables: tuple[tuple[str, str | None], ...]
 
@@ -60,11 +60,20 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Built:
-    """A prefork fixture has a value, or has raised."""
+class Collected:
+    """The tests that the file has for the environment of this process, if that is not the run's."""
 
-    hazard: str | None  # why its process must not be forked after all
-    refused: dict[tuple[str, bool], str]  # the same for one file, with or without ranks
+    file: str
+    tests: tuple[tuple[str, ...], ...]  # the names that lead to each
+
+
+@dataclass(frozen=True)
+class Stayed:
+    """The process has taken its steps, and is now a layer unless there is a hazard."""
+
+    hazard: str | None
+    unseeded: dict[str | None, str]  # draws that ranks must not share, by file or for all
+    size: int  # bytes that it does not share with its parent
 
 
 @dataclass(frozen=True)
@@ -281,7 +290,8 @@ Sent: TypeAlias = (
     | Phase
     | SetEarly
     | Listed
-    | Built
+    | Collected
+    | Stayed
     | SlowFixture
     | Entered
     | Used

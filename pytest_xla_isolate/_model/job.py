@@ -1,35 +1,24 @@
 """A test as the controller knows it, and the commands that have a process run it."""
 
+import enum
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from .settings import Environment, Settings
-
-# Digests of a test's parameters: with the contents of their arrays, and without.
-Fingerprint: TypeAlias = tuple[str, str]
-# A test's index in the pytest process, its file, the names that lead to it there, and its values.
-Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None]
+from .steps import Address, Build, Collect, Preload, StartPytest
 
 
 class Source(NamedTuple):
-    """How a job's processes get its file, where the pytest process has not imported it."""
+    """What is known of a job's file, where the pytest process has not imported it."""
 
     framework: str | None = None  # to import ahead of it
-    early: Environment = ()  # what the file sets before it imports that, and the import reads
-    hazard: str | None = None  # why each process must import the file itself
     at_import: bool = False  # the file's import, and not a test, is what asks for that framework
+    libraries: tuple[str, ...] = ()  # the other installed modules that its import loads
 
     def without_retries(self) -> "Source":
         """Nothing is imported ahead that might turn out to have the wrong variables."""
-        return self if self.at_import else self._replace(framework=None, early=())
-
-    def given(self, early: Environment) -> "Source":
-        """For another try. If the variables do not settle, the file imports its own framework."""
-        settles = len(early) > len(self.early) and set(self.early) <= set(early)
-        return self._replace(
-            framework=self.framework if settles else None, early=early or self.early
-        )
+        return self if self.at_import else self._replace(framework=None)
 
 
 class Fixture(NamedTuple):
@@ -45,16 +34,16 @@ class Fixture(NamedTuple):
         return self.owner in ("", ".") or nodeid.startswith((f"{self.owner}/", f"{self.owner}::"))
 
 
-class Build(NamedTuple):
-    """A prefork fixture to build."""
+class Goal(enum.Enum):
+    """What a job's processes are started for."""
 
-    name: str
-    key: str
-    files: tuple[str, ...]  # of the tests that are to be forked
+    TEST = enum.auto()
+    LISTING = enum.auto()  # of a file's tests
+    LAYER = enum.auto()
 
 
 class Job(NamedTuple):
-    """One test to run, file to list or fixture to build. It holds nothing of pytest's."""
+    """One test to run, file to list or layer to make. It holds nothing of pytest's."""
 
     nodeid: str
     address: Address
@@ -68,7 +57,8 @@ class Job(NamedTuple):
     edits: bytes | None = None  # what hooks have done to the test's item, for the worker to repeat
     earlier_results: dict[str, Any] | None = None  # as pytest-dependency has recorded them
     prefork: tuple[Fixture, ...] = ()  # each after those that it takes
-    builds: Build | None = None  # for the test at this address, in place of running that
+    goal: Goal = Goal.TEST
+    builds: str | None = None  # the name of a layer's prefork fixture
     last_of: int = 0  # how many of its parents, from the nearest, have no test right after it
 
     @property
@@ -76,21 +66,14 @@ class Job(NamedTuple):
         return self.address[0]
 
     @property
-    def is_a_test(self) -> bool:
-        return not (self.lists or self.builds)
-
-    @property
-    def lists(self) -> bool:
-        return not self.address[2]
-
-    @property
     def file(self) -> str:
         return self.address[1]
 
     def is_like(self, other: "Job") -> bool:
-        """Whether its processes are likely to come from the same base."""
-        same_base = self.source is None or self.file == other.file
-        return same_base and (self.settings, self.prefork) == (other.settings, other.prefork)
+        """Whether its processes are likely to come from the same layers."""
+        is_apart = self.source or self.settings.env or self.settings.spawn
+        same_file = not is_apart or self.file == other.file
+        return same_file and (self.settings, self.prefork) == (other.settings, other.prefork)
 
     def shares_with(self, other: "Job | None") -> bool:
         return other is not None and self.batch is not None and self.batch == other.batch
@@ -109,12 +92,8 @@ class Boot:
     seeds: dict[str, int]
     workerinput: dict[str, Any] | None
     coverage: bytes | None = None  # coverage.py's settings, unless pytest-cov is what measures
-    for_ranks: bool = False
-    files: tuple[str, ...] = ()  # all that it collects
-    as_fork_server: bool = False  # or as a test's process
-    imports_alone: bool = False  # it collects nothing yet, and later the one file of its job
-    framework: str | None = None  # as in ``Source``
-    early: Environment = ()
+    early: Environment = ()  # as in ``Interpreter``
+    env: Environment = ()  # likewise; the process has been started with it
 
 
 @dataclass(frozen=True)
@@ -143,7 +122,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Run:
-    """Run a test, or list a file if the address has no names."""
+    """Run a test."""
 
     test: Address
     then: Address | None  # the test that is likely to follow in this process
@@ -151,15 +130,23 @@ class Run:
     expects_exit: bool
     has_a_memory_limit: bool
     execution_count: int | None
-    args: tuple[str, ...] | None = None
     waits: bool = (
         False  # for a Quit, even without ``then``: a rank that leaves can abort the others
     )
     edits: bytes | None = None
     earlier_results: dict[str, Any] | None = None
     prefork: tuple[str, ...] = ()  # the keys of its fixtures
-    builds: tuple[Any, ...] | None = None  # a ``Build``
     last_of: int = 0  # as in ``Job``
+
+
+@dataclass(frozen=True)
+class ListTests:
+    """Say what the collected file holds."""
+
+
+@dataclass(frozen=True)
+class Stay:
+    """Become a layer, unless a fork would be unsafe."""
 
 
 @dataclass(frozen=True)
@@ -169,4 +156,6 @@ class Quit:
     grace: float | None = None  # if the present one cannot pass: how long its ranks may go on
 
 
-Command: TypeAlias = Placement | Run | Quit
+Command: TypeAlias = (
+    Placement | Preload | StartPytest | Collect | Build | ListTests | Stay | Run | Quit
+)

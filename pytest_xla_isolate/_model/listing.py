@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, Literal, NamedTuple
 
-from .job import Fingerprint
+from .steps import Drawn, Fingerprint
 
 _PLAIN = (
     type(None),
@@ -77,6 +77,7 @@ class Node(NamedTuple):
     message: str | None = None  # of that error, if not its first line
     skip: tuple[str, int, str] | None = None
     fingerprint: Fingerprint | None = None
+    drawn: Drawn | None = None
 
 
 class Listing(NamedTuple):
@@ -85,7 +86,7 @@ class Listing(NamedTuple):
     collectors: Sequence[Node]
     sections: Sequence[tuple[str, str]]  # what the import printed
     framework: str | None  # that it imported
-    hazard: str | None  # why its process could not have been forked
+    libraries: tuple[str, ...]  # the other installed modules that it loaded
 
 
 class Edit(NamedTuple):

@@ -1,7 +1,6 @@
 """What the user asked for, validated: of the whole run, and of one test."""
 
 import re
-import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -55,7 +54,7 @@ class Options(NamedTuple):
 
     @property
     def forks(self) -> bool:
-        return self.start != "fresh" and sys.platform == "linux"
+        return self.start != "fresh"
 
     def allows_skip(self, reason: str) -> bool:
         return not self.strict or any(re.search(each, reason) for each in self.allow_skip)

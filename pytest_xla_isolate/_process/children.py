@@ -1,25 +1,35 @@
-"""The pytest process: follows the processes that a fork server has started for one job."""
+"""The pytest process: follows the processes of one job, each started by its own fork server."""
 
 import contextlib
 import os
-import selectors
+import select
 import shutil
 import socket
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from . import tree
-from .client import ForkServer, Program
-from .fork_server import Changes, NoServer, NotStarted, Reaped, Start, Started, Swept
+from . import loop, tree, wire
+from .client import ForkServer, Pool, Program
+from .fork_server import Changes, NoServer, NotStarted, Reaped, Start, Started, Sweep, Swept
 from .traces import Traces
 from .wire import Channel, Garbled
 
 _DISCARD_LIMIT = 2.0
+
+News = list[tuple[int, Any]]
+
+
+class Request(NamedTuple):
+    """One process to start: a fork of that pool's layer, or else the program."""
+
+    pool: Pool
+    program: Program | None = None
+    changes: Changes = {}  # noqa: RUF012
 
 
 @dataclass(frozen=True)
@@ -33,82 +43,117 @@ class Lost:
 class Child:
     """One of them."""
 
+    server: ForkServer
     traces: Traces
     channel: Channel
+    is_forked: bool
     pid: int | None = None
     running: bool = True
+    gone: bool = False  # its descendants too
+    unsent: bytes = b""  # a process that hangs reads nothing, and must not block us
 
 
 class Children:
-    """The connections to a fork server's present children, and their files."""
+    """The connections to those processes and their servers, and their files."""
 
-    def __init__(
-        self,
-        server: ForkServer,
-        scratch: str,
-        changes: Sequence[Changes],
-        program: Program | None,
-        expected: object,
-    ) -> None:
-        """Fork, or execute ``program``, once for each set of ``changes``. Raises OSError."""
+    def __init__(self, requests: Sequence[Request], scratch: str, expected: object) -> None:
+        """Raises OSError."""
         self.members: list[Child] = []
         self.leftovers: list[tuple[int, str]] = []
-        self.gone = False
-        self.server = server
-        self._forked = program is None
-        self._selector = selectors.PollSelector()
-        self._selector.register(server.channel.socket, selectors.EVENT_READ)
         self.directory = ""
+        self._will_sweep = False
         try:
             self.directory = tempfile.mkdtemp(dir=scratch)
-            with contextlib.ExitStack() as stack:
-                theirs = [stack.enter_context(self._add(expected)) for _ in changes]
-                descriptors = [end.fileno() for end in theirs]
-                if program is not None:
-                    descriptors += program.terminal
-                    changes = [program.changes | own for own in changes]
-                    for member in self.members:
-                        member.traces.boot.write_bytes(program.boot)
-                directories = [member.traces.directory for member in self.members]
-                members = list(zip(directories, changes, strict=True))
-                request = Start(members, program.command if program else None)
-                with contextlib.suppress(ConnectionError):  # the first poll tells why
-                    server.channel.send(request, descriptors)
+            for request in requests:
+                self._start(request, expected)
+            if len(requests) == 1:
+                self._ask_to_sweep()
         except BaseException:
             self.close()
             raise
 
-    def _add(self, expected: object) -> socket.socket:
+    def _start(self, request: Request, expected: object) -> None:
+        pool, program, changes = request
         traces = Traces(f"{self.directory}/process-{len(self.members)}")
         os.mkdir(traces.directory)
-        ours, theirs = socket.socketpair()
-        self._selector.register(ours, selectors.EVENT_READ, len(self.members))
-        self.members.append(Child(traces, Channel(ours, expected)))
-        return theirs
+        if program:
+            traces.boot.write_bytes(program.boot)
+        server = pool.take()
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError:
+            server.in_use = False
+            raise
+        self.members.append(Child(server, traces, Channel(ours, expected), program is None))
+        with theirs, contextlib.suppress(ConnectionError):  # the first poll tells why
+            if program:
+                start = Start(traces.directory, program.command, program.changes | changes)
+                server.channel.send(start, [theirs.fileno(), *program.terminal])
+            else:
+                server.channel.send(Start(traces.directory, None, {}), [theirs.fileno()])
 
-    def send(self, index: int, command: object) -> None:
-        with contextlib.suppress(OSError):  # it has died, which the fork server will report
-            self.members[index].channel.send(command)
+    def _ask_to_sweep(self) -> None:
+        self._will_sweep = True
+        for member in self.members:
+            with contextlib.suppress(OSError):
+                member.server.channel.send(Sweep())
 
-    def send_all(self, command: object) -> None:
-        for index in range(len(self.members)):
-            self.send(index, command)
+    @property
+    def gone(self) -> bool:
+        return all(member.gone for member in self.members)
 
-    def poll(self, timeout: float) -> list[tuple[int, Any]]:
-        """Wait for news: the members' messages, Lost, and Reaped after a member's last message."""
-        if self.server.is_closed and not self.gone:  # by a branch of it, or by its pool
-            return self.abandon("its fork server was stopped, since a fork of it had frozen")
-        news: list[tuple[int, Any]] = []
-        ready = [key.data for key, _ in self._selector.select(timeout)]
+    def send(self, index: int, *commands: object) -> None:
+        self.members[index].unsent += b"".join(map(wire.encode, commands))
+        self._flush(self.members[index])
+
+    def _flush(self, member: Child) -> None:
+        try:
+            sent = member.channel.socket.send(member.unsent, socket.MSG_DONTWAIT)
+            member.unsent = member.unsent[sent:]
+        except BlockingIOError:
+            pass
+        except OSError:  # it has died, which the fork server will report
+            member.unsent = b""
+
+    def _readers(self) -> dict[int, tuple[int, bool]]:
+        """By descriptor: its member, and whether it is the server's."""
+        found = {}
+        for index, member in enumerate(self.members):
+            if not member.gone:
+                found[member.server.channel.socket.fileno()] = index, True
+            found[member.channel.socket.fileno()] = index, False
+        found.pop(-1, None)  # closed
+        return found
+
+    def _ready(self, timeout: float = 0) -> list[tuple[int, bool]]:
+        poller, readers = select.poll(), self._readers()
+        for descriptor in readers:
+            poller.register(descriptor, select.POLLIN)
+        return [readers[descriptor] for descriptor, _ in poller.poll(1000 * timeout)]
+
+    async def wait(self, seconds: float) -> None:
+        """Until there may be news."""
+        writers = [member.channel.socket.fileno() for member in self.members if member.unsent]
+        await loop.wait(seconds, [*self._readers()], [fd for fd in writers if fd >= 0])
+
+    def poll(self, timeout: float = 0) -> News:
+        """The members' messages, Lost, and Reaped after a member's last message."""
+        news: News = []
+        for index, member in enumerate(self.members):
+            if member.unsent:
+                self._flush(member)
+            if member.server.is_closed and not member.gone:  # by a branch of it, or by its pool
+                self._abandon(
+                    index, "its fork server was stopped, since a fork of it had frozen", news
+                )
         # Deaths first: another member's error may be the effect of one.
-        if None in ready:
-            self._read_server(news)
-        for index in ready:
-            if index is not None:
-                self._read_child(index, news)
+        for index, is_server in sorted(self._ready(timeout), key=lambda pair: not pair[1]):
+            (self._read_server if is_server else self._read_child)(index, news)
+        if not (self._will_sweep or any(member.running for member in self.members)):
+            self._ask_to_sweep()
         return news
 
-    def _read_child(self, index: int, news: list[tuple[int, Any]]) -> bool:
+    def _read_child(self, index: int, news: News) -> bool:
         channel = self.members[index].channel
         if channel.socket.fileno() < 0:
             return False
@@ -121,101 +166,101 @@ class Children:
             pass
         else:
             return True
-        self._selector.unregister(channel.socket)
         channel.close()
         return False
 
-    def _read_server(self, news: list[tuple[int, Any]]) -> None:
+    def _read_server(self, index: int, news: News) -> None:
+        member = self.members[index]
         try:
-            replies = list(self.server.channel.receive())
+            replies = list(member.server.channel.receive())
         except (EOFError, Garbled):
-            news += self.abandon("the fork server (the template process), its parent, was killed")
+            self._abandon(
+                index, "the fork server (the template process), its parent, was killed", news
+            )
             return
         for reply in replies:
             match reply:
                 case NoServer(reason):
-                    news += self.abandon(f"it could not be started: {reason}")
-                case Started(index, pid, parent):
-                    self.members[index].pid, self.server.pid = pid, parent
-                case NotStarted(index, reason):
-                    self.members[index].running = False
+                    self._abandon(index, f"it could not be started: {reason}", news)
+                case Started(pid, parent):
+                    member.pid, member.server.pid = pid, parent
+                case NotStarted(reason):
+                    member.running = False
                     news.append((index, Lost(f"it could not be started: {reason}")))
-                case Reaped(index):
-                    self.members[index].running = False
+                case Reaped():
+                    member.running = False
                     self._drain(index, news)
                     news.append((index, reply))
                 case Swept(leftovers):
-                    self.leftovers, self.gone = leftovers, True
+                    self.leftovers += leftovers
+                    member.gone = True
 
-    def _drain(self, index: int, news: list[tuple[int, Any]]) -> None:
+    def _drain(self, index: int, news: News) -> None:
         # A descendant may hold the other end. After this, reads end at what is already sent.
         with contextlib.suppress(OSError):
             self.members[index].channel.socket.shutdown(socket.SHUT_RD)
         while self._read_child(index, news):
             pass
 
-    def abandon(self, reason: str) -> list[tuple[int, Any]]:
-        """Give up the fork server, whose guardian kills everything."""
-        self.server.close()
-        self.gone = True
-        news: list[tuple[int, Any]] = []
+    def abandon(self, reason: str) -> News:
+        news: News = []
         for index, member in enumerate(self.members):
-            if member.running:
-                member.running = False
-                self._drain(index, news)
-                news.append((index, Lost(reason)))
+            if not member.gone:
+                self._abandon(index, reason, news)
         return news
 
-    def processes(self) -> list[psutil.Process]:
-        """The members and their descendants."""
-        return self.server.processes()
-
-    def signal(self, indexes: Iterable[int], number: int) -> None:
-        if pids := {self.members[i].pid for i in indexes if self.members[i].running}:
-            tree.send((process for process in self.processes() if process.pid in pids), number)
+    def _abandon(self, index: int, reason: str, news: News) -> None:
+        """Give up the fork server, whose guardian kills everything."""
+        member = self.members[index]
+        member.server.close()
+        member.gone = True
+        if member.running:
+            member.running = False
+            self._drain(index, news)
+            news.append((index, Lost(reason)))
 
     def trees(self) -> list[list[psutil.Process]]:
-        """Each member with its descendants. An orphan may be known by its group or session."""
-        owners = {member.pid: index for index, member in enumerate(self.members)}
-        for pid, index in list(owners.items()):
-            with contextlib.suppress(OSError):
-                if pid is not None:
-                    owners[os.getpgid(pid)] = index
-        found: list[list[psutil.Process]] = [[] for _ in self.members]
-        for process in self.processes():  # parents come before their children
-            with contextlib.suppress(psutil.Error, OSError):
-                kin = (process.pid, process.ppid(), os.getpgid(process.pid), os.getsid(process.pid))
-                owners[process.pid] = next((owners[pid] for pid in kin if pid in owners), 0)
-                found[owners[process.pid]].append(process)
-        return found
+        """Each member with its descendants, parents before their children."""
+        return [member.server.processes() for member in self.members]
+
+    def processes(self) -> list[psutil.Process]:
+        return [process for found in self.trees() for process in found]
+
+    def signal(self, indexes: Iterable[int], number: int) -> None:
+        for member in (self.members[index] for index in indexes):
+            if member.running:
+                below = member.server.processes()
+                tree.send((process for process in below if process.pid == member.pid), number)
 
     @property
     def forked_from(self) -> int | None:
-        return self.server.pid if self._forked else None
+        return self.members[0].server.pid if self.members[0].is_forked else None
 
     def is_intact(self) -> bool:
         """For processes that have had no commands yet."""
-        has_ended = self.server.is_closed or self.poll(0) or self.gone
+        has_ended = self.poll() or any(member.gone for member in self.members)
         return not has_ended and os.path.isdir(self.directory)
 
     def is_quiet(self) -> bool:
         """For processes that wait for a command: anything to read is an end. It reads nothing."""
-        return not (self.gone or self.server.is_closed or self._selector.select(0))
+        has_ended = any(member.gone or member.server.is_closed for member in self.members)
+        return not (has_ended or self._ready())
 
     def discard(self) -> None:
-        """End processes that have had no commands, and keep their fork server."""
+        """End processes that have had no commands, and keep their fork servers."""
         for member in self.members:
             with contextlib.suppress(OSError):
                 member.channel.socket.shutdown(socket.SHUT_WR)
         limit = time.monotonic() + _DISCARD_LIMIT
-        while not (self.gone or self.server.is_closed) and (left := limit - time.monotonic()) > 0:
+        self.poll()
+        while not self.gone and (left := limit - time.monotonic()) > 0:
             self.poll(left)
         self.close()
 
     def close(self) -> None:
-        if not self.gone:
-            self.server.close()
         for member in self.members:
+            if not member.gone:
+                member.server.close()
             member.channel.close()
+            member.server.in_use = False
         shutil.rmtree(self.directory, ignore_errors=True)
-        self.server.in_use = False

@@ -6,9 +6,6 @@ import os
 import selectors
 import signal
 import socket
-import tempfile
-import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,16 +13,13 @@ from typing import NamedTuple
 import psutil
 
 from . import fork_server, forking, guardian, tree
-from .base import Base, Branch
-from .fork_server import Changes, Ready, Reply, Work
-from .traces import Traces
-from .wire import Channel, Garbled
+from .fork_server import Changes, Reply, Work
+from .layer import Branch, Layer
+from .wire import Channel
 
 _SEND_LIMIT = 10.0  # a stopped fork server must not block us
-_TICK = 0.1
 # A guardian must not inherit either end of another server's connections: their closing is how
-# a death is noticed. So servers start one at a time, and each guardian closes the others' ends.
-_starting = threading.Lock()
+# a death is noticed. So each guardian closes the others' ends.
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -38,12 +32,8 @@ class Program(NamedTuple):
     terminal: Sequence[int]  # descriptors that it is given
 
 
-class CannotFork(Exception):
-    """A new interpreter did not become a fork server that is safe to fork."""
-
-
 class ForkServer:
-    """The pytest process's connection to a fork server or a base, and to the guardian above it."""
+    """The pytest process's connection to a fork server or a layer, and to the guardian above it."""
 
     def __init__(
         self,
@@ -52,12 +42,10 @@ class ForkServer:
     ) -> None:
         """``start`` gets the server's and the guardian's sockets, and returns our child's pid."""
         self.pid: int | None = None  # known once it has started something
-        self.refused: dict[tuple[str, bool], str] = {}  # as in ``Ready``
         self.in_use = False  # from when it is taken until its children are closed
         self._parent = parent
         self.is_closed = False
-        self._shuts_down = False
-        with _starting, contextlib.ExitStack() as on_error:
+        with contextlib.ExitStack() as on_error:
             ours, theirs = map(on_error.enter_context, socket.socketpair())
             self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
             _our_ends.update((ours, self._lifeline))
@@ -76,7 +64,7 @@ class ForkServer:
         prepare: Callable[[], Callable[[], Work]] | None,
         inherited: forking.InheritedState,
     ) -> "ForkServer":
-        """A fork of this process, now: a base, or without ``prepare`` a server that can execute."""
+        """A fork of this process, now: a layer, or without ``prepare`` a server that executes."""
 
         def start(connection: socket.socket, lifeline: socket.socket) -> int:
             def be_server() -> None:
@@ -84,56 +72,20 @@ class ForkServer:
                 if prepare is None:
                     fork_server.serve(connection, None, inherited)
                 else:
-                    base = Base(channel := Channel(connection, Branch), prepare(), inherited)
-                    channel.send(Ready(None, {}))
-                    base.serve()
+                    channel = Channel(connection, Branch)
+                    Layer(channel, prepare(), inherited).serve(channel)
 
             return forking.fork(be_server)
 
         return cls(functools.partial(_start_guardian, scratch, start))
 
-    @classmethod
-    def executed(cls, scratch: str, program: Program, changes: Changes) -> "ForkServer":
-        """A new interpreter, which is to become a base."""
-        traces = Traces(tempfile.mkdtemp(dir=scratch))
-        traces.boot.write_bytes(program.boot)
-
-        def start(connection: socket.socket, _: socket.socket) -> int:
-            descriptors = [connection.fileno(), *program.terminal]
-            environment = program.changes | changes
-            return fork_server.execute(program.command, traces, environment, descriptors).pid
-
-        return cls(functools.partial(_start_guardian, scratch, start))
-
-    def branch(self, request: Branch, base: Channel | None = None) -> "ForkServer":
-        """A fork of this base. Or of one that is this server's child, and listens on ``base``."""
+    def branch(self, layer: Channel | None = None) -> "ForkServer":
+        """A fork of this layer. Or of one that is this server's child, and listens there."""
 
         def ask(connection: socket.socket, lifeline: socket.socket) -> None:
-            (base or self.channel).send(request, [connection.fileno(), lifeline.fileno()])
+            (layer or self.channel).send(Branch(), [connection.fileno(), lifeline.fileno()])
 
         return ForkServer(ask, parent=self)
-
-    def once_ready(self, patience: float, pause: Callable[[float], None]) -> "ForkServer":
-        """For a base. ``pause`` may raise, to end the wait."""
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.close)
-            limit = time.monotonic() + patience
-            while not _readable(self.channel.socket, _TICK):
-                pause(0)
-                if time.monotonic() > limit:
-                    raise CannotFork(f"a new fork server was not ready after {patience:g} s")
-            try:
-                ready = next(self.channel.receive())
-            except (EOFError, Garbled, StopIteration):
-                raise CannotFork("a new fork server ended while it collected") from None
-            if not isinstance(ready, Ready):
-                raise CannotFork(f"a new fork server could not be started: {ready.reason}")
-            self._shuts_down = True
-            if ready.hazard:
-                raise CannotFork(ready.hazard)
-            self.refused = ready.refused
-            on_error.pop_all()
-        return self
 
     def is_alive(self) -> bool:
         """Between groups a fork server says nothing, so anything to read is its end."""
@@ -159,10 +111,8 @@ class ForkServer:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(OSError):
-            self._lifeline.send(
-                guardian.DISMISSED_GENTLY if self._shuts_down else guardian.DISMISSED
-            )
-        is_stuck = not _readable(self._lifeline, tree.KILL_LIMIT + guardian.GENTLE_WAIT + 2)
+            self._lifeline.send(guardian.DISMISSED)
+        is_stuck = not _readable(self._lifeline, tree.KILL_LIMIT + 2)
         if self._guardian is not None:
             if is_stuck:
                 stuck = [*tree.descendants(self._guardian), psutil.Process(self._guardian)]
@@ -189,7 +139,6 @@ def _start_guardian(
             return start(connection, lifeline)
 
     def be_guardian() -> None:
-        _starting.release()  # a test may run pytest in its own process
         for end in list(_our_ends):
             end.close()
         guardian.guard(parent, lifeline, scratch, start_server)
@@ -204,19 +153,12 @@ def _readable(connection: socket.socket, timeout: float) -> bool:
 
 
 class Pool:
-    """Fork servers that are alike. Another is started whenever all are in use. Not thread-safe."""
+    """Fork servers that are alike. Another is started whenever all are in use."""
 
-    def __init__(self, start: Callable[[], ForkServer], base: ForkServer | None = None) -> None:
-        """``base`` is closed with the pool."""
-        self.base = base
-        self.refused = base.refused if base else {}
+    def __init__(self, start: Callable[[], ForkServer]) -> None:
         self.uses = 0
         self._start = start
         self._servers: list[ForkServer] = []
-
-    @classmethod
-    def of(cls, base: ForkServer) -> "Pool":
-        return cls(functools.partial(base.branch, Branch()), base)
 
     def take(self) -> ForkServer:
         """Raises OSError."""
@@ -231,14 +173,7 @@ class Pool:
         server.in_use = True
         return server
 
-    @property
-    def in_use(self) -> bool:
-        return any(server.in_use for server in self._servers)
-
-    def is_alive(self) -> bool:
-        return self.base is None or self.base.is_alive()
-
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for server in filter(None, [self.base, *self._servers]):
+            for server in self._servers:
                 stack.callback(server.close)

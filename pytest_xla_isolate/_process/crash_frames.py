@@ -11,7 +11,6 @@ import ctypes
 import faulthandler
 import functools
 import signal
-import sys
 from typing import Any
 
 HEADING = "Native frames:"
@@ -44,11 +43,7 @@ def _handle(number: int) -> None:
 @functools.cache
 def prepare() -> Any:
     """Load the unwinder, which a signal handler cannot. Return a stack for the handler, if any."""
-    if (
-        sys.platform != "linux"
-        or not hasattr(_libc, "backtrace")
-        or not hasattr(_libc, "sysv_signal")
-    ):
+    if not hasattr(_libc, "backtrace") or not hasattr(_libc, "sysv_signal"):
         return None
     _libc.backtrace(_frames, 1)
     _libc.malloc.restype = ctypes.c_void_p

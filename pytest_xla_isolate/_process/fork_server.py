@@ -1,8 +1,8 @@
-"""The fork server: starts one set of processes at a time, reaps them, and kills what they leave.
+"""The fork server: starts one process at a time, reaps it, and kills what it leaves.
 
 Importing a framework takes seconds, and forking a process that has imported it takes
 milliseconds. A fork of the live pytest process would inherit whatever earlier tests did. So a
-server comes from a base that was made before any test, and runs none itself.
+server comes from a layer that has run no test, and runs none itself.
 """
 
 import contextlib
@@ -28,17 +28,25 @@ Changes: TypeAlias = dict[str, str | None]  # to the environment; None unsets
 
 @dataclass(frozen=True)
 class Start:
-    """The request. It comes with a socket for each member, then descriptors for all of them."""
+    """Asks for a process. It comes with that one's socket, and then other descriptors for it."""
 
-    members: list[tuple[str, Changes]]  # a directory each, and what a command gets
+    directory: str
     command: list[str] | None  # None: fork
+    changes: Changes  # for a command
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Asks that all which the process leaves be killed, once it has ended.
+
+    What one rank has started may serve the others, so for ranks this comes after the last.
+    """
 
 
 @dataclass(frozen=True)
 class Started:
-    """A member runs, as a child of the server."""
+    """The process runs, as a child of the server."""
 
-    member: int
     pid: int
     parent: int
 
@@ -47,7 +55,6 @@ class Started:
 class NotStarted:
     """The fork or the exec failed."""
 
-    member: int
     reason: str
 
 
@@ -60,29 +67,20 @@ class NoServer:
 
 @dataclass(frozen=True)
 class Reaped:
-    """A member has ended."""
+    """The process has ended."""
 
-    member: int
     code: int
     peak: int  # resident bytes
 
 
 @dataclass(frozen=True)
 class Swept:
-    """The group's last process is gone. These had to be killed."""
+    """Its last descendant is gone. These had to be killed."""
 
     leftovers: list[tuple[int, str]]
 
 
-@dataclass(frozen=True)
-class Ready:
-    """A base has collected its files."""
-
-    hazard: str | None  # why it must not be forked after all
-    refused: dict[tuple[str, bool], str]  # the same for one file, with or without ranks
-
-
-Reply: TypeAlias = Ready | NoServer | Started | NotStarted | Reaped | Swept
+Reply: TypeAlias = NoServer | Started | NotStarted | Reaped | Swept
 
 
 # What a forked process does with its connection and its directory. Returns the exit code.
@@ -97,7 +95,7 @@ def change_environment(changes: Changes) -> None:
             os.environ[name] = value
 
 
-def execute(
+def _execute(
     command: list[str], traces: Traces, changes: Changes, descriptors: list[int]
 ) -> subprocess.Popen[bytes]:
     """The directory and the descriptors' numbers are appended to the command."""
@@ -141,11 +139,11 @@ class _Server:
     def __init__(
         self, connection: socket.socket, work: Work | None, inherited: InheritedState
     ) -> None:
-        self._channel = Channel(connection, Start)
+        self._channel = Channel(connection, Start | Sweep)
         self._work = work
         self._inherited = inherited
-        self._members: dict[int, _Fork | subprocess.Popen[bytes]] = {}
-        self._pids: list[int] = []
+        self._child: _Fork | subprocess.Popen[bytes] | None = None
+        self._sweep_is_due = False
         self._selector = selectors.PollSelector()
         self._woken, self._wake = os.pipe()
 
@@ -168,38 +166,31 @@ class _Server:
                         self._reap()
                     else:
                         for request in self._channel.receive():
-                            self._start(request)
-        self._sweep()
+                            self._obey(request)
+                if self._sweep_is_due and self._child is None:
+                    self._sweep_is_due = False
+                    self._channel.send(Swept(tree.sweep()))
+        tree.sweep()
 
-    def _sweep(self) -> list[tuple[int, str]]:
-        return tree.sweep([os.getpid(), *self._pids])  # a member may have begun its own session
-
-    def _start(self, request: Start) -> None:
+    def _obey(self, request: Start | Sweep) -> None:
+        if isinstance(request, Sweep):
+            self._sweep_is_due = True
+            return
         descriptors, self._channel.descriptors = self._channel.descriptors, []
-        size = len(request.members)
-        self._pids = []
-        for index, (directory, changes) in enumerate(request.members):
-            own = [descriptors[index], *descriptors[size:]]
-            others = [fd for fd in descriptors if fd not in own]
-            traces = Traces(directory)
-            try:
-                member = (
-                    self._fork(traces, own[0], others)
-                    if request.command is None
-                    else execute(request.command, traces, changes, own)
-                )
-            except OSError as error:
-                self._channel.send(NotStarted(index, str(error)))
+        traces = Traces(request.directory)
+        try:
+            if request.command is None:
+                self._child = self._fork(traces, descriptors[0])
             else:
-                self._members[index] = member
-                self._pids.append(member.pid)
-                self._channel.send(Started(index, member.pid, os.getpid()))
+                self._child = _execute(request.command, traces, request.changes, descriptors)
+        except OSError as error:
+            self._channel.send(NotStarted(str(error)))
+        else:
+            self._channel.send(Started(self._child.pid, os.getpid()))
         for descriptor in descriptors:
             os.close(descriptor)
-        if not self._members:
-            self._channel.send(Swept([]))
 
-    def _fork(self, traces: Traces, connection: int, others: list[int]) -> _Fork:
+    def _fork(self, traces: Traces, connection: int) -> _Fork:
         stdin = sys.stdin
 
         def run() -> None:
@@ -209,7 +200,7 @@ class _Server:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             tree.join_a_new_group()
             self._channel.close()
-            for descriptor in (self._woken, self._wake, *others):
+            for descriptor in (self._woken, self._wake):
                 os.close(descriptor)
             sys.stdin = stdin
             self._inherited.restore()
@@ -227,18 +218,13 @@ class _Server:
 
     def _reap(self) -> None:
         """Orphans too: the test may be waiting for one to be gone."""
-        if not self._members:
-            return
-        while self._members and (ended := os.wait4(-1, os.WNOHANG))[0]:
-            pid, status, usage = ended
-            index = next((i for i, member in self._members.items() if member.pid == pid), None)
-            if index is not None:
-                member, code = self._members.pop(index), os.waitstatus_to_exitcode(status)
-                if isinstance(member, _Fork):
-                    member.ended(code)
-                else:
-                    member.returncode = code
-                peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-                self._channel.send(Reaped(index, code, peak))
-        if not self._members:
-            self._channel.send(Swept(self._sweep()))
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = ended
+                if self._child and self._child.pid == pid:
+                    child, self._child, code = self._child, None, os.waitstatus_to_exitcode(status)
+                    if isinstance(child, _Fork):
+                        child.ended(code)
+                    else:
+                        child.returncode = code
+                    self._channel.send(Reaped(code, usage.ru_maxrss * 1024))

@@ -17,9 +17,6 @@ import psutil
 from . import libc, tree
 
 DISMISSED = b"."
-# A fork server that began as an interpreter has exit handlers to run, for what its imports made.
-DISMISSED_GENTLY = b","
-GENTLE_WAIT = 5.0
 # This byte, plus a slot's number, comes with descriptors, such as locks. They stay open until that
 # slot sends others, or all below us is gone.
 HOLD = 128
@@ -57,10 +54,7 @@ def _wait(parent: int, lifeline: socket.socket, server: psutil.Process) -> bool:
         except OSError:
             break
         if word < bytes([HOLD]):
-            if word == DISMISSED_GENTLY:
-                with contextlib.suppress(psutil.Error):
-                    server.wait(GENTLE_WAIT)
-            return word in (DISMISSED, DISMISSED_GENTLY)
+            return word == DISMISSED
         for descriptor in held.get(word, ()):
             os.close(descriptor)
         held[word] = descriptors

@@ -70,6 +70,23 @@ def _oom_kills() -> int | None:
     return None
 
 
+def spare_memory() -> int:
+    """The bytes that the machine has to spare, or our container if that has fewer."""
+    spare = [1024 * read_table(ROOT / "proc/meminfo").get("MemAvailable", 2**40)]
+    text = read_text(ROOT / "proc/self/cgroup")
+    for pattern, mount, names in (
+        (r"^0::/(.*)", "sys/fs/cgroup", ("memory.max", "anon")),
+        (r"^\d+:memory:/(.*)", "sys/fs/cgroup/memory", ("memory.limit_in_bytes", "total_rss")),
+    ):
+        for group in map(Path, re.findall(pattern, text, re.MULTILINE)):
+            for directory in (ROOT / mount / above for above in (group, *group.parents)):
+                if (limit := read_text(directory / names[0]).strip()).isdigit():
+                    spare.append(
+                        int(limit) - read_table(directory / "memory.stat").get(names[1], 0)
+                    )
+    return min(spare)
+
+
 def kills_whole_groups() -> bool:
     """Whether a kill for memory takes every process of our cgroup, as on GKE."""
     groups = re.findall(r"(?m)^0::/(.*)", read_text(ROOT / "proc/self/cgroup"))

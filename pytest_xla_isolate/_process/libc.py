@@ -2,9 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import re
 import signal
-import sys
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
@@ -18,8 +18,7 @@ _libc = ctypes.PyDLL(None)
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+    _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def adopt_orphans() -> None:
@@ -45,6 +44,15 @@ def use_huge_pages() -> None:
             first, last = -(-int(start, 16) // _HUGE) * _HUGE, int(end, 16) // _HUGE * _HUGE
             if first < last:
                 _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), _MADV_COLLAPSE)
+
+
+def fork_and_exit() -> None:
+    """Have native libraries prepare for a fork. Python's own handlers do not run."""
+    if (pid := _libc.fork()) == 0:
+        _libc._exit(0)
+    if pid > 0:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
 
 
 def flush() -> None:

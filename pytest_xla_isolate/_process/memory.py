@@ -12,7 +12,6 @@ is told by its few page faults: a fault maps many pages of a file, but only one 
 import contextlib
 import mmap
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -77,14 +76,13 @@ class _Counters(NamedTuple):
         import resource  # which Windows lacks
 
         own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        unit = 1 if sys.platform == "darwin" else 1024
         status = read_table("/proc/self/status")
         huge = _HUGE_PAGE * read_table("/proc/vmstat").get("thp_fault_alloc", 0)  # anybody's
         return cls(
             _resident(psutil.Process()),
             1024 * status.get("RssFile", 0),
-            1024 * status["VmHWM"] if "VmHWM" in status else unit * own.ru_maxrss,
-            unit * children.ru_maxrss,
+            1024 * status["VmHWM"] if "VmHWM" in status else 1024 * own.ru_maxrss,
+            1024 * children.ru_maxrss,
             mmap.PAGESIZE * own.ru_minflt + huge,
             mmap.PAGESIZE * children.ru_minflt + huge,
             own.ru_minflt > 0,
@@ -113,6 +111,11 @@ class OwnMemory:
         self._last = _Counters.read()
         held = pages.private + (0 if self._forked else pages.shared)
         return MemoryUsed(os.getpid(), pages.resident, held, max(rise, 0), max(child, 0))
+
+
+def private_memory() -> int:
+    """The bytes that this process shares with no other."""
+    return _walk(psutil.Process()).private
 
 
 class MemoryLimit:

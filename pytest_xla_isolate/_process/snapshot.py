@@ -79,7 +79,7 @@ def _dump_python(dumps: dict[psutil.Process, Path]) -> None:
 
 
 def _dump_native(chosen: list[tuple[Traces, psutil.Process]]) -> None:
-    if sys.platform != "linux" or not importlib.util.find_spec("pystack"):
+    if not importlib.util.find_spec("pystack"):
         return
     tools = []
     limit = time.monotonic() + _NATIVE_LIMIT

@@ -71,6 +71,11 @@ class Traces:
             if not tree.exists(pid):
                 self.file(pid, "stacks").unlink(missing_ok=True)
 
+    def take_the_standard_streams(self) -> None:
+        for standard, path in enumerate((self.stdout, self.stderr), start=1):
+            with open(path, "ab") as file:
+                os.dup2(file.fileno(), standard)
+
     def record_stacks(self) -> None:
         """Dump every thread at a crash and on DUMP_SIGNAL, which works without the GIL."""
         with contextlib.suppress(OSError):

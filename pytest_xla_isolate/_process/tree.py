@@ -9,9 +9,8 @@ import contextlib
 import os
 import re
 import signal
-import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import psutil
 
@@ -106,27 +105,14 @@ def _reap() -> bool:
     return True
 
 
-def _in_sessions(sessions: Collection[int]) -> list[psutil.Process]:
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError):
-            if os.getsid(process.pid) in sessions and process.pid != os.getpid():
-                found.append(process)
-    return found
-
-
-def sweep(sessions: Collection[int] = ()) -> list[tuple[int, str]]:
-    """Kill and reap every descendant of this process. Return their pids and commands.
-
-    Only Linux lets us adopt orphans. Elsewhere they are found by the ``sessions`` they are in.
-    """
+def sweep() -> list[tuple[int, str]]:
+    """Kill and reap every descendant of this process. Return their pids and commands."""
     killed: dict[int, str] = {}
     began = time.monotonic()
     while (waited := time.monotonic() - began) < KILL_LIMIT:
-        strays = [] if sys.platform == "linux" else _in_sessions(sessions)
-        if not _reap() and not strays:
+        if not _reap():
             break
-        for process in filter(is_alive, strays + descendants(os.getpid())):
+        for process in filter(is_alive, descendants(os.getpid())):
             if not leaves_by_itself(line := command(process)):
                 killed.setdefault(process.pid, line)
             elif waited < _HELPER_GRACE:

@@ -1,14 +1,24 @@
 """A process that collected for itself: finds the test that the pytest process means."""
 
-from collections.abc import Callable, Iterable
+import dataclasses
+import marshal
+import pickle
+from collections.abc import Iterable
 
 import pytest
 
-from .._config.fingerprints import Fingerprints, family, has_a_list_of_ids, is_named_by_position
+from .._config.fingerprints import (
+    Fingerprints,
+    family,
+    has_a_list_of_ids,
+    is_named_by_position,
+    place,
+)
 from .._config.markers import names_in_file
-from .._model import events
-from .._model.job import Address, Fingerprint, Run
-from .._process.fork_server import Changes, change_environment
+from .._config.variants import renamed
+from .._model import listing
+from .._model.job import Run
+from .._model.steps import Address, Drawn, Fingerprint
 
 _SAME_ID = "A test's id must be unique, and the same in every interpreter."
 _OTHER_VALUES = (
@@ -32,9 +42,6 @@ class Finder:
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
 
-    def __len__(self) -> int:
-        return len(self._values)
-
     def add(self, items: Iterable[pytest.Item]) -> None:
         """Before any test has run, and changed its parameters."""
         fingerprints = Fingerprints()
@@ -46,25 +53,47 @@ class Finder:
     def values_of(self, item: pytest.Item) -> Fingerprint | None:
         return self._values[item]
 
-    def begin(self, send: Callable[[events.Sent], None], changes: Changes) -> None:
-        """Called first in each test process, to give it its variables."""
-        change_environment(changes)
-
-    def item_for(
-        self, session: pytest.Session, command: Run, send: Callable[[events.Sent], None]
-    ) -> pytest.Item | None:
-        """None if the command needed no test to be run. Raises NotFound."""
-        return self.find(command.test)
+    def item_for(self, command: Run) -> pytest.Item:
+        """With what hooks in the pytest process have done to it. Raises NotFound."""
+        item = self.find(command.test)
+        return _edited(item, **pickle.loads(command.edits)) if command.edits else item
 
     def find(self, address: Address) -> pytest.Item:
-        _, path, names, values = address
+        _, path, names, values, drawn = address
         found = self._named.get((path, names), [])
+        if not found and (item := self._as_drawn(path, names, drawn)):
+            return item
         if len(found) != 1:
             raise NotFound(
                 f"a new interpreter collected {len(found)} tests named {'::'.join(names)}\n\n"
                 + ("\n".join(self.problems) or _SAME_ID)
             )
-        return self._with_values(found[0], values) if values else found[0]
+        try:
+            return self._with_values(found[0], values) if values else found[0]
+        except NotFound:
+            if item := self._as_drawn(path, names, drawn):
+                return item
+            raise
+
+    def _as_drawn(
+        self, path: str, names: tuple[str, ...], drawn: Drawn | None
+    ) -> pytest.Item | None:
+        """This import has drawn other values, so the test in that place gets the listed ones."""
+        stem = (*names[:-1], names[-1].partition("[")[0])
+        in_place = {
+            place(item): item
+            for (file, own), items in self._named.items()
+            for item in items
+            if drawn and hasattr(item, "callspec")
+            if (file, (*own[:-1], own[-1].partition("[")[0])) == (path, stem)
+        }
+        if drawn is None or len(in_place) != drawn[1]:
+            return None
+        item = in_place[sorted(in_place)[drawn[0]]]
+        if (copy := renamed(item, names[-1])) is not None:
+            params = vars(item)["callspec"].params | marshal.loads(drawn[2])
+            vars(copy)["callspec"] = dataclasses.replace(vars(item)["callspec"], params=params)
+        return copy
 
     def _with_values(self, named: pytest.Item, wanted: Fingerprint) -> pytest.Item:
         if not (is_named_by_position(named) or has_a_list_of_ids(named)):
@@ -95,3 +124,22 @@ class InheritedItems(Finder):
 
     def find(self, address: Address) -> pytest.Item:
         return self._items[address[0]]
+
+
+def _edited(
+    item: pytest.Item,
+    name: str,
+    marks: listing.Edit,
+    fixturenames: listing.Edit,
+    user_properties: list[tuple[str, object]],
+) -> pytest.Item:
+    own = marks.applied_to(listing.by_name(item.own_markers))
+    fixtures = fixturenames.applied_to({each: each for each in getattr(item, "fixturenames", ())})
+    if name != item.name:
+        item = renamed(item, name) or item
+    item.own_markers[:] = own
+    item.keywords.update({mark.name: mark for mark in own})
+    item.user_properties = user_properties
+    if fixtures or hasattr(item, "fixturenames"):
+        vars(item)["fixturenames"] = fixtures
+    return item

@@ -27,11 +27,10 @@ _NOTHING = contextlib.nullcontext()
 class Phases:
     """A plugin that announces each phase, checks the body's entry, and lets a test be stopped."""
 
-    def __init__(self, reporter: EventReporter, forked: bool) -> None:
+    def __init__(self, reporter: EventReporter) -> None:
         self.exit_code = 0  # that the process is to end with
         self._reporter = reporter
-        self._forked = forked
-        self._memory = OwnMemory(forked)
+        self.memory = OwnMemory(forked=False)
         self._interruptible = False
         self._stop_requested = False
 
@@ -68,7 +67,7 @@ class Phases:
         """A quick test would be gone before the pytest process had looked."""
         if item.stash[COMMAND].has_a_memory_limit:
             with contextlib.suppress(Exception):  # the test may have patched open()
-                self._reporter.send(self._memory.measure())
+                self._reporter.send(self.memory.measure())
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -116,8 +115,8 @@ class Phases:
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
         item.config.stash[RUNTIME].end_round()
-        if self._forked and item.stash[COMMAND].then is None:
-            # pytest finds an error in a cycle's __del__ as its session ends, which a fork skips.
+        if item.stash[COMMAND].then is None:
+            # pytest finds an error in a cycle's __del__ as its session ends, too late for us.
             gc.collect()
         try:
             return (yield from self._phase(item, "teardown"))

@@ -22,7 +22,8 @@ from .._compat import (
 from .._config import state
 from .._config.prefork import is_prefork
 from .._model import events
-from .._model.job import Build
+from .._model.steps import Build
+from .finder import NotFound
 from .reporter import EventReporter
 
 _SLOW = 0.5  # seconds
@@ -42,10 +43,12 @@ class PreforkFixtures:
         self._set_up: list[Any] = []  # the definitions, meanwhile
         self._finalizers: list[object] = []
 
-    def build(self, item: pytest.Item, build: Build) -> events.Built | events.Trouble:
+    def build(self, item: pytest.Item, build: Build) -> None:
+        """Raises NotFound if it has started a runtime."""
         safety = self._config.stash[state.FORK_SAFETY]
         self._building, self._built[build.key] = (item, build), {}
-        safety.watch()
+        self.wanted = build.keys
+        safety.excuse_descriptors()
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture:
             capture.resume_global_capture()
@@ -54,21 +57,17 @@ class PreforkFixtures:
         if capture:
             capture.suspend_global_capture()
         safety.check(f"the prefork fixture {build.name}")
-        safety.finish()
         if framework := _frameworks.started_runtime():
-            return events.Trouble(
+            raise NotFound(
                 f"it started the {framework} runtime, which a fork cannot use\n\n"
                 "Keep it on the CPU, and move its value to the device in an ordinary fixture."
             )
-        if self._config.stash[state.OPTIONS].start != "auto":
-            return events.Built(None, {})
-        return events.Built(*safety.verdict(build.files))
 
     def disown(self) -> None:
-        """In a fork of the process that has built one."""
-        assert self._building is not None
-        self._finalizers += disown_fixtures(self._building[0], self._set_up)
-        self._building, self._set_up = None, []
+        """In a fork: the teardown of what was built is not its business."""
+        if self._building:
+            self._finalizers += disown_fixtures(self._building[0], self._set_up)
+            self._building, self._set_up = None, []
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_fixture_setup")
     def pytest_fixture_setup_from_an_ancestor(self, fixturedef: Any, request: Any) -> bool | None:

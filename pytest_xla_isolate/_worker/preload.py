@@ -1,9 +1,12 @@
-"""A fork server and its forks: a framework that is imported ahead, unseen by the test's file.
+"""A layer and its forks: libraries that are imported ahead of the user's files.
 
-Importing a framework reads variables and sets others. A file that sets one above its own import
-would be silently wrong in a process that has the framework already. So the modules are hidden,
-and the variables put back, until the file's own import statement asks for them. If by then it has
-changed a variable that the import reads, this process is no good, and says so.
+An import reads variables. A file that sets one above its own import would be silently wrong in a
+process that has the library already. So a framework is hidden, and the variables put back, until
+the file's own import statement asks for it. If by then the file has changed a variable that the
+import has read, this process is no good, and says so.
+
+Other libraries cannot be hidden, since they need each other. With those, the process is no good if
+the file's import changes such a variable at all.
 """
 
 import contextlib
@@ -17,9 +20,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .._fork_safety import generators
+from .. import _frameworks
+from .._fork_safety.generators import seed_torch_from_the_os
 from .._frameworks.base import Framework
 from .._model.settings import Environment
+from .._model.steps import Preload
 from .._process.fork_server import Changes, change_environment
 
 # Read by numerical libraries as they are loaded.
@@ -27,36 +32,73 @@ _READ_NATIVELY = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN
 
 
 class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports the framework. Once it is hidden, answers the first import of each package."""
+    """What has been imported ahead. It answers the first import of each hidden package."""
 
-    def __init__(self, framework: Framework, early: Environment) -> None:
-        """``early``: variables that files will set before they import it."""
-        self._framework = framework
+    def __init__(self, early: Environment, give_up: Callable[[Environment], None]) -> None:
+        """``early``: what files will set before they import the framework. ``give_up`` raises."""
+        self.is_new = False  # this very process has imported something
         self._early = dict(early)
-        self._packages = [each for each in framework.packages if each not in sys.modules]
+        self._give_up = give_up
+        self._framework: Framework | None = None  # that is to be hidden
+        self._packages: list[str] = []
         self._hidden: dict[str, dict[str, ModuleType]] = {}
-        original = dict(os.environ)
-        change_environment(self._early)
-        self._read_from = dict(os.environ)
-        with _noting_reads() as self._read:
-            importlib.import_module(framework.module)
-        framework.prepare_fork_server(for_ranks=True)
-        self._edits = _changes(self._read_from, os.environ)
-        change_environment(_changes(os.environ, original))
+        self._has_libraries = False
+        self._read: set[str] = set()
+        self._prefixes: tuple[str, ...] = _READ_NATIVELY
+        self._read_from: dict[str, str] = {}
+        self._edits: Changes = {}  # that the framework's import has made
+        self._ours: dict[str, str] = {}  # the environment, but for the file's changes
+
+    def load(self, step: Preload) -> None:
+        self.is_new |= bool(step.modules)
+        if step.framework:
+            self._framework = _frameworks.by_module(step.framework)
+            self._packages = [name for name in step.modules if name not in sys.modules]
+            original = dict(os.environ)
+            change_environment(self._early)
+            self._read_from = dict(os.environ)
+            self._import(step)
+            self._edits = _changes(self._read_from, os.environ)
+            change_environment(_changes(os.environ, original))
+        elif step.modules:
+            self._has_libraries, self._packages = True, []
+            change_environment(self._edits)
+            self._import(step)
+
+    def _import(self, step: Preload) -> None:
+        with _noting_reads(self._read):
+            for name in step.modules:
+                if name not in sys.modules:
+                    importlib.import_module(name)
+        for framework in _frameworks.imported():
+            self._prefixes += framework.read_at_import
+            framework.prepare_fork_server(for_ranks=True)
 
     def hide(self) -> None:
-        """Call this in the process that is to import a file."""
-        for name in list(sys.modules):
+        """Call this just before the first of the user's files is imported."""
+        self._ours = dict(os.environ)
+        for name in list(sys.modules) if self._packages else ():
             if (package := name.partition(".")[0]) in self._packages:
                 self._hidden.setdefault(package, {})[name] = sys.modules.pop(name)
-        sys.meta_path.insert(0, self)
-        self._ours = dict(os.environ)
+        if self._hidden:
+            sys.meta_path.insert(0, self)
 
-    def expect(self, changes: Changes, give_up: Callable[[Environment], None]) -> None:
-        """These changes are ours. Any others are the file's: ``give_up`` gets those, and raises."""
+    def expect(self, changes: Changes) -> None:
+        """These changes are ours. Any others are the file's."""
         ours = self._ours | changes
         self._ours = {name: value for name, value in ours.items() if value is not None}
-        self._give_up = give_up
+
+    def check(self) -> None:
+        """Call this once the file has been imported."""
+        if self._has_libraries and (changed := self._changed()):
+            self._give_up(tuple(sorted(changed.items())))
+
+    def _changed(self) -> Changes:
+        return {
+            name: value
+            for name, value in _changes(self._ours, os.environ).items()
+            if name in self._read or name.startswith(self._prefixes)
+        }
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._hidden:
@@ -68,31 +110,31 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         """The import system takes whatever is in ``sys.modules`` afterwards."""
-        is_last = module.__name__ == self._packages[-1]
-        changed = _changes(self._ours, os.environ)
-        read = {name: value for name, value in changed.items() if self._is_read(name)}
-        if not (read == self._early if is_last else read.items() <= self._early.items()):
-            self._give_up(tuple(sorted(read.items())))
+        is_last, changed = module.__name__ == self._packages[-1], self._changed()
+        if not (changed == self._early if is_last else changed.items() <= self._early.items()):
+            self._give_up(tuple(sorted(changed.items())))
         for package in self._packages[: self._packages.index(module.__name__) + 1]:
-            self._reveal(package)
-        if is_last:
+            sys.modules.update(modules := self._hidden.pop(package, {}))
+            if "torch" in modules:
+                seed_torch_from_the_os()  # as its import does
+        if is_last and self._framework:
             unset = (
                 name for name in self._edits if os.environ.get(name) == self._read_from.get(name)
             )
             change_environment({name: self._edits[name] for name in unset})
             self._framework.prepare_fork_server(for_ranks=False)
 
-    def _is_read(self, name: str) -> bool:
-        return name in self._read or name.startswith(
-            self._framework.read_at_import + _READ_NATIVELY
-        )
 
-    def _reveal(self, package: str) -> None:
-        modules = self._hidden.pop(package, {})
-        sys.modules.update(modules)
-        for generator in generators.ALL:
-            if generator.module in modules:
-                generator.seed_from_the_os()  # as an import does
+def installed_modules() -> tuple[str, ...]:
+    """Those that this process has imported, each after those that it needs."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            spec = object.__getattribute__(module, "__dict__").get("__spec__")  # wakes no lazy one
+            is_installed = f"-packages{os.sep}" in str(getattr(spec, "origin", ""))
+            if is_installed and spec.name == name and not name.startswith("pytest_xla_isolate"):
+                found.append(name)
+    return tuple(found)
 
 
 def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
@@ -101,8 +143,7 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
 
 
 @contextlib.contextmanager
-def _noting_reads() -> Iterator[set[str]]:
-    read: set[str] = set()
+def _noting_reads(read: set[str]) -> Iterator[None]:
     kind: Any = type(os.environ)
     look_up = kind.__getitem__
 
@@ -112,6 +153,6 @@ def _noting_reads() -> Iterator[set[str]]:
 
     kind.__getitem__ = noting
     try:
-        yield read
+        yield
     finally:
         kind.__getitem__ = look_up

@@ -72,8 +72,7 @@ class EventReporter:
         return getpid() != self._pid
 
     def send(self, event: events.Sent) -> None:
-        # A copy that cannot import the framework has the whole test started again.
-        if self._channel is None or (self.is_a_copy() and not isinstance(event, events.SetEarly)):
+        if self._channel is None or self.is_a_copy():
             return
         if isinstance(event, events.Debugging | events.Phase):
             self.at_the_prompt = event == events.Debugging()
@@ -157,14 +156,12 @@ class EventReporter:
         return "xpassed" if is_strict_xpass(report) else "failed"
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        self.send(
-            events.Warned(
-                errors.classes_of(warning_message.category),
-                wire.text(warning_message.message),
-                wire.text(warning_message.filename),
-                int(warning_message.lineno or 0),
-            )
-        )
+        self.send(warned(warning_message))
+
+
+def warned(warning: warnings.WarningMessage) -> events.Warned:
+    classes, text = errors.classes_of(warning.category), wire.text(warning.message)
+    return events.Warned(classes, text, wire.text(warning.filename), int(warning.lineno or 0))
 
 
 class _Properties(list[tuple[str, object]]):

@@ -1,38 +1,29 @@
-"""A base: a process that has what tests need, and is forked for each fork server.
+"""A layer: a process that has what tests need, and is forked for each fork server.
 
-A server kills all that is below it after each test, so it can have only one test at a time. Tests
-that run at once, and one that is forked ahead, each need their own. They all get it from one base,
-so that an import, or a costly fixture, is paid for once.
+A server kills all that is below it after each test, so it can have only one process at a time.
+Ranks, tests that run at once and one that is forked ahead each need their own. They all get it from
+one layer, so that an import, or a costly fixture, is paid for once.
 """
 
 import contextlib
 import gc
+import itertools
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from . import fork_server, forking, guardian
-from .fork_server import Changes, NoServer, Work
+from .fork_server import NoServer, Work
 from .wire import Channel
 
 
 @dataclass(frozen=True)
 class Branch:
-    """Asks a base for a fork server, under a guardian of its own. It comes with their sockets."""
+    """Asks a layer for a fork server, under a guardian of its own. It comes with their sockets."""
 
 
-@dataclass(frozen=True)
-class Import(Branch):
-    """Asks instead for another base, which first imports a file."""
-
-    directory: str
-    file: str
-    args: tuple[str, ...] | None
-    changes: Changes
-
-
-class Base:
+class Layer:
     """Answers the requests on one channel."""
 
     def __init__(
@@ -40,32 +31,27 @@ class Base:
         channel: Channel,
         prepare: Callable[[], Work],
         inherited: forking.InheritedState,
-        import_and_serve: Callable[[Import, socket.socket], None] | None = None,
     ) -> None:
         """``prepare`` runs in each server."""
         self._channel = channel
         self._prepare = prepare
         self._inherited = inherited
-        self._import_and_serve = import_and_serve
         self._guardians: set[int] = set()
         gc.freeze()  # or each fork's first collection copies the whole heap
 
-    def serve(self) -> None:
-        """Until the connection is closed."""
-        for request in self._channel:
-            self.branch(request)
+    def serve(self, requests: Iterable[object]) -> None:
+        """Until they end, or something else is asked."""
+        for _ in itertools.takewhile(lambda request: isinstance(request, Branch), requests):
+            self._branch()
 
-    def branch(self, request: Branch) -> None:
-        base, channel = os.getpid(), self._channel
+    def _branch(self) -> None:
+        parent, channel = os.getpid(), self._channel
         self._guardians = {pid for pid in self._guardians if not os.waitpid(pid, os.WNOHANG)[0]}
         theirs, lifeline = (socket.socket(fileno=channel.descriptors.pop(0)) for _ in range(2))
 
         def be_branch() -> None:
             lifeline.close()
-            if isinstance(request, Import) and self._import_and_serve:
-                self._import_and_serve(request, theirs)
-            else:
-                fork_server.serve(theirs, self._prepare, self._inherited)
+            fork_server.serve(theirs, self._prepare, self._inherited)
 
         def fork(body: Callable[[], None]) -> int:
             try:
@@ -82,7 +68,7 @@ class Base:
             channel.close()
             for descriptor in channel.descriptors:  # of the next request
                 os.close(descriptor)
-            guardian.guard(base, lifeline, None, start)
+            guardian.guard(parent, lifeline, None, start)
 
         with theirs, lifeline, contextlib.suppress(OSError):
             self._guardians.add(fork(be_guardian))

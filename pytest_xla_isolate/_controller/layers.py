@@ -1,0 +1,387 @@
+"""The pytest process: the cache of layers, from which every process of the run is started.
+
+A job's processes are forked from the deepest layer on their way, and take the remaining steps
+themselves. With no layer at all, a process is a new interpreter. See ``steps``.
+
+A layer is made by a job of its own, so its crash or hang is reported as a test's would be, and has
+a deadline. One that would be unsafe to fork is not kept, and is not tried again.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from .._diagnostics.report import failure_text
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.job import Fixture, Goal, Job
+from .._model.settings import Settings
+from .._model.steps import (
+    Build,
+    Collect,
+    Interpreter,
+    Preload,
+    PytestProcess,
+    StartPytest,
+    Step,
+    Steps,
+)
+from .._process import forking, kernel, loop
+from .._process.children import Request
+from .._process.client import ForkServer, Pool
+from .allocator import Allocator
+from .context import Context
+from .interpreters import Interpreters
+from .launcher import Origin
+from .plan import Plan
+from .remote import Peers
+from .slot import NotPrepared, Origins, Slot
+from .stacks import Stack, plan_stacks
+
+_MOST_MEMORY = 2 << 30  # of all layers together
+_LEAST_SPARE = 1 << 30  # that they leave to the tests, in the machine or the container
+_MOST_LAYERS = 48
+_LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for libraries; between them, the test's deadline
+_UNTIL_THE_END = 2**62
+
+
+@dataclass(eq=False)
+class _Layer:
+    """A process that has stopped after its steps, and the fork servers that were made from it."""
+
+    pool: Pool
+    is_alive: Callable[[], bool]
+    until: int  # the index of its last user
+    slot: Slot | None = None  # that made it. None: it is a fork of the pytest process
+    unseeded: dict[str | None, str] = field(default_factory=dict)
+    size: int = 0
+    used: int = 0  # when it was last, by a count
+    users: set[object] = field(default_factory=set)
+
+
+class Layers(Origins):
+    """Every layer of the run, by the steps that led to it."""
+
+    def __init__(self, context: Context, allocator: Allocator) -> None:
+        self.notes: dict[str, None] = {}  # for the summary
+        self.collected: list[events.Collected] = []  # by those that were made under an env
+        self._context = context
+        self._allocator = allocator
+        self._plan = Plan(context, allocator.host)
+        self._interpreters = Interpreters(context)
+        self._layers: dict[Steps, _Layer] = {}
+        self._under_way: set[Steps] = set()
+        self._stacks: dict[int, Stack] = {}  # by job
+        self._failed: dict[tuple[Steps, Fixture], str] = {}
+        self._ended: list[Attempt] = []
+        self._count = itertools.count()
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(self._interpreters.close)
+
+    def plan(self, jobs: Sequence[Job]) -> None:
+        """Call this before any test has run in this process, which may be forked now."""
+        if any(job.source is None for job in jobs):
+            self._context.imported()  # now, before a test imports more
+        plan, count = self._plan, self._allocator.count_processes
+        users = [
+            job
+            for job in jobs
+            if plan.could_use_the_pytest_process(job) and (job.prefork or count(job) == 1)
+        ]
+        if users:
+            self._fork_this_process(users)
+        plan.add(jobs, count)
+        for steps, layer in self._layers.items():
+            if layer.slot:
+                layer.until = plan.last_use(steps)
+        by_origin: dict[Steps, list[Job]] = {}
+        for job in jobs:
+            if job.prefork and plan.may_cache(job):
+                by_origin.setdefault(plan.steps(job, None), []).append(job)
+        for own in by_origin.values():
+            self._stacks |= plan_stacks(own)
+
+    def _fork_this_process(self, users: Sequence[Job]) -> None:
+        context = self._context
+        if (hazard := context.fork_safety.hazard()) and context.options.start == "auto":
+            self.notes[f"the pytest process cannot be forked, which costs an import: {hazard}"] = (
+                None
+            )
+            return
+        inherited = forking.prepare(sum(not job.batch for job in users) >= forking.MANY)
+        for_ranks = any(job.settings.spawn or job.settings.devices for job in users)
+        prepare = functools.partial(
+            context.become_a_layer, for_ranks or self._allocator.host.simulated
+        )
+        with contextlib.suppress(OSError):  # each test tries on its own, and fails with the cause
+            scratch = context.directories.scratch()
+            base = ForkServer.forked(scratch, prepare, inherited)
+            self._closing.callback(base.close)
+            self._layers[PytestProcess(),] = _Layer(
+                Pool(base.branch),
+                base.is_alive,
+                _UNTIL_THE_END,
+                unseeded=context.fork_safety.unseeded,
+            )
+            self._plan.has_the_pytest_process = True
+
+    # Where a job's processes come from.
+
+    async def find(self, job: Job, processes: int, user: Slot) -> list[Origin]:
+        await self._forget_the_dead()
+        if job.index in self._stacks and (
+            origin := await self._with_fixtures(job, processes, user)
+        ):
+            return [origin] * processes
+        if processes == 1:
+            return [await self._origin(job, None, user)]
+        ranks = self._plan.ranks(job, processes)
+        return await self._context.loop.gather(self._origin(job, rank, user) for rank in ranks)
+
+    def release(self, user: Slot) -> None:
+        for layer in self._layers.values():
+            layer.users.discard(user)
+
+    def learn(self, job: Job, origin: Origin, variables: events.SetEarly) -> bool:
+        return self._plan.learn(job, origin.all_steps, variables.variables)
+
+    async def list_tests(self, job: Job, user: Slot) -> Attempt:
+        """The process that lists a file's tests stays as that file's layer, if it can."""
+        await self._forget_the_dead()
+        try:
+            while True:
+                origin = await self._origin(job, None, user)
+                attempt = await self._run(job, origin, user, stays=self._plan.may_cache(job))
+                if not self._should_try_again(job, origin, attempt):
+                    return attempt
+        except NotPrepared as error:
+            return cast(Attempt, error.cause)  # a listing has no fixtures
+        finally:
+            self.release(user)
+            await self._make_room()
+
+    async def _origin(self, job: Job, rank: int | None, user: Slot) -> Origin:
+        """Makes each layer on the way that is worth it. Raises NotPrepared."""
+        plan = self._plan
+        while True:
+            steps = plan.steps(job, rank)
+            origin = self._deepest(steps, job, user)
+            ahead = range(len(steps) - len(origin.steps) + 1, len(steps) + 1)
+            worthwhile = (
+                steps[:depth]
+                for depth in (ahead if plan.may_cache(job) else ())
+                if plan.is_worth_a_layer(job, steps[:depth], (*steps, None)[depth])
+            )
+            if (wanted := next(worthwhile, None)) is None:
+                return origin if job.goal is Goal.LISTING else _without_preloads(origin)
+            if wanted in self._under_way:  # for another rank
+                await loop.wait(until=functools.partial(self._under_way.isdisjoint, [wanted]))
+            else:
+                await self._make(job, self._deepest(wanted, job, user), user)
+
+    def _deepest(self, steps: Steps, job: Job, user: Slot) -> Origin:
+        """The user keeps that layer from being ended."""
+        for depth in range(len(steps), 0, -1) if self._plan.may_cache(job) else ():
+            if layer := self._layers.get(steps[:depth]):
+                layer.users.add(user)
+                layer.used = next(self._count)
+                layer.until = max(layer.until, self._plan.last_use(steps[:depth], job))
+                return Origin(Request(layer.pool), steps[depth:], steps)
+        assert isinstance(steps[0], Interpreter)
+        return Origin(self._interpreters.request(steps[0]), steps, steps)
+
+    async def _make(self, job: Job, origin: Origin, user: Slot) -> None:
+        steps, given = origin.all_steps, job.settings
+        timeout = given.timeout and given.timeout + self._context.start_up_time()
+        if isinstance(steps[-1], Interpreter | Preload):
+            timeout = min(max(timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE)
+        elif job.source is None:
+            origin = _without_preloads(origin)
+        devices = steps[-1].devices if isinstance(steps[-1], Collect) else None
+        attempt = await self._run(_for_a_layer(job, timeout, devices), origin, user)
+        if attempt.outcome.failures and not self._should_try_again(job, origin, attempt):
+            self._plan.unsafe.add(steps)
+            if not isinstance(steps[-1], Preload):
+                raise NotPrepared(dataclasses.replace(attempt, job=job))
+            first_line = failure_text(attempt, self._context.style).partition("\n")[0]
+            self.notes[f"{_WITHOUT_A_LAYER[Preload]}: {first_line}"] = None
+        await self._make_room()
+
+    def _should_try_again(self, job: Job, origin: Origin, attempt: Attempt) -> bool:
+        found = events.each(events.SetEarly, attempt.log)
+        return bool(found) and self.learn(job, origin, found[0])
+
+    async def _run(self, job: Job, origin: Origin, user: Slot, stays: bool = True) -> Attempt:
+        """Take the steps in a new process, and keep that if it has become a layer."""
+        steps = origin.all_steps
+        job = job._replace(batch=steps if stays else None)
+        if job.goal is Goal.LAYER:
+            origin = origin._replace(
+                needs_a_lease=self._plan.may_start_a_runtime(job, origin.steps)
+            )
+        slot = Slot(self._context, self._allocator, _Given(origin), user.number)
+        with contextlib.ExitStack() as stack:
+            self._under_way.add(steps)
+            stack.callback(self._under_way.discard, steps)
+            on_failure = stack.enter_context(contextlib.ExitStack())
+            on_failure.callback(slot.close)
+            attempt = await slot.run(job, job, Peers())
+            self.collected += events.each(events.Collected, attempt.log)
+            for stayed in events.each(events.Stayed, attempt.log):
+                if isinstance(steps[-1], Collect):
+                    self._plan.note_the_import(job, is_safe=not stayed.hazard)
+                if stayed.hazard:
+                    self._plan.unsafe.add(steps)
+                    self.notes[f"{_WITHOUT_A_LAYER[type(steps[-1])]}: {stayed.hazard}"] = None
+                elif not attempt.outcome.failures and (process := slot.lend()):
+                    await self._end(steps)  # pytest may list a file twice
+                    [child] = process.members
+                    pool = Pool(functools.partial(child.server.branch, child.channel))
+                    is_planned = job.goal is not Goal.LISTING
+                    until = job.index if is_planned else _UNTIL_THE_END + next(self._count)
+                    self._layers[steps] = _Layer(
+                        pool, process.is_quiet, until, slot, stayed.unseeded, stayed.size
+                    )
+                    self._layers[steps].users.add(user)
+                    on_failure.pop_all()
+        return attempt
+
+    async def _with_fixtures(self, job: Job, processes: int, user: Slot) -> Origin | None:
+        """The deepest layer that has one of the job's prefork fixtures. Its ranks share that."""
+        origin, found = await self._origin(job, None, user), None
+        base = steps = origin.all_steps
+        for fixture, needed_by, until in () if origin.steps else self._stacks[job.index]:
+            wanted = (*steps, _build(fixture, needed_by))
+            is_new = wanted not in self._layers and wanted not in self._plan.unsafe
+            if is_new and (base, fixture) not in self._failed:
+                builder = job if fixture in job.prefork else needed_by
+                await self._build(fixture, builder, base, steps, user)
+            layer = self._layers.get(wanted)
+            if layer:
+                layer.until = max(layer.until, until)
+                drawn = layer.unseeded.get(None) or layer.unseeded.get(job.file)
+                if drawn and processes > 1:
+                    self.notes[f"{_WITHOUT_A_LAYER[Build]}: {drawn}, and ranks must differ"] = None
+                    break
+                steps = wanted
+                found = self._deepest(steps, job, user) if fixture in job.prefork else found
+            elif fixture in job.prefork:
+                if text := self._failed.get((base, fixture)):
+                    raise NotPrepared(text)
+                break
+        return found
+
+    async def _build(self, fixture: Fixture, job: Job, base: Steps, on: Steps, user: Slot) -> None:
+        # On a TPU it takes the whole host, in case it does start the runtime.
+        devices = None if self._allocator.host.is_exclusive else job.settings.devices
+        own = _for_a_layer(job, job.settings.timeout, devices)._replace(builds=fixture.name)
+        attempt = await self._run(own, self._deepest((*on, _build(fixture, job)), job, user), user)
+        if attempt.outcome.failures:
+            how = failure_text(attempt, self._context.style)
+            self._failed[base, fixture] = f"the prefork fixture {fixture.name} failed: {how}"
+
+    # Ending them.
+
+    async def retire(self, last: Job | None) -> list[Attempt]:
+        """End those that no job after ``last`` needs, or all. Returns how each has ended."""
+        if last is None:
+            await self._forget_the_dead()
+            for layer in self._layers.values():
+                layer.until, layer.users = -1, set()
+        index = last.index if last else 0
+        while over := [steps for steps in self._idle() if self._layers[steps].until <= index]:
+            await self._context.loop.gather(map(self._end, over))
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _idle(self) -> list[Steps]:
+        """Those that nobody is using, and that no other layer was forked from."""
+        below = {steps[:depth] for steps in self._layers for depth in range(1, len(steps))}
+        return [
+            steps for steps, layer in self._layers.items() if not (layer.users or steps in below)
+        ]
+
+    async def _make_room(self) -> None:
+        """First goes the file that is needed last, since a file costs less than an interpreter."""
+
+        def dispensability(steps: Steps) -> tuple[bool, int]:
+            layer, is_a_file = self._layers[steps], isinstance(steps[-1], Collect)
+            return is_a_file, layer.until if is_a_file else -layer.used
+
+        while self._is_full():
+            idle = [steps for steps in self._idle() if not isinstance(steps[-1], _KEPT)]
+            if not idle:
+                return
+            await self._end(max(idle, key=dispensability))
+
+    def _is_full(self) -> bool:
+        sizes = [
+            layer.size for steps, layer in self._layers.items() if not isinstance(steps[-1], _KEPT)
+        ]
+        is_short = kernel.spare_memory() < _LEAST_SPARE
+        return is_short or len(sizes) > _MOST_LAYERS or sum(sizes) > _MOST_MEMORY
+
+    async def _forget_the_dead(self) -> None:
+        for dead in [steps for steps, layer in self._layers.items() if not layer.is_alive()]:
+            above = [steps for steps in self._layers if steps[: len(dead)] == dead]
+            for steps in sorted(above, key=len, reverse=True):
+                await self._end(steps, was_lost=True)
+            self._plan.has_the_pytest_process &= dead != (PytestProcess(),)
+
+    async def _end(self, steps: Steps, was_lost: bool = False) -> None:
+        """How it exits counts, as in plain pytest. A lost one is missed only for its teardown."""
+        if (layer := self._layers.pop(steps, None)) is None:
+            return
+        layer.pool.close()
+        if layer.slot:
+            with contextlib.closing(layer.slot):
+                if not was_lost or isinstance(steps[-1], Build):
+                    self._ended += filter(None, [await layer.slot.end_batch()])
+
+    def close(self) -> None:
+        with self._closing:
+            for _, layer in sorted(self._layers.items(), key=lambda pair: len(pair[0])):
+                if layer.slot:
+                    self._closing.callback(layer.slot.close)
+                self._closing.callback(layer.pool.close)
+            self._layers.clear()
+
+
+class _Given(Origins):
+    """The origin of a job that makes a layer, which has been found already."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+
+    async def find(self, job: Job, processes: int, user: Slot) -> list[Origin]:
+        return [self._origin]
+
+
+_KEPT = (PytestProcess, Build)  # they cannot be made again
+_WITHOUT_A_LAYER: dict[type[Step], str] = {
+    Interpreter: "some tests start in new interpreters, which is much slower",
+    Preload: "some tests import their libraries themselves, which is much slower",
+    StartPytest: "some tests load their conftest files themselves, which is slower",
+    Collect: "some tests import their module themselves, which is slower",
+    Build: "some tests build their prefork fixtures themselves",
+}
+
+
+def _for_a_layer(job: Job, timeout: float, devices: int | None) -> Job:
+    settings = Settings(env=job.settings.env, timeout=timeout, devices=devices)
+    return job._replace(
+        goal=Goal.LAYER, settings=settings, skip=None, in_baseline=None, has_a_budget=False
+    )
+
+
+def _build(fixture: Fixture, job: Job) -> Build:
+    return Build(fixture.name, fixture.key, job.address, tuple(own.key for own in job.prefork))
+
+
+def _without_preloads(origin: Origin) -> Origin:
+    """A process that is no layer for others gains nothing by importing ahead."""
+    return origin._replace(steps=tuple(s for s in origin.steps if not isinstance(s, Preload)))

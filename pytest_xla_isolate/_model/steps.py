@@ -1,0 +1,76 @@
+"""The steps that bring a process from nothing to its test. Every process takes them in this order.
+
+    Interpreter -> Preload -> StartPytest -> Collect -> Build -> the test
+
+A *layer* is a process that has stopped after some step. It is only a cache: a fork of it takes
+the remaining steps, and gets the same result. So equal steps must mean equal processes, and a
+layer is known by the steps that led to it. All but the first are sent to the process as commands.
+"""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from .settings import Environment
+
+# Digests of a test's parameters: with the contents of their arrays, and without.
+Fingerprint: TypeAlias = tuple[str, str]
+# A test's place among those of its function, their number, and its plain parameters, marshalled.
+Drawn: TypeAlias = tuple[int, int, bytes]
+# A test's index in the pytest process, its file, the names that lead to it there, and its values.
+Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None, Drawn | None]
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """Start Python, with these changes to the environment."""
+
+    env: Environment
+    hash_seed: str
+    early: Environment = ()  # what the file will set before it imports its framework
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Import pytest's plugins and these installed modules, ahead of the user's files."""
+
+    modules: tuple[str, ...]
+    framework: str | None = None  # if they are its packages, which stay hidden until asked for
+
+    def __hash__(self) -> int:
+        return hash((len(self.modules), self.framework))  # there may be thousands
+
+
+@dataclass(frozen=True)
+class StartPytest:
+    """Load the conftest files, and start a session with the run's arguments."""
+
+    imports_alone: bool  # the pytest process has only stand-ins for its tests
+    rank: int | None = None  # ranks share nothing that the user's files make
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Import one file, and collect its tests."""
+
+    file: str
+    args: tuple[str, ...] | None = None
+    devices: int | None = None  # on a CPU host, where the import may read their number
+
+
+@dataclass(frozen=True)
+class PytestProcess:
+    """Stands for all the steps above, as the pytest process has taken them for every file."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """Build a prefork fixture, as that test would."""
+
+    name: str
+    key: str
+    test: Address = field(compare=False)
+    keys: tuple[str, ...] = field(compare=False)  # of all that test's prefork fixtures
+
+
+Step: TypeAlias = Interpreter | Preload | StartPytest | Collect | PytestProcess | Build
+Steps: TypeAlias = tuple[Step, ...]

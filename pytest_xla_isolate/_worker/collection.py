@@ -1,0 +1,120 @@
+"""A test's process: collects one file, alone.
+
+Where the pytest process has only stand-ins, the conftests' hooks that change the list of items run
+there, since it has the whole list. What they did to an item is sent along, and repeated here.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from .. import _frameworks
+from .._compat import mute
+from .._config import state
+from .._config.fingerprints import as_drawn
+from .._config.markers import merged_keywords, original_names
+from .._config.values import SettingsError
+from .._model.settings import Environment
+from .._model.steps import Collect, Drawn
+from .finder import Finder, NotFound
+from .preload import installed_modules
+from .script import start_as_a_program
+
+
+class FileCollection:
+    """A plugin that confines pytest's collection to one file, and keeps all that it finds."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self.finder = Finder()
+        self.reports: dict[pytest.Collector, pytest.CollectReport] = {}
+        self.warnings: list[warnings.WarningMessage] = []
+        self.libraries: tuple[str, ...] = ()  # that the import has loaded
+        self._session = session
+        self._config = session.config
+        self._file = Path()
+        self._items: list[pytest.Item] = []
+
+    def collect(self, step: Collect) -> None:
+        """Raises NotFound if the import exits."""
+        config, file, self._file = self._config, step.file, Path(step.file)
+        if state.imports_alone(config):
+            sys.argv[:] = [os.path.relpath(file)]
+        if step.args is not None:
+            start_as_a_program(file, step.args)
+        config.pluginmanager.register(self, "xla-isolate-collection")
+        # pytest takes a bracket in an argument for the start of parameters, so let it search.
+        given, config.args = (
+            config.args,
+            [os.path.dirname(file.partition("[")[0]) if "[" in file else file],
+        )
+        known = set(sys.modules)
+        try:
+            config.hook.pytest_collection(session=self._session)
+        except SystemExit as error:
+            code = error.code if isinstance(error.code, int) else int(error.code is not None)
+            said = "" if isinstance(error.code, int | None) else f"\n\n{error.code}"
+            raise NotFound(f"exit code {code}: the module called sys.exit{said}") from None
+        config.args = given
+        config.pluginmanager.unregister(self)
+        ahead = {package for framework in _frameworks.ALL for package in framework.packages}
+        if state.imports_alone(config):
+            new = (name for name in installed_modules() if name not in known)
+            self.libraries = tuple(name for name in new if name.partition(".")[0] not in ahead)
+        # absltest.main() would parse them, and its cases cannot make files until somebody has.
+        flags = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
+        if step.args is not None and flags is not None and not flags.is_parsed():
+            flags(sys.argv, known_only=True)
+
+    @functools.cached_property
+    def drawn(self) -> dict[pytest.Item, Drawn]:
+        return as_drawn(self._items)
+
+    def tests_for(self, env: Environment) -> tuple[tuple[str, ...], ...]:
+        """The selected tests whose settings ask for that environment."""
+        found = []
+        for item in self._session.items:
+            with contextlib.suppress(SettingsError):
+                own = merged_keywords(item).get("env", ())
+                if env in (own if isinstance(own, list) else [own]):
+                    found.append(original_names(item))
+        return tuple(found)
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        file = getattr(plugin, "__dict__", {}).get("__file__") or ""
+        if state.imports_alone(self._config) and os.path.basename(file) == "conftest.py":
+            mute(self._config, "pytest_collection_modifyitems", lambda other: other is plugin)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        return not self._file.is_relative_to(collection_path)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = self.reports[collector] = yield
+        if not report.passed:
+            self.finder.problems.append(
+                f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}"
+            )
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, object, object]:
+        # A plugin that shards or samples would choose differently from this one file.
+        self._items = list(items)
+        result = yield
+        self.finder.add(self._items + items)
+        return result
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "collect":
+            self.warnings.append(warning_message)

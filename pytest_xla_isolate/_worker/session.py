@@ -1,0 +1,159 @@
+"""A test's process: starts pytest again, as the run was started, and stops before it collects.
+
+It gets the original arguments, so options and conftest files are the same. Like an xdist worker it
+runs the session's start and finish hooks, but not the finish hooks of installed plugins, which
+would act on a part of the run as on the whole.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Generator
+
+import pytest
+
+from .._compat import capture_into, mute, terminal_descriptors
+from .._config import state
+from .._model.job import Boot
+from .._model.steps import StartPytest
+from .._other_plugins.gathered import is_an_installed_plugin
+from .._process.traces import Traces
+
+# Plugins that tell or keep the run's results.
+_WRITERS = {"terminalreporter", "lfplugin", "nfplugin", "stepwiseplugin", "_cov"}
+_MUTED = (
+    "pytest_collection",
+    "pytest_collectreport",
+    "pytest_collection_finish",
+    "pytest_runtestloop",
+    "pytest_sessionfinish",
+)
+# The options whose effect belongs to the pytest process alone, where they exist.
+_OVERRIDES: dict[str, object] = {
+    "pyargs": False,
+    "stepwise_reset": False,
+    "maxfail": 0,
+    "collectonly": False,
+    # Results and state on disk.
+    "cacheclear": False,
+    "xmlpath": None,
+    "pastebin": None,
+    "log_file_mode": "a",
+    "cov_append": True,
+    "htmlpath": None,
+    "report_log": None,
+    "clean_alluredir": False,
+    # xdist.
+    "numprocesses": 0,
+    "dist": "no",
+    "distload": False,
+    "tx": [],
+    "looponfail": False,
+}
+
+
+class _Loaded(BaseException):
+    """Ends a start of pytest that was only to load its plugins."""
+
+
+def with_plugins_loaded(boot: Boot, action: Callable[[], None]) -> None:
+    """What it imports has its assertions rewritten, or pytest would warn of it later."""
+
+    class Loading:
+        @pytest.hookimpl(wrapper=True, tryfirst=True)
+        def pytest_load_initial_conftests(self) -> Generator[None, object, object]:
+            action()
+            raise _Loaded
+            yield
+
+    with contextlib.suppress(_Loaded):
+        pytest.main(boot.args, [*boot.plugins, Loading()])
+
+
+class Start:
+    """A plugin that steers this process's pytest, and takes over its test loop."""
+
+    def __init__(
+        self,
+        boot: Boot,
+        step: StartPytest,
+        traces: Traces,
+        terminal: tuple[int, int],
+        go_on: Callable[[pytest.Session], int],
+    ) -> None:
+        """``go_on`` runs in the place of the test loop, and returns the exit code."""
+        self._boot = boot
+        self._step = step
+        self._traces = traces
+        self._terminal = terminal
+        self._go_on = go_on
+        self._has_started = False
+        self._exit_code: int | None = None
+
+    def run(self, before_conftests: Callable[[], None]) -> int:
+        self._before_conftests = before_conftests
+        code = pytest.main(self._boot.args, [*self._boot.plugins, self])
+        self._traces.record_stacks()  # pytest has switched faulthandler off
+        return int(code if self._exit_code is None else self._exit_code)
+
+    def _override(self, namespace: object) -> None:
+        for name, value in (_OVERRIDES | self._boot.seeds).items():
+            if hasattr(namespace, name):
+                setattr(namespace, name, value)
+
+    # Inside the capture plugin's wrapper, and before pytest-cov starts.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config
+    ) -> Generator[None, object, object]:
+        state.become_a_test_process(early_config, self._step.imports_alone)
+        self._override(early_config.known_args_namespace)
+        capture_into(early_config, self._traces.stdout, self._traces.stderr)
+        self._before_conftests()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._override(config.option)
+        config.option.basetemp = os.path.join(self._traces.directory, "tmp")
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, object, object]:
+        config = session.config
+        self._traces.record_stacks()  # pytest has pointed faulthandler at stderr
+        manager = config.pluginmanager
+        for hook in _MUTED:
+            mute(config, hook, lambda plugin: manager.get_name(plugin) in _WRITERS)
+        mute(config, "pytest_sessionfinish", is_an_installed_plugin)
+        if manager.has_plugin("lfplugin-collwrapper"):  # it would hide the tests that passed
+            manager.unregister(name="lfplugin-collwrapper")
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool | None:
+        """That is the next step."""
+        return None if self._has_started else True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        config, self._has_started = session.config, True
+        if self._boot.workerinput is not None:
+            # For the worker_id fixture. Any earlier, plugins would look for xdist's controller.
+            vars(config).update(workerinput=self._boot.workerinput, workeroutput={})
+        self._point_output_at(config, self._terminal)
+        for path in (self._traces.stdout, self._traces.stderr):
+            os.truncate(path, 0)  # pytest's header is not the test's output
+        self._exit_code = self._go_on(session)
+        with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
+            self._point_output_at(config, (stdout.fileno(), stderr.fileno()))
+        return True
+
+    def _point_output_at(self, config: pytest.Config, targets: tuple[int, int]) -> None:
+        """Choose where the output goes that pytest does not capture."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        uncaptured = terminal_descriptors(config)
+        for standard, target in enumerate(targets, start=1):
+            os.dup2(target, uncaptured[standard], inheritable=uncaptured[standard] == standard)
+            os.dup2(target, standard)

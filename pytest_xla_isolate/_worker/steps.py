@@ -1,0 +1,215 @@
+"""A test's process: takes the steps that it is sent, and then runs tests or becomes a layer.
+
+A new interpreter and a fork of any layer run this same code. They differ only in how many steps
+are behind them. See ``_model/steps.py``.
+"""
+
+import itertools
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import pytest
+
+from .. import _frameworks
+from .._budget import dumps
+from .._compat import capture_into, release_logging
+from .._config import state
+from .._fork_safety import ForkSafety
+from .._model import events
+from .._model.job import Boot, Command, ListTests, Placement, Quit, Run, Stay
+from .._model.settings import Environment
+from .._model.steps import Build, Collect, Preload, StartPytest
+from .._process import forking, libc, line_coverage, wire
+from .._process.fork_server import Changes, Work, change_environment
+from .._process.forking import InheritedState
+from .._process.layer import Branch, Layer
+from .._process.memory import private_memory
+from .._process.traces import STOP_SIGNAL, Traces
+from . import session as sessions
+from .collection import FileCollection
+from .finder import InheritedItems, NotFound
+from .lister import listing_of
+from .preload import Preloaded
+from .reporter import Stop
+from .runner import Runner
+
+
+class Worker:
+    """What a process has after the steps so far. A fork goes on with its own copy."""
+
+    def __init__(self, boot: Boot, terminal: tuple[int, int], safety: ForkSafety) -> None:
+        """``terminal``: where the output goes that pytest does not capture."""
+        self.is_a_layer = False
+        self.inherited: InheritedState | None = None  # in a fork, or a layer
+        self._boot = boot
+        self._terminal = terminal
+        self._safety = safety
+        self._is_a_fork = False
+        self._preloaded = Preloaded(boot.early, self._give_up_preloaded)
+        self._session: pytest.Session | None = None
+        self._collection: FileCollection | None = None
+        self._runner: Runner | None = None
+
+    def serve(self, channel: wire.Channel, traces: Traces) -> int:
+        """Return the code that the process is to exit with."""
+        self._channel, self._traces, self._pid = channel, traces, os.getpid()
+        commands = iter(channel)
+        if (placement := next(commands, None)) is None:
+            return 0  # a fork that was made ahead, and then not needed
+        self._placement: Placement = placement
+        self._unplaced: Changes = {name: os.environ.get(name) for name in placement.changes}
+        libc.allow_tracing_by(placement.pytest_pid)
+        if placement.coverage:
+            line_coverage.save_into(placement.coverage)
+        self._take_variables()
+        code = self._obey(commands)
+        if self._runner:
+            self._runner.watch_for_late_errors()
+        return code
+
+    def _obey(self, commands: Iterator[Command]) -> int:
+        code = 0
+        try:
+            for command in commands:
+                match command:
+                    case Preload():
+                        self._preload(command)
+                    case StartPytest():
+                        return self._start_pytest(command, lambda: self._obey(commands))
+                    case Collect():
+                        self._collect(command)
+                    case Build():
+                        self._connected().build(command, self._placement)
+                    case ListTests():
+                        assert self._collection is not None
+                        for event in listing_of(self._collection):
+                            self._channel.send(event)
+                    case Stay():
+                        self._stay(commands)
+                        break
+                    case Run():
+                        self._take_variables()  # again, since an import may have changed them
+                        tests = itertools.chain([command], commands)
+                        code = self._connected().run(tests, self._placement)
+                        break
+                    case Quit():
+                        self._channel.send(events.Finished())
+                        break
+        except NotFound as error:
+            self._channel.send(events.Trouble(wire.text(error)))
+        line_coverage.save()
+        return code
+
+    def _take_variables(self) -> None:
+        changes = self._placement.changes
+        if self._placement.dumps_graphs:
+            flags = (os.environ | changes).get("XLA_FLAGS") or ""
+            changes = changes | dumps.variables(f"{self._traces.directory}/graphs", flags)
+        self._change_variables(changes)
+
+    def _change_variables(self, changes: Changes) -> None:
+        change_environment(changes)
+        self._preloaded.expect(changes)
+
+    def _connected(self) -> Runner:
+        assert self._runner is not None
+        self._runner.connect(self._channel, self._traces, self._is_a_fork)
+        return self._runner
+
+    # The steps.
+
+    def _preload(self, step: Preload) -> None:
+        try:
+            sessions.with_plugins_loaded(self._boot, lambda: self._preloaded.load(step))
+        except Exception as error:
+            raise NotFound(f"a library could not be imported ahead: {error!r}") from None
+        self._safety.check("a library")
+
+    def _start_pytest(self, step: StartPytest, go_on: Callable[[], int]) -> int:
+        def in_the_session(session: pytest.Session) -> int:
+            self._session, self._safety = session, session.config.stash[state.FORK_SAFETY]
+            return go_on()
+
+        start = sessions.Start(self._boot, step, self._traces, self._terminal, in_the_session)
+        return start.run(before_conftests=self._preloaded.hide)
+
+    def _collect(self, step: Collect) -> None:
+        assert self._session is not None
+        self._channel.send(events.Phase("import"))
+        collection = self._collection = FileCollection(self._session)
+        collection.collect(step)
+        self._preloaded.check()
+        if self._boot.env:
+            self._channel.send(events.Collected(step.file, collection.tests_for(self._boot.env)))
+        self._runner = Runner(self._session, collection.finder)
+
+    def _give_up_preloaded(self, variables: Environment) -> NoReturn:
+        """Also in a fork that the test has made, which has the whole test started again."""
+        self._channel.send(events.SetEarly(variables))
+        if os.getpid() != self._pid or self._runner is None:
+            os._exit(1)
+        signal.raise_signal(STOP_SIGNAL)  # as the pytest process is about to, for teardown
+        raise Stop("the test is to be started again")
+
+    # Being a layer.
+
+    def _stay(self, commands: Iterator[Command]) -> None:
+        """Until it is told to quit."""
+        placed = self._placement.changes
+        untouched = [name for name in placed if os.environ.get(name) == placed[name]]
+        hazard = self._safety.hazard()
+        if self._session and self._session.config.stash[state.OPTIONS].start == "fork":
+            hazard = None
+        if hazard is None:
+            self._change_variables({name: self._unplaced[name] for name in untouched})
+            self.is_a_layer = True
+            self.inherited = forking.prepare(self._preloaded.is_new, self.inherited)
+        self._channel.send(events.Stayed(hazard, self._safety.unseeded, private_memory()))
+        self._channel.send(events.Finished())
+        if self.inherited and self.is_a_layer:
+            Layer(self._channel, self.prepare_a_server, self.inherited).serve(commands)
+            for framework in _frameworks.ALL:  # the lease is long gone
+                framework.keep_on_the_cpu()
+        else:
+            next(commands, None)
+        if self._runner:
+            self._connected().tear_down_the_rest()
+
+    def prepare_a_server(self) -> Work:
+        """Called in each fork server of this layer. Returns what its forks do."""
+        if self._runner:
+            self._runner.prefork.disown()
+        for framework in _frameworks.ALL:
+            framework.prepare_fork_server(for_ranks=False)
+        return self._work
+
+    def _work(self, connection: socket.socket, traces: Traces, inherited: InheritedState) -> int:
+        self.inherited, self.is_a_layer, self._is_a_fork = inherited, False, True
+        self._preloaded.is_new = False
+        self._safety.generators.restore()
+        traces.record_stacks()
+        if (session := self._session) is None:
+            traces.take_the_standard_streams()
+        else:
+            capture_into(session.config, traces.stdout, traces.stderr)
+        code = self.serve(wire.Channel(connection, Command | Branch), traces)
+        if session is not None:  # which this fork leaves without ending it
+            if capture := session.config.pluginmanager.get_plugin("capturemanager"):
+                capture.resume_global_capture()  # for what exit handlers print
+            release_logging()  # or what they log, a runtime's late errors too, is lost
+        return code
+
+    @classmethod
+    def of_the_pytest_process(
+        cls, session: pytest.Session, boot: Boot, for_ranks: bool
+    ) -> "Worker":
+        """In a fork of it, which has taken every step."""
+        safety = session.config.stash[state.FORK_SAFETY]
+        worker = cls(boot, (1, 2), safety)
+        worker._session, worker._runner = session, Runner(session, InheritedItems(session))
+        for framework in _frameworks.ALL:
+            framework.prepare_fork_server(for_ranks)
+        return worker
