@@ -6,6 +6,7 @@ that. The listings are merged into one tree of stand-ins.
 """
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
@@ -43,6 +44,9 @@ def source_of(path: Path, otherwise: str | None = None) -> Source:
 
 class Listings:
     """A plugin that puts a ``ListedFile`` in the place of each file's collectors."""
+
+    def pytest_collectstart(self) -> None:
+        sys.stdout.flush()  # or a fork's flush would put the header among a file's captured output
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(

@@ -48,7 +48,8 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
     config = session.config
     refuse(config, refusals(session, isolated, config.stash[state.OPTIONS].jobs))
     config.stash[state.COLLECTED_IN] = time.time() - psutil.Process().create_time()
-    fingerprints, drawn = Fingerprints(), as_drawn(config.stash[state.COLLECTED])
+    real = (item for item in config.stash[state.COLLECTED] if not isinstance(item, ListedItem))
+    fingerprints, drawn = Fingerprints(), as_drawn(real)
     jobs = {
         item: _job(item, index, isolated[item], fingerprints, drawn)
         for index, item in enumerate(session.items)
