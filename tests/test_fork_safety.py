@@ -1,6 +1,8 @@
-"""A fork shows a suite what a new interpreter would, or the module gets new interpreters."""
+"""A fork shows a suite what a new interpreter would, or else its step is not cached."""
 
+import os
 import random
+import sys
 
 import pytest
 
@@ -9,8 +11,9 @@ DRAW = """
     IMPORTER = os.getpid()
     @xla_spawn(2, {keywords})
     def test_{name}(): note("{name}", random.random(), os.getpid() != IMPORTER)
+    @pytest.mark.parametrize("n", range(2))
     @xla_isolated({keywords})
-    def test_{name}_alone(): note("{name}_alone", random.random(), os.getpid() != IMPORTER)
+    def test_{name}_alone(n): note("{name}_alone", random.random(), os.getpid() != IMPORTER)
 """
 
 
@@ -47,21 +50,20 @@ def test_a_seed_reaches_its_own_file_only(suite, keywords):
         "b": "from random import seed; seed(0)",
         "c": "",
         "d": "random.seed(0); random.random()",
-        "e": "random.seed(1); random.seed()",
         "f": "saved = random.getstate(); random.seed(1); random.random(); random.setstate(saved)",
         "g": "import helper",
-        "h": "from random import choice; OWN = [random.Random(3)]; random.seed()",
+        "h": "from random import choice; OWN = [random.Random(3)]; choice(OWN * 9)",
         "i": "from helper import VALUE",
         "j": "import test_a",
     }
     for name, top in tops.items():
         write(suite, name, top, keywords)
-    assert "import" not in passes(suite)
+    assert "themselves" not in passes(suite)
     seeded = {"a": nth(0), "b": nth(0), "d": nth(0, 1), "g": nth(5), "i": nth(5), "j": nth(0)}
     for name in tops:
-        assert forked(suite, name)
+        assert forked(suite, f"{name}_alone")
         drawn = values(suite, name) + values(suite, f"{name}_alone")
-        assert set(drawn) == {seeded[name]} if name in seeded else len(set(drawn)) == 3, name
+        assert set(drawn) == {seeded[name]} if name in seeded else len(set(drawn)) == 4, name
 
 
 def test_a_conftests_seed_reaches_the_files_below_it(suite):
@@ -72,10 +74,18 @@ def test_a_conftests_seed_reaches_the_files_below_it(suite):
     (suite.path / "test_z.py").rename(suite.path / "inner/test_z.py")
     for name, top in {"a": "random.seed(0)", "b": "", "c": "random.random()"}.items():
         write(suite, name, top)
-    assert "test_c.py shares a seed for random" in passes(suite)
+    assert "seeded random, or drew from a seed" in passes(suite)
     for name, value in {"a": nth(0), "b": nth(4), "c": nth(4, 1), "z": nth(6)}.items():
-        assert values(suite, name) == [value] * 2, name
-        assert forked(suite, name), name
+        assert values(suite, name) + values(suite, f"{name}_alone") == [value] * 4, name
+        assert forked(suite, f"{name}_alone"), name
+
+
+def test_a_seed_for_the_whole_run_costs_no_import(suite):
+    (suite.path / "conftest.py").write_text("import random\nrandom.seed(4)")
+    for name in "ab":
+        write(suite, name)
+    assert "cannot be forked" not in passes(suite)
+    assert values(suite, "a_alone") + values(suite, "b_alone") == [nth(4)] * 4
 
 
 def test_tests_that_share_a_process_share_its_generator(suite):
@@ -90,42 +100,50 @@ def test_tests_that_share_a_process_share_its_generator(suite):
     assert values(suite, "drawn") == [nth(2), nth(2, 1)]
 
 
+@pytest.mark.parametrize("tests", [1, 3])
+@pytest.mark.parametrize("mode", ["marked", "imports"])
+def test_ranks_share_nothing_that_the_suites_files_make(suite, mode, tests):
+    made = "import random, tempfile\nMADE = random.Random().random(), time.time_ns(), tempfile.mkdtemp()"
+    suite.write(made, name="conftest")
+    suite.write(
+        made,
+        f"""
+        import conftest
+        @pytest.mark.parametrize("n", range({tests}))
+        @xla_spawn(4)
+        def test_it(n): note(f"made{{n}}", *MADE, *conftest.MADE, hash("weight"))
+        """,
+    )
+    assert suite.run(f"--xla-isolate={mode}", PYTHONHASHSEED=None).code == 0
+    for n in range(tests):
+        columns = zip(*map(str.split, suite.notes(f"made{n}")), strict=True)
+        assert [len(set(column)) for column in columns] == [4] * 6 + [2]
+
+
+def test_ranks_keep_a_hash_seed_that_the_user_has_fixed(suite):
+    suite.write("@xla_spawn(2)\ndef test_it(): assert os.environ['PYTHONHASHSEED'] == '77'")
+    suite.run(PYTHONHASHSEED="77").expect(test_it="passed")
+
+
 @pytest.mark.parametrize(
-    ("source", "says"),
-    [
-        ("X = random.random()", "test_a.py drew from random without a seed"),
-        ("X = random.Random()", "helper.py holds the unseeded generator X"),
-    ],
+    ("imports", "variable"), [(2, "UNRELATED"), (2 + 4, "READ_BY_THE_LIBRARY")]
 )
-def test_unseeded_values_from_an_import_cost_only_its_ranks_their_fork(suite, source, says):
-    (suite.path / "helper.py").write_text(f"import random\n{source}")
-    for name, top in {"a": "import helper", "b": "", "c": "import helper"}.items():
-        write(suite, name, top)
-    assert says in passes(suite)
-    assert [forked(suite, name) for name in "abc"] == [False, True, False]
-    assert all(forked(suite, f"{name}_alone") for name in "abc")
-
-
-def test_an_unseeded_generator_is_found_inside_other_values(suite):
-    sources = [
-        "X = random.Random().random",
-        "X = {'a': [random.Random()]}",
-        "def X(rng=random.Random()): pass",
-        "class C: pass\nX = C(); X.rng = random.Random()",
-    ]
-    for n, source in enumerate(sources):
-        (suite.path / f"helper_{n}.py").write_text(f"import random\n{source}")
-        suite.write(f"import helper_{n}\n@xla_spawn(2)\ndef test_{n}(): pass", name=f"test_{n}")
-    output = passes(suite)
-    for n in range(len(sources)):
-        assert f"helper_{n}.py holds the unseeded generator X" in output
-
-
-def test_a_draw_that_only_a_new_fork_server_sees(suite):
-    write(suite, "a", "if 'A' in os.environ: random.random()", "env={'A': 1}")
-    assert "drew from random" in passes(suite)
-    assert not forked(suite, "a")
-    assert forked(suite, "a_alone")
+def test_ranks_share_a_library_unless_the_file_sets_what_it_reads(suite, imports, variable):
+    installed = suite.path / "site-packages"
+    installed.mkdir()
+    suite.write(
+        "note('library'); SEEN = os.environ.get('READ_BY_THE_LIBRARY')", name="site-packages/heavy"
+    )
+    suite.write(f"""
+        os.environ["{variable}"] = "1"
+        import heavy
+        @pytest.mark.parametrize("n", range(2))
+        @xla_spawn(4)
+        def test_it(n): assert heavy.SEEN == os.environ.get("READ_BY_THE_LIBRARY")
+    """)
+    path = os.pathsep.join([str(installed), *sys.path])
+    assert suite.run(PYTHONPATH=path, PYTHONHASHSEED=None).code == 0
+    assert len(suite.notes("library")) == 1 + imports  # in pytest, for each hash seed, in each rank
 
 
 SHARED = {
@@ -137,12 +155,21 @@ SHARED = {
     "manager": ("multiprocessing.Manager()", "started the process 'SyncManager"),
     "flock": ("open('f', 'w'); fcntl.flock(X, fcntl.LOCK_SH)", "locked /"),
     "both": ("open('both', 'w+')", "opened /"),
+    "handler": ("atexit.register(lambda: None)", "registered the exit handler <lambda>"),
+    "finalizer": (
+        "__import__('weakref').finalize(os, note, 'end')",
+        "registered the exit handler note",
+    ),
+    "native": (
+        "ctypes.CDLL(None); X.pthread_create(ctypes.byref(ctypes.c_ulong()), None, X.pause, None)",
+        "started the native thread",
+    ),
     "sqlite": ("sqlite3.connect('db'); X.execute('pragma user_version')", "opened /"),
 }
 
 
 def test_what_forks_would_share_is_named(suite):
-    test = "PID = os.getpid()\n@xla_isolated\ndef test_{}(): assert (os.getpid() == PID) is {}"
+    test = "PID = os.getpid()\n@pytest.mark.parametrize('n', 'ab')\n@xla_isolated\ndef test_{}(n): assert (os.getpid() == PID) is {}"
     for name, (source, _) in SHARED.items():
         top = f"import fcntl, mmap, multiprocessing, socket, sqlite3\nX = {source}"
         suite.write(top, test.format(name, True), name=f"test_{name}")
@@ -172,8 +199,9 @@ def test_what_plugins_and_logs_open_does_not_prevent_a_fork(suite, workers):
         HANDLERS = logging.FileHandler("log", "a+"), logging.handlers.SysLogHandler(("127.0.0.1", 9))
         multiprocessing.Lock()
         PID, RAW = os.getpid(), os.open("data", os.O_RDONLY)
-        @xla_spawn(2)
-        def test_it(): assert os.getpid() != PID and os.read(RAW, 9) == b"content"
+        @pytest.mark.parametrize("n", range(2))
+        @xla_isolated
+        def test_it(n): assert os.getpid() != PID and os.read(RAW, 9) == b"content"
     """)
     plugins = ("-p", "xdist", "-p", "rerunfailures", "-p", "pytest_cov", "--cov=.")
     assert "import" not in passes(suite, *plugins, "--log-file=all.log", workers)
@@ -183,8 +211,9 @@ def test_plain_tests_see_no_trace_of_the_watch(suite):
     suite.write("""
         import random
         random.seed(3)
+        AT_IMPORT = random.seed, random.Random.seed
         def test_it():
-            assert random.seed.__self__ and not hasattr(random.Random.seed, "__wrapped__")
+            assert AT_IMPORT[0].__self__ and not hasattr(AT_IMPORT[1], "__wrapped__")
             assert "pytest_xla_isolate" not in str(sys.meta_path)
             assert random.random() == random.Random(3).random()
     """)
@@ -199,34 +228,18 @@ def test_torch_and_numpy(suite):
         "c": "torch.manual_seed(0); np.random.seed(0); OWN = np.random.RandomState(1)",
         "d": "with torch.random.fork_rng(devices=[]): torch.manual_seed(1); torch.rand(1)",
         "e": "torch.default_generator.manual_seed(3); np.random.seed(3)",
-        "f": "torch.manual_seed(0); torch.seed(); OWN = torch.default_generator, torch.Generator()",
+        "f": "X = torch.nn.Linear(4, 1), np.random.rand()",
     }
     test = """
         IMPORTER = os.getpid()
-        @xla_spawn(2)
-        def test_{0}():
+        @pytest.mark.parametrize("n", range(2))
+        @xla_isolated
+        def test_{0}(n):
             assert os.getpid() != IMPORTER or torch.__version__ < "2.7"
             note("{0}", torch.rand(1, dtype=torch.double).item(), np.random.rand())
     """
     for name, top in tops.items():
         suite.write("import numpy as np", top, test.format(name), name=f"test_{name}", xla=True)
-    asks = """
-        from pytest_xla_isolate._config.state import FORK_SAFETY
-        def test_{}(request):
-            safety = request.config.stash[FORK_SAFETY]
-            assert safety.objection(__file__, ranks=True).final
-            assert not safety.objection(__file__, ranks=False)
-    """
-    unseeded = {
-        "v": "torch.Generator(); X.seed()",
-        "w": "[np.random.default_rng().normal]",
-        "x": "torch.nn.Linear(4, 1)",
-        "y": "np.random.default_rng()",
-        "z": "np.random.RandomState()",
-    }
-    for name, source in unseeded.items():
-        top = f"import numpy as np\nX = {source}"
-        suite.write(top, asks.format(name), name=f"test_{name}", xla=True)
     passes(suite)
     for name in tops:
         drawn = set(" ".join(suite.notes(name)).split())

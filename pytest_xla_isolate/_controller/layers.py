@@ -189,7 +189,8 @@ class Layers(Origins):
             if layer := self._layers.get(steps[:depth]):
                 layer.users.add(user)
                 layer.used = next(self._count)
-                layer.until = max(layer.until, self._plan.last_use(steps[:depth], job))
+                if not isinstance(steps[depth - 1], Build):  # whose stack says how long it lasts
+                    layer.until = max(layer.until, self._plan.last_use(steps[:depth], job))
                 return Origin(Request(layer.pool), steps[depth:], steps)
         assert isinstance(steps[0], Interpreter)
         return Origin(self._interpreters.request(steps[0]), steps, steps)

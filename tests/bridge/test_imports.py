@@ -93,7 +93,7 @@ def test_a_module_has_its_import_to_itself(suite):
     )
     run = suite.run(IMPORTS)
     assert (run.code, len(run.cases)) == (0, 4), run.output
-    assert len(suite.notes("import")) == 2  # to list its tests, and to fork them
+    assert len(suite.notes("import")) == 1  # the process that lists its tests is forked for them
     assert str(run.process.pid) not in suite.notes("import")
     assert not list(suite.tmp.glob("made-at-import*"))
 
@@ -154,13 +154,14 @@ def test_trouble_at_import_is_that_modules_error(suite, start):
 
 def test_a_test_that_was_listed_and_is_not_found_fails(suite):
     suite.write("""
+        pytestmark = xla_isolated(env={"OTHER": 1})  # so it is imported again
         if not Path("seen.txt").exists():
             note("seen")
             def test_gone(): pass
         def test_stays(): pass
     """)
     suite.write(
-        "Path('once.txt').exists() and segfault(); note('once')\ndef test_later(): pass",
+        "Path('once.txt').exists() and segfault(); note('once')\n@xla_isolated(fresh=True)\ndef test_later(): pass",
         name="test_later",
     )
     run = suite.run(IMPORTS).expect(test_gone="failed", test_stays="passed", test_later="failed")
@@ -391,14 +392,26 @@ def test_a_conftest_that_starts_a_thread_is_named(suite):
     assert "started the thread 'mine'" in suite.run(IMPORTS).expect(test_it="passed").output
 
 
-def test_few_processes_stay_however_many_modules_there_are(suite):
-    count = "import psutil\ndef test_it(): note('alive', len(psutil.Process(int(os.environ['TOP'])).children(True)))"
-    suite.write("os.environ.setdefault('TOP', str(os.getpid()))", name="conftest")
-    for number in range(12):
-        suite.write(count, name=f"test_{number:02}")
-    assert suite.run(IMPORTS).code == 0
-    alive = list(map(int, suite.notes("alive")))
-    assert max(alive[8:]) <= min(alive[4:8]) + 1  # one may be yet to be reaped
+@pytest.mark.parametrize("bound", ["_MOST_LAYERS = 5", "_MOST_MEMORY = 1", "_LEAST_SPARE = 2**60"])
+def test_the_layers_are_bounded_however_many_modules_there_are(suite, bound):
+    suite.write(
+        f"""
+        from pytest_xla_isolate._controller import layers
+        layers.{bound}
+        os.environ.setdefault("TOP", str(os.getpid()))
+        """,
+        name="conftest",
+    )
+    count = """
+        import psutil, random
+        @pytest.mark.parametrize("drawn", [random.random(), random.random()])
+        def test_it(drawn): note("alive", len(psutil.Process(int(os.environ["TOP"])).children(True)))
+    """
+    for number in range(9):
+        suite.write(count, name=f"test_{number}")
+    run = suite.run(IMPORTS)
+    assert [*run.outcomes.values()] == ["passed"] * 18, run.output
+    assert max(map(int, suite.notes("alive"))) <= 3 * (5 + 3)  # a guardian and a server each
 
 
 @pytest.mark.parametrize("generation", [1, 2, 3, 4])

@@ -1,7 +1,7 @@
-"""Suites, written by hand, that the plugin gets wrong today. Each stands for a kind of fault.
+"""Suites, written by hand, that are easy to get wrong. Each stands for a kind of fault.
 
-Each is a strict expected failure while its name is in AVOIDED, and the generator leaves out its
-piece of that name. When a fault is fixed, take the name out: the suite stays as an ordinary test.
+One whose name is in AVOIDED is a strict expected failure, and the generator leaves out its piece of
+that name. When the fault is fixed, take the name out: the suite stays as an ordinary test.
 """
 
 from dataclasses import dataclass
@@ -9,23 +9,7 @@ from textwrap import dedent
 
 from .suites import Suite
 
-AVOIDED = {
-    "selection by identity",
-    "collector that is no file",
-    "hook reads the selection",
-    "exit handler",
-    "failing exit handler",
-    "late exception in a thread",
-    "values shared by ranks",
-    "hash seed shared by ranks",
-    "test under env",
-    "parameter under env",
-    "native thread",
-    "random parameters",
-    "no forks without capture",
-    "import that hangs under env",
-    "long id and a start that hangs",
-}
+AVOIDED = set()
 
 
 @dataclass(frozen=True)
