@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pytest_xla_isolate._model import baseline
-from tests.controller.test_pods import free_port
+from tests.pods import free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.controller.test_pods import start
+from tests.pods import start
 
 IMPORTS = "--xla-isolate=imports"
 GO_ON = "--continue-on-collection-errors"

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_xla_isolate._config import keywords, options, values
-from tests.process.test_wire import plain
+from tests.plain_data import plain
 
 PARSERS = [
     *(option.parse for option in options._OPTIONS.values()),

@@ -8,27 +8,9 @@ import pytest
 
 from pytest_xla_isolate._controller import remote
 from pytest_xla_isolate._devices import hosts, topology
+from tests.pods import free_port, start
 
 THREE = ",".join(["127.0.0.1"] * 3)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def start(suite, *options_by_host, size=None, host="v5e-1", **env):
-    pod = ",".join(["127.0.0.1"] * (size or len(options_by_host)))
-    common = f"--xla-simulate={host} --xla-pod={pod} --xla-pod-port={free_port()}"
-    return [
-        suite.start(
-            *f"{common} --xla-pod-index={i} --xla-lock-dir=locks{i} {own}".split(),
-            HOST=str(i),
-            **env,
-        )
-        for i, own in enumerate(options_by_host)
-    ]
 
 
 def test_every_host_has_the_same_verdicts(suite):

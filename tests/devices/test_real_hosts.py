@@ -6,7 +6,7 @@ from pytest_xla_isolate._devices import confinement, discovery, hosts, topology
 from pytest_xla_isolate._diagnostics import known_errors
 from pytest_xla_isolate._frameworks.base import World
 from pytest_xla_isolate._process import kernel
-from tests.devices.test_hosts import machine
+from tests.devices.machines import machine
 
 PORTS = range(9000, 9009)
 SINGLE = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}

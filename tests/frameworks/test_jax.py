@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.controller.test_pods import start
+from tests.pods import start
 
 pytestmark = pytest.mark.jax
 

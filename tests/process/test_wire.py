@@ -8,16 +8,8 @@ from hypothesis import strategies as st
 
 from pytest_xla_isolate._model import events as e
 from pytest_xla_isolate._process import wire
+from tests.plain_data import plain
 
-plain = st.recursive(
-    st.none() | st.integers() | st.text(max_size=8) | st.binary(max_size=8),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.tuples(inner)
-        | st.dictionaries(st.text(max_size=3), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
 messages = st.lists(
     st.builds(e.Recorded, st.just("property"), st.text(max_size=8), plain), min_size=1, max_size=3
 )
