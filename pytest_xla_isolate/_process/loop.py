@@ -85,12 +85,16 @@ class Loop:
     def cancel(self) -> None:
         """Return once every task has cleaned up. Another Ctrl-C cuts that short."""
         while self._tasks:
+            cancellation = KeyboardInterrupt()
             try:
                 for task in [*self._tasks]:
-                    self._step(task, KeyboardInterrupt())
+                    self._step(task, cancellation)
                 while self._tasks:
                     for ready in self._ready():
                         self._step(ready)
+                        error = ready.error
+                        if isinstance(error, KeyboardInterrupt) and error is not cancellation:
+                            raise error
             except KeyboardInterrupt:
                 continue
 
@@ -112,7 +116,8 @@ class Loop:
             task
             for task, wait in zip(self._tasks, waits, strict=True)
             if wait.deadline <= now
-            or not active.keys().isdisjoint((*wait.readable, *wait.writable))
+            or any(active.get(descriptor, 0) & ~select.POLLOUT for descriptor in wait.readable)
+            or any(active.get(descriptor, 0) & ~select.POLLIN for descriptor in wait.writable)
             or wait.condition()
         ]
 
