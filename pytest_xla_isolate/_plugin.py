@@ -10,7 +10,13 @@ import pytest
 from . import _frameworks
 from ._bridge import costs, summary
 from ._bridge.rule_check import RuleCheck
-from ._bridge.selection import Refusals, meets_other_hosts, select, would_have_held_one
+from ._bridge.selection import (
+    Refusals,
+    meets_other_hosts,
+    refuse_other_systems,
+    select,
+    would_have_held_one,
+)
 from ._config import state
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
@@ -105,6 +111,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
     config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
+        refuse_other_systems(pytest.UsageError)
         from ._bridge.collection import Listings
 
         if config.option.showfixtures or config.option.show_fixtures_per_test:

@@ -28,7 +28,6 @@ from .._model.listing import Node
 from .._model.settings import Environment
 from . import replay, summary
 from .controller import scheduler_of
-from .selection import refuse_other_systems
 from .stand_ins import Absent, ListedCollector, ListedItem, look_alike
 
 # That a file imported without naming it, as through a helper. The next is likely to do the same.
@@ -100,10 +99,6 @@ class ListedFile(ListedCollector, pytest.File):
         return known[self.path, env]
 
     def _run_a_job(self, env: Environment) -> _Listed:
-        try:
-            refuse_other_systems()
-        except SettingsError as error:
-            raise pytest.UsageError(str(error)) from None
         session, settings = self.session, settings_for_an_import(self, env)
         if discovery.host().is_exclusive:  # its import may take every chip
             settings = settings._replace(devices=None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Generator, Iterator
 
 import pytest
@@ -85,7 +86,8 @@ class Unisolated:
         if (settings := self._marked.get(item)) is None:
             return (yield)
         host = self._allocator.host
-        if self._lease is None and not _needs_a_process(settings):
+        # No other system has a TPU to share.
+        if sys.platform == "linux" and self._lease is None and not _needs_a_process(settings):
             plan = topology.plan_isolated(host, None, settings.resets_tpu or settings.spawn)
             try:
                 self._lease = Loop().run(self._allocator.lease(item.nodeid, host, plan))

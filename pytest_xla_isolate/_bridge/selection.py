@@ -40,7 +40,7 @@ def select(session: pytest.Session) -> Selection:
                 )
             if options.isolates_all or ((own or options.rules) and is_marked(item, options)):
                 if options.isolate != "off":
-                    refuse_other_systems()
+                    refuse_other_systems(SettingsError)
                     _frameworks.check_releases()
                 settings = settings_for(item, options)
                 isolated[item] = alike.setdefault(settings, settings)
@@ -49,9 +49,9 @@ def select(session: pytest.Session) -> Selection:
     return selection
 
 
-def refuse_other_systems() -> None:
+def refuse_other_systems(error: type[Exception]) -> None:
     if not sys.platform.startswith("linux"):
-        raise SettingsError(
+        raise error(
             f"tests can be isolated only on Linux, and this is {sys.platform}."
             " To run them in the pytest process, pass --xla-isolate=off."
         )

@@ -25,7 +25,7 @@ DEFAULT_DIRECTORY = "/tmp/pytest-xla-isolate"
 
 ALONE = "alone.lock"
 
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+_DIRECTORY = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)  # Windows imports this too
 _TRIES = 10
 _RECORD_SIZE = 1024
 _TICKET = "wait-"

@@ -5,7 +5,6 @@ that is only written, such as a log, each fork goes on where the last has stoppe
 """
 
 import contextlib
-import fcntl
 import os
 import stat
 import sys
@@ -48,6 +47,8 @@ def _open() -> Iterator[tuple[object, int, int]]:
 
 
 def _describe(descriptor: int, mode: int) -> str | None:
+    import fcntl  # Windows lacks it, and must be able to load the plugin
+
     if stat.S_ISFIFO(mode):
         return "opened a pipe"
     if stat.S_ISSOCK(mode):

@@ -1,36 +1,72 @@
-"""The decisions made for other systems, with `sys.platform` changed once pytest has started."""
+"""On another system the plugin loads, refuses to isolate, and runs tests with --xla-isolate=off.
 
-TESTS = """
-    import psutil  # for the real system
+A plugin that loads before ours imitates that system: its name, and what its Python lacks.
+"""
+
+import textwrap
+
+import pytest
+
+IMITATION = """
+    # These choose their code by the real system.
+    import asyncio, filelock, io, mmap, multiprocessing.util, psutil, select, socket, sysconfig
+    sysconfig.get_config_vars()
+
+    LACKS = {
+        os: "sched_getaffinity memfd_create pidfd_open eventfd pipe2 O_PATH",
+        signal: "SIGRTMIN SIGRTMAX",
+        select: "epoll",
+    }
     sys.platform = os.environ["PLATFORM"]
-    IMPORTED_BY = os.getpid()
-    @xla_isolated
-    def test_one(): assert os.getpid() == IMPORTED_BY
+    if sys.platform == "win32":
+        sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
+        LACKS[os] += " fork register_at_fork setsid killpg pread pwrite O_DIRECTORY O_NOFOLLOW O_ACCMODE"
+        LACKS[signal] += " SIGKILL SIGSTOP SIGCHLD SIGBUS SIGHUP SIGURG SIGUSR1 SIGUSR2"
+        LACKS[select] += " poll"
+        io._WindowsConsoleIO = type(None)  # pytest asks for it
+        ctypes.PyDLL = ctypes.CDLL = None  # there is no library of the whole process
+    for module, names in LACKS.items():
+        for name in names.split():
+            vars(module).pop(name, None)
+
+    def hide_proc(event, arguments):
+        if event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(("/proc", "/sys")):
+            raise FileNotFoundError(arguments[0])
+    sys.addaudithook(hide_proc)
+    os.path.isdir = lambda path, real=os.path.isdir: not str(path).startswith("/proc") and real(path)
+"""
+TESTS = """
+    @xla_isolated(env={"MODE": "own"})
+    def test_one(): note("ran", os.getpid(), os.environ["MODE"])
     @xla_spawn(2)
-    def test_ranks(): assert os.getpid() == IMPORTED_BY
-    def test_plain(): pass
+    def test_ranks(): note("ran")
+    def test_plain(): assert sys.platform == os.environ["PLATFORM"]
 """
 
 
-def test_windows_refuses_marked_tests(suite):
+@pytest.fixture(params=["darwin", "win32"])
+def platform(request, suite):
+    header = "import ctypes, os, signal, sys\n"
+    (suite.path / "imitation.py").write_text(header + textwrap.dedent(IMITATION))
+    suite.env |= {"PLATFORM": request.param, "PYTEST_ADDOPTS": "-p imitation -p pytest_xla_isolate"}
     suite.write(TESTS)
-    for mode in ("marked", "off"):
-        run = suite.run(f"--xla-isolate={mode}", PLATFORM="win32")
-        run.expect(test_one="error", test_ranks="error", test_plain="passed")
-        assert "tests cannot be isolated on Windows" in run.text("test_one")
+    return request.param
 
 
-def test_macos_starts_afresh_and_finds_leftovers_by_session(suite):
-    suite.write(
-        TESTS,
-        """
-        @xla_isolated
-        def test_crash():
-            subprocess.Popen(["sleep", "1000"])
-            segfault()
-        """,
-    )
-    run = suite.run(PLATFORM="darwin")
-    run.expect(test_one="passed", test_ranks="passed", test_plain="passed", test_crash="failed")
-    assert "SIGSEGV during call" in run.text("test_crash")
-    assert "sleep 1000" in run.output
+def test_a_marked_test_is_an_error_that_names_the_way_out(suite, platform):
+    run = suite.run().expect(test_one="error", test_ranks="error", test_plain="passed")
+    assert f"only on Linux, and this is {platform}" in run.text("test_one")
+    assert "--xla-isolate=off" in run.text("test_one")
+    assert not suite.notes("ran")
+
+
+def test_isolated_imports_are_a_usage_error(suite, platform):
+    run = suite.run("--xla-isolate=imports")
+    assert run.code == pytest.ExitCode.USAGE_ERROR, run.output
+    assert f"only on Linux, and this is {platform}" in run.output
+
+
+def test_off_runs_marked_tests_in_the_pytest_process(suite, platform):
+    run = suite.run("--xla-isolate=off")
+    run.expect(test_one="passed", test_ranks="skipped", test_plain="passed")
+    assert suite.notes("ran") == [f"{run.process.pid} own"]
