@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from . import fork_server, forking, guardian, tree
+from . import fork_server, forking, guardian, libc, tree
 from .fork_server import Changes, Reply, Work
 from .layer import Branch, Layer
 from .wire import Channel
@@ -77,7 +77,11 @@ class ForkServer:
 
             return forking.fork(be_server)
 
-        return cls(functools.partial(_start_guardian, scratch, start))
+        server = cls(functools.partial(_start_guardian, scratch, start))
+        if _readable(server._lifeline, _SEND_LIMIT) and any(error := server._lifeline.recv(1)):
+            server.close()
+            raise OSError(error[0], os.strerror(error[0]))
+        return server
 
     def branch(self, layer: Channel | None = None) -> "ForkServer":
         """A fork of this layer. Or of one that is this server's child, and listens there."""
@@ -135,8 +139,16 @@ def _start_guardian(
     parent = os.getpid()
 
     def start_server() -> int:
-        with connection:
-            return start(connection, lifeline)
+        """Sends how the fork went: its error number, or zero."""
+        try:
+            with connection:
+                pid = start(connection, lifeline)
+        except OSError as error:
+            lifeline.send(bytes([error.errno or 0]))
+            libc.exit_now(1)
+        with contextlib.suppress(OSError):  # the pytest process has died, as the guardian will see
+            lifeline.send(bytes(1))
+        return pid
 
     def be_guardian() -> None:
         for end in list(_our_ends):

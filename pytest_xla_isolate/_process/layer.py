@@ -68,7 +68,8 @@ class Layer:
             channel.close()
             for descriptor in channel.descriptors:  # of the next request
                 os.close(descriptor)
-            guardian.guard(parent, lifeline, None, start)
+            with contextlib.suppress(OSError):  # of its fork, which has been reported
+                guardian.guard(parent, lifeline, None, start)
 
         with theirs, lifeline, contextlib.suppress(OSError):
             self._guardians.add(fork(be_guardian))

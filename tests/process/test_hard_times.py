@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -34,20 +35,20 @@ NOBODY = 65534
 
 def run_with(suite, conftest):
     (suite.path / "conftest.py").write_text(
-        "import contextlib, errno, os, resource, tempfile, pytest\n" + textwrap.dedent(conftest)
+        "import os, resource, pytest\n" + textwrap.dedent(conftest)
     )
     suite.write(TESTS)
     return suite.run()
 
 
-def right_or_explained(run, cause):
-    assert run.code == 1, run.output
-    assert run.outcomes.keys() == RIGHT.keys(), run.output
-    assert run.outcomes["test_plain"] == "passed", run.output
-    assert run.outcomes["test_crash"] == "failed", run.output
-    assert "SIGSEGV" in run.text("test_crash") or cause in run.text("test_crash"), run.output
-    for name in ("test_good", "test_ranks"):
-        assert run.outcomes[name] == "passed" or cause in run.text(name), run.output
+def explained(run, cause, right=RIGHT):
+    """The fault has cost some test, each such test names it, and the others are right."""
+    hit = {name for name in run.outcomes if re.search(cause, run.text(name))}
+    assert hit - {"test_crash"}, f"no good test met the fault:\n{run.output}"
+    assert "test_plain" not in hit
+    assert "Traceback (most" not in run.output.partition("= FAILURES =")[0]
+    run.expect(**right | dict.fromkeys(hit, "failed"))
+    assert "test_crash" in hit or "SIGSEGV" in run.text("test_crash"), run.output
 
 
 def run_through(suite, *prefix):
@@ -68,21 +69,37 @@ def on_a_small_disk(suite, directory):
 
 FILL = """
     def fill(directory, what):
-        with contextlib.suppress(OSError):
+        try:
             for number in range(1000):
                 with open(f"{directory}/filler-{number}", "wb", 0) as file:
                     file.write(bytes(100_000 if what == "bytes" else 0))
+        except OSError as error:
+            with open("fault.txt", "w") as note:
+                print(error.strerror, file=note)
 """
 
 
-@pytest.mark.parametrize("what", ["bytes", "inodes"])
-@pytest.mark.parametrize("variable", ["TMPDIR", "XLA_ISOLATE_LOCK_DIR"])
-def test_a_full_disk(suite, variable, what):
+def run_on_a_full_disk(suite, variable, what):
     on_a_small_disk(suite, Path(suite.env[variable]))
     conftest = f"""{FILL}
-    def pytest_collection_finish(): fill(os.environ["{variable}"], "{what}")
+    def pytest_collection_finish():
+        if not os.path.exists("fault.txt"): fill(os.environ["{variable}"], "{what}")  # not again in a rank
     """
-    right_or_explained(run_with(suite, conftest), "No space left on device")
+    run = run_with(suite, conftest)
+    assert suite.notes("fault") == ["No space left on device"]
+    return run
+
+
+@pytest.mark.parametrize(
+    ("variable", "what"),
+    [("TMPDIR", "bytes"), ("TMPDIR", "inodes"), ("XLA_ISOLATE_LOCK_DIR", "inodes")],
+)
+def test_a_full_disk(suite, variable, what):
+    explained(run_on_a_full_disk(suite, variable, what), "No space left on device")
+
+
+def test_a_lock_needs_no_room_for_its_holders_name(suite):
+    run_on_a_full_disk(suite, "XLA_ISOLATE_LOCK_DIR", "bytes").expect(**RIGHT)
 
 
 def test_a_test_that_fills_the_disk_with_output_costs_only_itself(suite):
@@ -103,33 +120,76 @@ def test_no_room_for_what_a_test_writes(suite):
     conftest = """
         os.register_at_fork(after_in_child=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)))
     """
-    right_or_explained(run_with(suite, conftest), "File too large")
+    # A new interpreter meets it first in tempfile, which drops the reason.
+    explained(run_with(suite, conftest), "File too large|No usable temporary directory")
 
 
-@pytest.mark.parametrize("spare", [2, 6, 12])
+@pytest.mark.parametrize("spare", [2, 6, 9])
 def test_few_descriptors(suite, spare):
     conftest = f"""
         @pytest.hookimpl(tryfirst=True)
         def pytest_collection_finish():
             limit = len(os.listdir("/proc/self/fd")) + {spare}
+            limit = min(limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1])  # a rank loads this too
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     """
-    right_or_explained(run_with(suite, conftest), "Too many open files")
+    explained(run_with(suite, conftest), "Too many open files")
 
 
-@pytest.mark.parametrize("depth", [0, 1, 2], ids=["pytest", "guardian", "template"])
+# As sitecustomize, so that it is also in the layers that have loaded no conftest.py yet.
+FAILING_FORK = """
+import errno, os, sys
+from importlib.machinery import PathFinder
+
+if hidden := PathFinder.find_spec(__name__, [p for p in sys.path if p != os.path.dirname(__file__)]):
+    exec(hidden.loader.get_code(__name__), {"__name__": __name__, "__file__": hidden.origin})
+
+PYTEST = int(os.environ.setdefault("PID_OF_PYTEST", str(os.getpid())))
+
+def depth(pid):
+    if pid == PYTEST:
+        return 0
+    with open(f"/proc/{pid}/stat") as stat:
+        return 1 + depth(int(stat.read().rpartition(")")[2].split()[1]))
+
+def refuse(event, _):
+    if event in ("os.fork", "subprocess.Popen") and depth(os.getpid()) == int(os.environ["DEPTH"]):
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+sys.addaudithook(refuse)
+"""
+AT_EVERY_DEPTH = """
+    from sitecustomize import depth
+    @pytest.fixture(autouse=True)
+    def note_the_depth(): note("depths", depth(os.getpid()))
+    @xla_spawn(2)
+    def test_more_ranks(): pass
+"""
+# Two tests make a layer of their file, and two files make one that they both start from.
+ANOTHER_FILE = "@xla_spawn(2)\ndef test_other_ranks(): pass"
+DEEP = RIGHT | {"test_more_ranks": "passed", "test_other_ranks": "passed"}
+# A guardian and a fork server lie between each two of: pytest, an interpreter, a rank's layer, a test.
+DEEPEST = 9
+
+
+def run_with_a_failing_fork(suite, depth):
+    (site := suite.path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(FAILING_FORK)
+    suite.write(TESTS, AT_EVERY_DEPTH)
+    suite.write(ANOTHER_FILE, name="test_other")
+    path = os.pathsep.join(filter(None, [str(site), suite.env.get("PYTHONPATH")]))
+    return suite.run(PYTHONPATH=path, DEPTH=str(depth))
+
+
+@pytest.mark.parametrize("depth", range(DEEPEST))
 def test_a_failing_fork(suite, depth):
-    conftest = f"""
-        real, depth = os.fork, 0
-        def fork():
-            global depth
-            if depth == {depth}: raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-            pid = real()
-            depth += pid == 0
-            return pid
-        os.fork = fork
-    """
-    right_or_explained(run_with(suite, conftest), "Resource temporarily unavailable")
+    run = run_with_a_failing_fork(suite, depth)
+    explained(run, "Resource temporarily unavailable", DEEP)
+
+
+def test_no_process_is_deeper_than_the_forks_that_are_made_to_fail(suite):
+    run_with_a_failing_fork(suite, DEEPEST).expect(**DEEP)
+    assert max(map(int, suite.notes("depths"))) == DEEPEST
 
 
 def obey_permissions():
@@ -170,9 +230,13 @@ def test_an_unprivileged_user_after_root():
 
 
 def test_descendants_are_found_though_another_users_process_is_unreadable(monkeypatch):
-    def refuse(*_, **__):
+    refused = []
+
+    def refuse(process, **_):
+        refused.append(process.pid)
         raise psutil.AccessDenied(1)
 
     monkeypatch.setattr(psutil.Process, "children", refuse)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        assert child.pid in [each.pid for each in tree.descendants(os.getpid())]
+        assert child.pid in [process.pid for process in tree.descendants(os.getpid())]
+    assert refused == [os.getpid()]
