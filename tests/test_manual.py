@@ -59,7 +59,9 @@ def project(suite):
 
 
 def pages_with(find):
-    return pytest.mark.parametrize("page", [*filter(find, PAGES)], ids=lambda page: page.name)
+    pages = [*filter(find, PAGES)]
+    assert pages  # or the test would be skipped
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 @pages_with(commands)

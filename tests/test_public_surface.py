@@ -62,7 +62,7 @@ def test_the_lock_format(suite):
     suite.write(
         "@xla_isolated(devices=1)\ndef test_one(): pass\n@xla_isolated\ndef test_all(): pass"
     )
-    run = suite.run("--xla-simulate=v4-8")
+    run = suite.run("--xla-simulate=v4-8").expect(test_one="passed", test_all="passed")
     directory = suite.path / "locks/v1/simulated-v4-8"
     names = ["alone.lock", *(f"chip-{n}.lock" for n in range(4)), "share-0.lock"]
     assert sorted(path.name for path in directory.iterdir()) == names

@@ -189,7 +189,8 @@ def test_off_runs_in_the_pytest_process(suite):
 
 def test_all_isolates_unmarked_tests(suite):
     suite.write("def test_bad(): segfault()\ndef test_after(): pass")
-    suite.run("--xla-isolate=all").expect(test_bad="failed", test_after="passed")
+    run = suite.run("--xla-isolate=all").expect(test_bad="failed", test_after="passed")
+    assert "SIGSEGV during call" in run.text("test_bad")
 
 
 def test_the_device_is_refused_to_the_pytest_process(suite):
@@ -200,7 +201,8 @@ def test_the_device_is_refused_to_the_pytest_process(suite):
 @pytest.mark.parametrize("autoload", [None, "1"])
 def test_loads_once_with_dash_p(suite, autoload):
     suite.write("@xla_isolated\ndef test_it(): segfault()")
-    suite.run(PYTEST_DISABLE_PLUGIN_AUTOLOAD=autoload).expect(test_it="failed")
+    run = suite.run(PYTEST_DISABLE_PLUGIN_AUTOLOAD=autoload).expect(test_it="failed")
+    assert "SIGSEGV during call" in run.text("test_it")
 
 
 def test_an_unmarked_run_is_left_alone(suite):

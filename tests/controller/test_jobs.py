@@ -154,7 +154,7 @@ def test_kills_never_leave_two_holders_of_a_chip(suite):
     killed, *others = (suite.start(V4, "--xla-jobs=4", SEED=seed) for seed in "012")
     suite.await_note("ran0", 15)
     killed.process.kill()
-    killed.wait()
+    assert killed.wait().code < 0, "it had ended before the kill"
     assert [len(run.wait().cases) for run in others] == [40, 40]
     assert [len(suite.notes(f"ran{seed}")) for seed in "12"] == [40, 40]
     assert not suite.notes("shared")

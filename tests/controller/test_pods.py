@@ -131,7 +131,7 @@ def test_a_hang_on_one_host_counts_on_all(suite):
         "pytestmark = xla_spawn(timeout=2)\ndef test_it(xla_rank): xla_rank and hang()\ndef test_next(): pass"
     )
     for run in start(suite, "--xla-max-hangs=1", "--xla-max-hangs=1"):
-        run.wait().expect(test_it="failed")
+        assert "rank 1: timed out" in run.wait().expect(test_it="failed").text("test_it")
 
 
 def test_hosts_that_never_arrive(suite):

@@ -110,7 +110,8 @@ def test_the_lease_lasts_as_long_as_the_process(suite):
     suite.write("@xla_isolated\ndef test_rival(): pass", name="rival")
     run = suite.start()
     suite.await_note("between")
-    suite.run("rival.py", "--noconftest", "--xla-lock-timeout=0").expect(test_rival="failed")
+    rival = suite.run("rival.py", "--noconftest", "--xla-lock-timeout=0")
+    assert f"pid {run.process.pid}" in rival.expect(test_rival="failed").text("test_rival")
     suite.note("go")
     run.wait().expect(test_a="passed", test_b="passed")
 

@@ -120,6 +120,8 @@ def test_no_chip_has_two_holders_whoever_is_killed(tmp_path, start):
         worker.kill()
         worker.join()
 
+    assert next(seeds) > len(workers), "no worker died"
+    assert any(event == "leave" and chips for event, _, *chips in events())
     # A holder that lived to leave a chip must be the last one to have taken it.
     owner = {}
     for event, seed, *chips in events():
@@ -175,6 +177,9 @@ def test_a_waiter_that_stopped_holds_up_nobody(tmp_path, start, holder, monkeypa
         first.kill()
         until(lambda: os.kill(waiter.pid, signal.SIGCONT) or not waiter.is_alive(), "its turn")
         finish(waiter)
+    else:
+        waiter.join(PATIENCE)
+        assert waiter.exitcode == -signal.SIGKILL
 
 
 @pytest.fixture

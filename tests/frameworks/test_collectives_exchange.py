@@ -23,7 +23,7 @@ def call(rank, *members):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_program_leaves_a_rank_waiting(seed):
-    draw = random.Random(seed)
+    draw, matched = random.Random(seed), 0
     for _ in range(50):
         matcher, free, waiting = CollectiveMatcher(), {0, 1, 2, 3}, {}
         while free:
@@ -38,7 +38,9 @@ def test_no_program_leaves_a_rank_waiting(seed):
                 free.add(settled)
                 if not isinstance(outcome, CollectiveError):
                     assert outcome == [call(member, *members) for member in members]
+                    matched += len(members) > 1
         assert not waiting
+    assert matched
 
 
 def test_waiting_for_a_rank_that_is_busy_in_another_group_is_no_deadlock():

@@ -98,7 +98,7 @@ def test_a_hung_test_still_tears_down(suite):
             def tearDown(self): note("torn")
             def test_it(self): hang()
     """)
-    suite.run().expect(test_it="failed")
+    assert "timed out" in suite.run().expect(test_it="failed").text("test_it")
     assert len(suite.notes("torn")) == 1
 
 
@@ -109,7 +109,9 @@ def test_no_descriptors_pile_up(suite):
             note("there" if i % 9 else "here", len(os.listdir("/proc/self/fd")))
             if i % 2 == 0 and i % 9: segfault()
     """)
-    suite.run()
+    outcomes = list(suite.run().outcomes.values())
+    assert (outcomes.count("passed"), outcomes.count("failed")) == (10, 8)
+    assert (len(suite.notes("here")), len(suite.notes("there"))) == (2, 16)
     assert len(set(suite.notes("here"))) == len(set(suite.notes("there"))) == 1
 
 
@@ -121,5 +123,5 @@ def test_a_crash_after_a_worker_leaves_no_file(suite):
             worker = multiprocessing.get_context("spawn").Process()
             worker.start(), worker.join(), os.abort()
     """)
-    suite.run().expect(test_it="failed")
+    assert "SIGABRT during call" in suite.run().expect(test_it="failed").text("test_it")
     assert not list(suite.tmp.glob("xla-isolate-*"))

@@ -98,4 +98,5 @@ def test_a_kernel_that_tells_little(suite):
         def test_small(): spike(5)
         """,
     )
-    suite.run().expect(test_spike="failed", test_small="passed")
+    run = suite.run().expect(test_spike="failed", test_small="passed")
+    assert run.text("test_spike").startswith("out of memory")
