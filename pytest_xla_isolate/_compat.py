@@ -108,6 +108,16 @@ def copy_function(item: pytest.Function, name: str) -> pytest.Function:
     return cast(pytest.Function, clone)
 
 
+def set_marks(node: pytest.Item | pytest.Collector, marks: list[pytest.Mark]) -> None:
+    """A mark is also a keyword, and keywords have no public way to be removed."""
+    for name in {mark.name for mark in node.own_markers} - {mark.name for mark in marks}:
+        cast(Any, node.keywords)._markers.pop(name, None)
+    node.keywords.update(
+        {m.name: m for m in marks if not any(m is own for own in node.own_markers)}
+    )
+    node.own_markers[:] = marks
+
+
 def copy_for_a_thread(item: pytest.Item) -> pytest.Item:
     """A copy that can run beside the item, with its own copy of the test class's instance."""
     clone: Any = copy.copy(item)

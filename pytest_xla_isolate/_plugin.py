@@ -4,11 +4,12 @@ import functools
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import cast
 
 import pytest
 
 from . import _frameworks
-from ._bridge import costs, summary
+from ._bridge import costs, summary, unseen
 from ._bridge.rule_check import RuleCheck
 from ._bridge.selection import (
     Refusals,
@@ -107,6 +108,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not state.is_a_test_process(config):
         costs.load_baseline(config)
+        config.pluginmanager.register(unseen.Unseen(session), unseen.PLUGIN)
         if state.RULES in config.stash:
             config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
     config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
@@ -151,6 +153,8 @@ def pytest_make_collect_report(
     if report.skipped and would_have_held_one(collector, options):
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
         summary.attach(Facts(lost_module=str(reason).removeprefix("Skipped: ")), report)
+    for node in (collector, *report.result):
+        node.stash[state.COLLECTED_MARKS] = list(node.own_markers)
     if not state.imports_alone(collector.config):
         report.result[:] = one_per_value(report.result)  # here, so that their ids can be selected
     return report
@@ -178,7 +182,8 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     isolated, refused = select(session)
     if refused:
         config.pluginmanager.register(Refusals(refused), "xla-isolate-refusals")
-    if not isolated and not meets_other_hosts(config, isolated):
+    files = cast(unseen.Unseen, config.pluginmanager.get_plugin(unseen.PLUGIN))
+    if not (isolated or meets_other_hosts(config, isolated) or files.to_list()):
         _prove_in_process(config)
         return (yield)
     if config.stash[OPTIONS].isolate == "off":

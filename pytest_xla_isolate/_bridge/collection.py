@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -28,7 +28,7 @@ from .._model.listing import Node
 from .._model.settings import Environment
 from . import replay, summary
 from .controller import scheduler_of
-from .stand_ins import Absent, ListedCollector, ListedItem, look_alike
+from .stand_ins import Absent, ListedCollector, ListedItem, look_alike, refuse_late_imports
 
 # That a file imported without naming it, as through a helper. The next is likely to do the same.
 _LIKELY_FRAMEWORK = pytest.StashKey[str]()
@@ -42,7 +42,7 @@ def source_of(path: Path, otherwise: str | None = None) -> Source:
 
 
 class Listings:
-    """A plugin that puts a ``ListedFile`` in the place of each file's collectors."""
+    """A plugin that puts a stand-in in the place of each of a file's collectors."""
 
     def pytest_collectstart(self) -> None:
         sys.stdout.flush()  # or a fork's flush would put the header among a file's captured output
@@ -51,12 +51,23 @@ class Listings:
     def pytest_collect_file(
         self, file_path: Path, parent: pytest.Collector
     ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
-        collectors = yield
-        if not collectors:
-            return collectors
-        kind = type(collectors[-1])
-        role = "module" if issubclass(kind, pytest.Module) else "collector"
-        return [look_alike(ListedFile, kind.__name__, role).from_parent(parent, path=file_path)]
+        nodes: list[Any] = yield
+        # An item that is made without a look inside its file needs no stand-in.
+        made = [node for node in nodes if not isinstance(node, pytest.Collector)]
+        real = {(type(node).__name__, node.name): node for node in nodes if node not in made}
+        for (kind, name), node in real.items():
+            role = "module" if isinstance(node, pytest.Module) else "collector"
+            base = _ListedFile if isinstance(node, pytest.File) else _Root
+            root = look_alike(base, kind, role).from_parent(
+                parent, name=name, path=file_path, nodeid=node.nodeid
+            )
+            root.key, root.keys = (kind, name), [*real]
+            made.append(root)
+        return made
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        refuse_late_imports(session.config)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
@@ -65,7 +76,7 @@ class Listings:
         report = yield
         if isinstance(collector, ListedCollector):
             report.sections += collector.sections
-            if isinstance(collector, ListedFile) and collector.hung:
+            if isinstance(collector, _Root) and collector.hung:
                 summary.attach(Facts(hung=True), report)
             if problem := collector.problem:  # as it was raised there, and not here
                 error = failure_repr(collector, problem.error or "", problem.message)
@@ -82,10 +93,51 @@ class _Listed(NamedTuple):
     marks: Sequence[pytest.Mark] = ()  # of the collectors above, where the environments differ
 
 
-class ListedFile(ListedCollector, pytest.File):
-    """Has its file listed when it is collected."""
+class Import(NamedTuple):
+    """What a job has found in a file."""
+
+    source: Source
+    collectors: Sequence[Node]  # if the job failed: one, with the error
+    sections: Sequence[tuple[str, str]] = ()
+    hung: bool = False
+
+
+def list_file(file: pytest.Collector, env: Environment) -> Import:
+    session, settings = file.session, settings_for_an_import(file, env)
+    if discovery.host().is_exclusive:  # its import may take every chip
+        settings = settings._replace(devices=None)
+    source = source_of(file.path, session.stash.get(_LIKELY_FRAMEWORK, None))
+    scheduler = scheduler_of(session)
+    address = (0, str(file.path), (), None, None)
+    attempt = scheduler.list_tests(
+        Job(file.nodeid, address, settings, source=source, goal=Goal.LISTING)
+    )
+    replay.replay_warnings(file, attempt)
+    under = f" under [{describe_env(env)}]" if env else ""
+    where = f"\n\nIt was importing {file.nodeid}{under}."
+    if attempt.outcome.failures:
+        text = failure_text(attempt, scheduler.context.style) + where
+        return Import(source, [_as_one(file.name, [])._replace(error=text)], (), attempt.facts.hung)
+    found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)
+    if found.framework and not source.framework:
+        session.stash[_LIKELY_FRAMEWORK] = found.framework
+        source = source._replace(framework=found.framework)
+    source = source._replace(
+        at_import=found.framework == source.framework, libraries=found.libraries
+    )
+    collectors = [
+        node._replace(error=node.error + where) if node.error and env else node
+        for node in found.collectors
+    ]
+    return Import(source, collectors, found.sections)
+
+
+class _Root(ListedCollector):
+    """One of a file's own collectors. It has the file listed when it is collected."""
 
     hung = False
+    key: tuple[str, str]  # the real one's kind and name
+    keys: Sequence[tuple[str, str]]  # of all that the file has in this process
 
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         envs = environments_of(self)
@@ -95,46 +147,22 @@ class ListedFile(ListedCollector, pytest.File):
     def _list(self, env: Environment) -> _Listed:
         known = self.session.stash.setdefault(_LISTINGS, {})  # pytest may collect a file again
         if (self.path, env) not in known:
-            known[self.path, env] = self._run_a_job(env)
-        return known[self.path, env]
+            known[self.path, env] = list_file(self, env)
+        found = known[self.path, env]
+        own = [node for node in found.collectors if (node.kind, node.name) == self.key]
+        if self.key == self.keys[-1]:  # it also takes what belongs to none, such as a crash
+            own[:0] = [node for node in found.collectors if (node.kind, node.name) not in self.keys]
+            self.sections = found.sections
+            self.hung |= found.hung
+        return _Listed(env, found.source, _as_one(self.name, own))
 
-    def _run_a_job(self, env: Environment) -> _Listed:
-        session, settings = self.session, settings_for_an_import(self, env)
-        if discovery.host().is_exclusive:  # its import may take every chip
-            settings = settings._replace(devices=None)
-        source = source_of(self.path, session.stash.get(_LIKELY_FRAMEWORK, None))
-        scheduler = scheduler_of(session)
-        job = Job(
-            self.nodeid,
-            (0, str(self.path), (), None, None),
-            settings,
-            source=source,
-            goal=Goal.LISTING,
-        )
-        attempt = scheduler.list_tests(job)
-        replay.replay_warnings(self, attempt)
-        under = f" under [{describe_env(env)}]" if env else ""
-        where = f"\n\nIt was importing {self.nodeid}{under}."
-        if attempt.outcome.failures:
-            self.hung |= attempt.facts.hung
-            text = failure_text(attempt, scheduler.context.style) + where
-            return _Listed(env, source, _as_one(self.name, [])._replace(error=text))
-        found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)
-        self.sections = found.sections
-        if found.framework and not source.framework:
-            session.stash[_LIKELY_FRAMEWORK] = found.framework
-            source = source._replace(framework=found.framework)
-        source = source._replace(
-            at_import=found.framework == source.framework, libraries=found.libraries
-        )
-        node = _as_one(self.name, found.collectors)
-        if node.error and env:
-            node = node._replace(error=node.error + where)
-        return _Listed(env, source, node)
+
+class _ListedFile(_Root, pytest.File):
+    """The usual kind."""
 
 
 def _as_one(name: str, collectors: Sequence[Node]) -> Node:
-    """A file's collectors, such as a module and its doctests."""
+    """Collectors that one stand-in serves."""
     whole = Node(name, "", "module", [], [], [], {})
     for node in collectors:
         if node.error or all(each.skip for each in collectors):
@@ -146,7 +174,7 @@ def _as_one(name: str, collectors: Sequence[Node]) -> Node:
     return whole
 
 
-_LISTINGS = pytest.StashKey[dict[tuple[Path, Environment], _Listed]]()
+_LISTINGS = pytest.StashKey[dict[tuple[Path, Environment], Import]]()
 
 
 class _Merger:

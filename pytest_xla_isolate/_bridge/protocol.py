@@ -11,6 +11,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import psutil
 import pytest
@@ -33,13 +34,13 @@ from .._other_plugins import dependency
 from .._other_plugins.refusals import refusals, refuse
 from .._worker.script import MAIN
 from . import replay, reports, summary
-from .collection import source_of
+from .collection import list_file, source_of
 from .controller import scheduler_of
 from .plugins import OtherPlugins, is_incomplete
 from .reruns import first_try, run_with_reruns
 from .selection import meets_other_hosts
-from .stand_ins import ListedItem, edits_of
-from .unseen import unseen_tests
+from .stand_ins import ListedItem, edits_of, marks_of
+from .unseen import PLUGIN, Unseen
 
 
 @contextlib.contextmanager
@@ -72,8 +73,19 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
             if not isinstance(error, session.Interrupted):  # a plugin's orderly stop
                 scheduler.context.interrupted.set()
             raise
-        if text := unseen_tests(session, [*scheduler.layers.collected, *protocol.collected]):
-            summary.fail_the_run(session, text)
+        protocol.end_batch()
+        _fail_for_unseen_tests(session, scheduler, protocol.collected)
+
+
+def _fail_for_unseen_tests(
+    session: pytest.Session, scheduler: Scheduler, collected: list[events.Collected]
+) -> None:
+    unseen = cast(Unseen, session.config.pluginmanager.get_plugin(PLUGIN))
+    listings = [list_file(file, env) for file, env in unseen.to_list()]
+    texts = [node.error for found in listings for node in found.collectors]
+    texts.append(unseen.failure([*scheduler.layers.collected, *collected]))
+    if any(texts):
+        summary.fail_the_run(session, "\n\n".join(filter(None, texts)))
 
 
 @contextlib.contextmanager
@@ -193,7 +205,8 @@ class IsolatedProtocol:
             skip = item.settled_skip(job.settings.env)
         else:
             skip = None if job.settings.env else settled_skip(item)  # env= could change the answer
-        edits = edits_of(item) if job.source else None
+        # Under an env, hooks may rightly come to other marks.
+        edits = edits_of(item) if job.source else None if job.settings.env else marks_of(item)
         results = dependency.results_before(item)
         return job._replace(
             skip=skip, execution_count=execution_count, edits=edits, earlier_results=results

@@ -37,7 +37,7 @@ def exit_if_asked(log: events.Log) -> None:
             pytest.exit(event.reason, event.returncode or None)  # never 0: the test has failed
 
 
-def replay_warnings(node: pytest.Item | pytest.File, attempt: Attempt) -> None:
+def replay_warnings(node: pytest.Item | pytest.Collector, attempt: Attempt) -> None:
     warn_of_leftovers(node, attempt.leftovers)
     warned: dict[events.Warned, int] = {}
     for index, event in attempt.log:
@@ -56,7 +56,7 @@ def _warning(config: pytest.Config, event: events.Warned) -> BaseException:
 
 
 def warn_of_leftovers(
-    node: pytest.Item | pytest.File, leftovers: Sequence[tuple[int, str]]
+    node: pytest.Item | pytest.Collector, leftovers: Sequence[tuple[int, str]]
 ) -> None:
     if leftovers:
         who, line = ("test", node.location[1]) if isinstance(node, pytest.Item) else ("import", 0)
@@ -66,7 +66,7 @@ def warn_of_leftovers(
 
 
 def _warn(
-    node: pytest.Item | pytest.File, warning: BaseException, filename: str, lineno: int
+    node: pytest.Item | pytest.Collector, warning: BaseException, filename: str, lineno: int
 ) -> None:
     # Not warnings.warn: the filters have been applied, and "error" would raise outside the test.
     assert isinstance(warning, Warning)

@@ -3,21 +3,25 @@
 They have names, marks, keywords and plain parameters, so selection and most hooks work as ever.
 Of a function, a class or any other value they know only an outline. Asking for more is an error
 that says so: a made-up answer could deselect or skip a test.
+
+Nothing can intercept ``is`` or ``type``. So a hook gets the real object if this process has it
+under the same name, and otherwise no parameter or argument of a mark that holds an ``Absent``.
 """
 
 import functools
 import pickle
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
 from .._compat import exact_id, is_pytests_own, settled_skip
+from .._config import state
 from .._model.job import Source
-from .._model.listing import Edit, Node, Outline, by_name
+from .._model.listing import AddedMark, Edit, Node, Outline, by_name
 from .._model.settings import Environment
 from .._other_plugins.copies import loaded
 
@@ -29,6 +33,8 @@ _CONTENT_WITH_LESS = (
     "pytest_asyncio",
     "pytest_benchmark",
 )
+_OUR_PACKAGE = __name__.partition(".")[0]
+_OBJECTS = ("obj", "function", "cls", "module")
 _ROLES = {"module": pytest.Module, "class": pytest.Class, "function": pytest.Function}
 
 
@@ -76,6 +82,10 @@ class Absent:
             equal = outline.equals(object.__getattribute__(other, "_outline"))
             if equal is not None:
                 return equal
+        if (real := _real(self)) is not self:
+            return bool(real == other)
+        if outline.names is None and type(other) in (str, int, bool):  # as -m "mark(key=1)" asks
+            _refuse(f"compare {outline.description}", _asker())
         _refuse_unless_content(outline, "compare")
         return False
 
@@ -119,6 +129,50 @@ def _refuse(what: str, frame: types.FrameType | None = None) -> NoReturn:
     )
 
 
+def _real(value: object) -> Any:
+    """What an ``Absent`` stands for, if this process has that. Or else the value itself."""
+    home = type(value) is Absent and object.__getattribute__(value, "_outline").home
+    return value if not home or (found := home.find()) is None else found
+
+
+def _handed(value: Any, outer: tuple[int, ...] = ()) -> Any:
+    """A parameter or a mark's argument, with the real object for each ``Absent`` in it."""
+    kind = type(value)
+    if kind is Absent:
+        if (real := _real(value)) is value:
+            frame = _asker()
+            if not (_is_content(frame) or (frame and _package(frame) == _OUR_PACKAGE)):
+                _refuse(f"read {value!r}", frame)
+        return real
+    if kind is pytest.Mark:
+        _guard(value)
+    elif kind in (list, tuple, set, frozenset, dict) and id(value) not in outer:
+        parts = [*value.items()] if kind is dict else value
+        handed = [_handed(part, (*outer, id(value))) for part in parts]
+        if any(new is not old for new, old in zip(handed, parts, strict=True)):
+            return kind(handed)
+    return value
+
+
+class _Arguments(tuple[Any, ...]):
+    """A mark's arguments, which are handed out one by one."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return _handed(super().__getitem__(index))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_handed, super().__iter__())
+
+    def __add__(self, other: Any) -> Any:
+        return tuple(self) + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + tuple(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
 class _Unchangeable(dict[str, Any]):
     """Parameters, or a mark's keywords. A change would not reach the test."""
 
@@ -127,8 +181,43 @@ class _Unchangeable(dict[str, Any]):
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
+    def __getitem__(self, name: str) -> Any:
+        return _handed(super().__getitem__(name))
+
+    def __iter__(self) -> Iterator[str]:  # or a copy would not go through __getitem__
+        return super().__iter__()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def items(self) -> Any:
+        return dict(self).items()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def _guard(mark: pytest.Mark) -> None:
+    if not isinstance(mark.kwargs, _Unchangeable):
+        object.__setattr__(mark, "args", _Arguments(mark.args))
+        object.__setattr__(mark, "kwargs", _Unchangeable(mark.kwargs))
+
+
+# The stand-ins for functions, classes and modules that hooks have got, each with who asked first.
+_HANDED = pytest.StashKey[dict[int, tuple[Absent, str]]]()
+
+
+def refuse_late_imports(config: pytest.Config) -> None:
+    """A hook that got a stand-in, and then imported the real object, may have compared the two."""
+    for value, where in config.stash.get(_HANDED, {}).values():
+        if _real(value) is not value:
+            raise pytest.UsageError(
+                f"{where}: got a stand-in for {value!r}, whose module was imported only later."
+                " With --xla-isolate=imports, import it at the top of the file."
+            )
 
 
 class _StandIn:
@@ -137,19 +226,28 @@ class _StandIn:
     own_markers: list[pytest.Mark]
     keywords: Any
     extra_keyword_matches: set[str]
+    config: pytest.Config
 
     def resemble(self, node: Node) -> None:
         for mark in node.marks:
-            object.__setattr__(mark, "kwargs", _Unchangeable(mark.kwargs))
+            _guard(mark)
         self.listed_marks = list(node.marks)
         self.own_markers[:] = node.marks
         self.keywords.update(dict.fromkeys(node.keywords, True))
         self.keywords.update({mark.name: mark for mark in node.marks})
         self.extra_keyword_matches.update(node.extra_keywords)
-        vars(self).update({k: v for k, v in node.attributes.items() if k not in _SET_APART})
+        self._objects = {k: v for k, v in node.attributes.items() if k in _OBJECTS}
+        if "originalname" in node.attributes:
+            self.originalname = node.attributes["originalname"]
 
-
-_SET_APART = ("reportinfo", "callspec", "user_properties", "fixturenames", "xla_prefork")
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_objects", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        value = _real(self._objects[name])
+        if type(value) is Absent and (frame := _asker()) and not _is_content(frame):
+            where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self.config.stash.setdefault(_HANDED, {}).setdefault(id(value), (value, where))
+        return value
 
 
 class ListedCollector(_StandIn, pytest.Collector):
@@ -193,6 +291,8 @@ class ListedItem(_StandIn, pytest.Item):
         if "fixturenames" in node.attributes:
             self.fixturenames = list(node.attributes["fixturenames"])
         if fields := node.attributes["callspec"]:
+            for mark in fields["marks"]:
+                _guard(mark)
             self.callspec = types.SimpleNamespace(
                 **fields | {"params": _Unchangeable(fields["params"])}
             )
@@ -238,7 +338,7 @@ class ListedItem(_StandIn, pytest.Item):
 
     @property
     def instance(self) -> object:
-        is_a_method = vars(self).get("cls") is not None
+        is_a_method = self._objects.get("cls") is not None
         return (
             Absent(Outline(f"<the instance of {self.name}>", {}, (), None)) if is_a_method else None
         )
@@ -251,6 +351,19 @@ def look_alike(base: type, name: str, role: str) -> Any:
     if role in _ROLES:
         _ROLES[role].register(kind)
     return kind
+
+
+def marks_of(item: pytest.Item) -> bytes:
+    """What hooks have made of the marks of a real item, and of its parents from the nearest."""
+    edits: list[Edit | None] = []
+    for node in reversed(item.listchain()):
+        if (collected := node.stash.get(state.COLLECTED_MARKS, None)) is None:
+            edits.append(None)  # a hook has made it
+            continue
+        keys = {id(mark): key for key, mark in by_name(collected).items()}
+        marks = [keys.get(id(mark)) or AddedMark.of(mark) for mark in node.own_markers]
+        edits.append(Edit([*by_name(collected)], marks))
+    return pickle.dumps(edits)
 
 
 def edits_of(item: pytest.Item) -> bytes:

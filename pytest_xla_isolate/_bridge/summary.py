@@ -79,6 +79,7 @@ class WholeRun:
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
+        self._of_workers: dict[str, None] = {}  # why xdist's workers have failed the run
         self._options = session.config.stash[state.OPTIONS]
         self._tally = Tally()
         self._costs = RunCosts(session.config)
@@ -102,6 +103,10 @@ class WholeRun:
 
     pytest_collectreport = pytest_runtest_logreport
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._of_workers |= dict.fromkeys(getattr(node, "workeroutput", {}).get(_RUN, ()))
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         config = session.config
@@ -115,7 +120,7 @@ class WholeRun:
                 self._costs.save()
             except (OSError, pytest.UsageError) as error:
                 fail_the_run(session, f"the baseline could not be written: {error}")
-        if problems := self._problems():
+        if problems := [*self._of_workers, *self._problems()]:
             fail_the_run(session, "\n".join(problems))
         return result
 
@@ -157,6 +162,9 @@ class WholeRun:
 
 def fail_the_run(session: pytest.Session, text: str) -> None:
     """As a failed test, so that the exit code, the terminal and junit XML all show it."""
+    if state.is_an_xdist_worker(session.config):  # which may report only the test that it runs
+        vars(session.config)["workeroutput"].setdefault(_RUN, []).append(text)
+        return
     hook, location = session.config.hook, ("xla-isolate", None, "the run")
     session.testscollected += 1
     hook.pytest_runtest_logstart(nodeid=_RUN, location=location)

@@ -86,20 +86,20 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
     return Settings(marked=is_marked(item, options), **given)
 
 
-def settings_for_an_import(file: pytest.File, env: Environment) -> Settings:
+def settings_for_an_import(file: pytest.Collector, env: Environment) -> Settings:
     """Of the process that lists the file's tests."""
     options, given = file.config.stash[state.OPTIONS], _ruled(file) or {}
     kept = {name: given[name] for name in ("timeout", "fresh", "args", "devices") if name in given}
     return Settings(env=env, **_inherited_timeouts(file, options.timeout) | kept)
 
 
-def environments_of(file: pytest.File) -> list[Environment]:
+def environments_of(file: pytest.Collector) -> list[Environment]:
     """Those that rules give the file as a whole."""
     env = (_ruled(file) or {}).get("env", ())
     return env if isinstance(env, list) else [env]
 
 
-def merged_keywords(item: pytest.Item) -> dict[str, Any]:
+def merged_keywords(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
     """Each from the closest marker that has it, or else from the rules. Raises SettingsError."""
     # pytest lists a pytest.param's marks after the function's, but they are the more specific.
     of_param = item.callspec.marks if hasattr(item, "callspec") else []
@@ -120,7 +120,7 @@ def merged_keywords(item: pytest.Item) -> dict[str, Any]:
     }
 
 
-def names_in_file(node: pytest.Item | pytest.File) -> tuple[str, ...]:
+def names_in_file(node: pytest.Item | pytest.Collector) -> tuple[str, ...]:
     """Unlike the node id, these do not depend on the command line's paths."""
     containers = pytest.Session | pytest.Directory | pytest.File
     return tuple(str(each.name) for each in node.listchain() if not isinstance(each, containers))
@@ -132,13 +132,13 @@ def original_names(item: pytest.Item) -> tuple[str, ...]:
     return (*parents, item.stash.get(COPIED_FROM, name))
 
 
-def names_for_rules(node: pytest.Item | pytest.File) -> set[tuple[str, ...]]:
+def names_for_rules(node: pytest.Item | pytest.Collector) -> set[tuple[str, ...]]:
     """A copy for one value of a list also answers to its original's name."""
     names = names_in_file(node)
     return {names, (*names[:-1], node.stash[COPIED_FROM])} if COPIED_FROM in node.stash else {names}
 
 
-def _ruled(node: pytest.Item | pytest.File) -> dict[str, Any] | None:
+def _ruled(node: pytest.Item | pytest.Collector) -> dict[str, Any] | None:
     rules = node.config.stash.get(state.RULES, None)
     return rules.keywords_for(node.path, *names_for_rules(node)) if rules else None
 
@@ -160,7 +160,9 @@ def _keywords(mark: pytest.Mark) -> dict[str, Any]:
     return parsed
 
 
-def _inherited_timeouts(item: pytest.Item | pytest.File, option: float | None) -> dict[str, Any]:
+def _inherited_timeouts(
+    item: pytest.Item | pytest.Collector, option: float | None
+) -> dict[str, Any]:
     """The first of: pytest-timeout's marker, --xla-timeout, pytest-timeout's global setting."""
     manager = item.config.pluginmanager
     plugin = manager.get_plugin("timeout") or manager.get_plugin("pytest_timeout")

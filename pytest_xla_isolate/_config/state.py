@@ -13,6 +13,7 @@ BASELINE = pytest.StashKey[Baseline]()  # if tests are to be held to one
 FORK_SAFETY = pytest.StashKey[ForkSafety]()
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()  # before any test module was imported
 COLLECTED = pytest.StashKey[list[pytest.Item]]()  # before any was deselected
+COLLECTED_MARKS = pytest.StashKey[list[pytest.Mark]]()  # on a node: before hooks changed them
 COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this process
 _TEST_PROCESS = pytest.StashKey[bool]()
 

@@ -47,7 +47,12 @@ def renamed(item: pytest.Item, name: str) -> pytest.Item | None:
     """A copy. None for a kind of item that we cannot copy."""
     if copy := getattr(item, "renamed", None):  # our own kinds
         return copy(name)  # type: ignore[no-any-return]
-    return copy_function(item, name) if isinstance(item, pytest.Function) else None
+    if not isinstance(item, pytest.Function):
+        return None
+    function = copy_function(item, name)
+    if state.COLLECTED_MARKS in item.stash:
+        function.stash[state.COLLECTED_MARKS] = item.stash[state.COLLECTED_MARKS]
+    return function
 
 
 def describe_env(env: Environment) -> str:

@@ -5,6 +5,7 @@ its libraries. So only plain values are sent as they are, and of any other an ou
 """
 
 import contextlib
+import enum
 import io
 import pickle
 import signal
@@ -39,6 +40,24 @@ _SHARED = ("builtins", "copyreg", "enum", "pathlib", "pathlib._local", "signal")
 _TOLD = ("__name__", "__qualname__", "__module__", "__doc__", "__file__")
 
 
+class Home(NamedTuple):
+    """Where a class, a function, a module or an enum's member is found by name."""
+
+    module: str
+    file: str | None  # several modules may have one name, as conftest files do
+    path: tuple[str, ...]
+
+    def find(self) -> object:
+        """None unless this process has it already. It imports nothing."""
+        found: object = sys.modules.get(self.module)
+        if getattr(found, "__dict__", {}).get("__file__") != self.file:
+            return None
+        for name in self.path:
+            members: Any = found.__members__ if isinstance(found, enum.EnumMeta) else {}
+            found = members.get(name, getattr(found, "__dict__", {}).get(name))
+        return found
+
+
 class Outline(NamedTuple):
     """Of a value that is not plain."""
 
@@ -52,6 +71,7 @@ class Outline(NamedTuple):
     name: str | None = None
     is_importable: bool = False
     bases: tuple[tuple[str, str], ...] | None = None  # of a class: the module and name of each
+    home: Home | None = None
 
     def equals(self, other: "Outline") -> bool | None:
         """Of two values that may come from different imports. None if there is no telling."""
@@ -106,6 +126,20 @@ class Edit(NamedTuple):
         return unlisted + [real[each] if each in self.listed else each for each in left]
 
 
+class AddedMark(NamedTuple):
+    """A mark that a hook has added, on its way to a process that collects for itself."""
+
+    name: str
+    pickled: bytes | None  # None if it cannot be
+
+    @classmethod
+    def of(cls, mark: Any) -> "AddedMark":
+        try:
+            return cls(mark.name, pickle.dumps(mark))
+        except Exception:
+            return cls(mark.name, None)
+
+
 def by_name(marks: Iterable[Any]) -> dict[tuple[str, int], Any]:
     """And by how many of that name came before."""
     keyed: dict[tuple[str, int], Any] = {}
@@ -117,7 +151,7 @@ def by_name(marks: Iterable[Any]) -> dict[tuple[str, int], Any]:
 def dump(listing: Listing, plain: Iterable[type]) -> bytes:
     """``plain``: more classes that both sides have."""
     file = io.BytesIO()
-    _Pickler(file, {*_PLAIN, *plain, Listing, Node, Outline}).dump(listing)
+    _Pickler(file, {*_PLAIN, *plain, Listing, Node, Outline, Home}).dump(listing)
     return file.getvalue()
 
 
@@ -138,6 +172,7 @@ class _Pickler(pickle.Pickler):
         if type(value) in self._plain or self._is_shared(value):
             return None
         outline = None if id(value) in self._outlined else _outline(value)
+        outline = outline and outline._replace(home=_home(value))
         self._outlined[id(value)] = value
         return id(value), outline
 
@@ -162,6 +197,25 @@ class _Unpickler(pickle.Unpickler):
         if outline is not None:
             self._made[number] = self._stand_in(outline)
         return self._made[number]
+
+
+def _home(value: Any) -> Home | None:
+    kind = type(value)
+    if issubclass(kind, enum.Enum):
+        home = _home(kind)
+        homes = [home._replace(path=(*home.path, value._name_))] if home else []
+    elif issubclass(kind, types.ModuleType):
+        homes = [Home(str(vars(value).get("__name__")), vars(value).get("__file__"), ())]
+    elif issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
+        module = str(value.__module__)
+        names = getattr(sys.modules.get(module), "__dict__", {})
+        paths = [tuple(value.__qualname__.split(".")), (value.__name__,)]
+        if "<" in value.__qualname__:  # a lambda, or made by a function
+            paths = [(name,) for name, found in names.items() if found is value]
+        homes = [Home(module, names.get("__file__"), path) for path in paths]
+    else:
+        return None
+    return next((home for home in homes if home.find() is value), None)
 
 
 def _outline(value: Any) -> Outline:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -33,6 +34,7 @@ class FileCollection:
     def __init__(self, session: pytest.Session) -> None:
         self.finder = Finder()
         self.reports: dict[pytest.Collector, pytest.CollectReport] = {}
+        self.roots: list[pytest.Collector] = []  # the file's own collectors
         self.warnings: list[warnings.WarningMessage] = []
         self.libraries: tuple[str, ...] = ()  # that the import has loaded
         self._session = session
@@ -94,6 +96,17 @@ class FileCollection:
     def pytest_ignore_collect(self, collection_path: Path) -> bool:
         return not self._file.is_relative_to(collection_path)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+        nodes = yield
+        for node in nodes:
+            if node.path == parent.path:  # it was given none, so pytest would not find it
+                node.path = file_path
+        self.roots += nodes
+        return nodes
+
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
         self, collector: pytest.Collector
@@ -111,7 +124,14 @@ class FileCollection:
     ) -> Generator[None, object, object]:
         # A plugin that shards or samples would choose differently from this one file.
         self._items = list(items)
-        result = yield
+        try:
+            result = yield
+        except Exception as error:  # what else the hook would have done to the test is unknown
+            raise NotFound(
+                f"pytest_collection_modifyitems raised {error!r} in a new interpreter\n\nThere it"
+                f" gets only the tests of {self._file.name}, so it must not count on others.\n\n"
+                + "".join(traceback.format_tb(error.__traceback__)[-1:])
+            ) from None
         self.finder.add(self._items + items)
         return result
 

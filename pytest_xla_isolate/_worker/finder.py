@@ -4,9 +4,12 @@ import dataclasses
 import marshal
 import pickle
 from collections.abc import Iterable
+from typing import Any
 
 import pytest
 
+from .._compat import set_marks
+from .._config import state
 from .._config.fingerprints import (
     Fingerprints,
     family,
@@ -41,6 +44,7 @@ class Finder:
         self._named: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
+        self._marked: set[object] = set()
 
     def add(self, items: Iterable[pytest.Item]) -> None:
         """Before any test has run, and changed its parameters."""
@@ -56,7 +60,16 @@ class Finder:
     def item_for(self, command: Run) -> pytest.Item:
         """With what hooks in the pytest process have done to it. Raises NotFound."""
         item = self.find(command.test)
-        return _edited(item, **pickle.loads(command.edits)) if command.edits else item
+        if command.edits is None:
+            return item
+        if state.imports_alone(item.config):
+            return _edited(item, **pickle.loads(command.edits))
+        nodes: list[Any] = item.listchain()[::-1]
+        for node, edit in zip(nodes, pickle.loads(command.edits), strict=False):
+            if edit and node not in self._marked and state.COLLECTED_MARKS in node.stash:
+                set_marks(node, _marks(node, edit))
+                self._marked.add(node)  # from now on, tests may add their own
+        return item
 
     def find(self, address: Address) -> pytest.Item:
         _, path, names, values, drawn = address
@@ -124,6 +137,30 @@ class InheritedItems(Finder):
 
     def find(self, address: Address) -> pytest.Item:
         return self._items[address[0]]
+
+    def item_for(self, command: Run) -> pytest.Item:
+        return self.find(command.test)
+
+
+def _marks(node: pytest.Item | pytest.Collector, edit: listing.Edit) -> list[pytest.Mark]:
+    """Hooks have run here too, but saw only one file. The pytest process's marks are what hold."""
+    collected = node.stash[state.COLLECTED_MARKS]
+    added_here = [mark for mark in node.own_markers if id(mark) not in map(id, collected)]
+    marks = []
+    for mark in edit.applied_to(listing.by_name(collected)):
+        if not isinstance(mark, listing.AddedMark):
+            marks.append(mark)
+        elif alike := [n for n, own in enumerate(added_here) if listing.AddedMark.of(own) == mark]:
+            marks.append(added_here.pop(alike[0]))  # it holds this process's own objects
+        else:
+            try:
+                marks.append(pickle.loads(mark.pickled or b""))
+            except Exception:
+                raise NotFound(
+                    f"the mark {mark.name}, which a hook added, cannot reach a new interpreter\n\n"
+                    "It cannot be pickled, and the hook does not add it for this file alone."
+                ) from None
+    return marks
 
 
 def _edited(

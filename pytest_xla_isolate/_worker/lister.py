@@ -16,7 +16,7 @@ from .reporter import warned
 
 def listing_of(collection: FileCollection) -> list[events.Warned | events.Listed]:
     reports = collection.reports
-    files: list[pytest.Collector] = [node for node in reports if isinstance(node, pytest.File)]
+    files = [node for node in collection.roots if node in reports]
     # A conftest.py on the way may have failed here, though it did not in the pytest process.
     files = files or [node for node, report in reports.items() if not report.passed]
     found = listing.Listing(

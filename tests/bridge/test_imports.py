@@ -357,7 +357,7 @@ def test_other_collectors_odd_paths_and_new_names(suite):
     suite.write("def test_it(): pass", name="a[1]/test_[x] y")
     outcomes = suite.run(IMPORTS).outcomes
     by_name = {name.rpartition("::")[2]: outcome for name, outcome in outcomes.items()}  # pytest 8
-    assert by_name == {"test_it": "passed", "lint": "failed", "test_skips.py": "skipped"}
+    assert by_name == {"test_it": "passed", "lint": "failed", "test_skips": "skipped"}
 
 
 def test_coverage_and_reruns(suite):

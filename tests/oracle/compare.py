@@ -69,7 +69,9 @@ def _together(results):
 
 def _is_refusal(result, causes):
     stopped = result.code in (2, 4) and "bodies.log" not in result.files
-    return stopped and any(cause in result.output for cause in causes)
+    # A test that only its env defines is found as the others run, and fails the run at its end.
+    unseen = result.output.partition("were never collected:")[2] if result.code == 1 else ""
+    return any(cause in (result.output if stopped else unseen) for cause in causes)
 
 
 def differences(expected, found, mode, leaks=False):
