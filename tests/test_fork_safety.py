@@ -188,7 +188,8 @@ def test_a_lock_in_a_conftest_is_not_left_held(suite):
         @xla_isolated
         def test_next(): assert L.acquire(block=False)
     """)
-    suite.run().expect(test_dies="failed", test_next="passed")
+    run = suite.run().expect(test_dies="failed", test_next="passed")
+    assert run.text("test_dies").startswith("SIGABRT during call")
 
 
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])

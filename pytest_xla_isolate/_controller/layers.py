@@ -317,7 +317,9 @@ class Layers(Origins):
             idle = [steps for steps in self._idle() if not isinstance(steps[-1], _KEPT)]
             if not idle:
                 return
-            await self._end(max(idle, key=dispensability))
+            if not isinstance((steps := max(idle, key=dispensability))[-1], Collect):
+                self.notes["memory was short, so some environments were started twice"] = None
+            await self._end(steps)
 
     def _is_full(self) -> bool:
         sizes = [

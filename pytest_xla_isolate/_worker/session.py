@@ -125,6 +125,10 @@ class Start:
         manager = config.pluginmanager
         for hook in _MUTED:
             mute(config, hook, lambda plugin: manager.get_name(plugin) in _WRITERS)
+        # We collect inside the test loop, whose handlers this would take off as it ends.
+        mute(
+            config, "pytest_collection", lambda plugin: manager.get_name(plugin) == "logging-plugin"
+        )
         mute(config, "pytest_sessionfinish", is_an_installed_plugin)
         if manager.has_plugin("lfplugin-collwrapper"):  # it would hide the tests that passed
             manager.unregister(name="lfplugin-collwrapper")

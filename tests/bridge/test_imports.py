@@ -289,6 +289,12 @@ def test_marks_and_fixtures_that_only_a_tests_own_env_gives_are_kept(suite, edit
     """)
     run = suite.run(IMPORTS, EDITED=edited)
     run.expect(test_fixture="error", test_mark="failed", test_no_mark="failed")
+    for name, says in {
+        "fixture": "KeyError",
+        "mark": "deprecated",
+        "no_mark": "assert False",
+    }.items():
+        assert says in run.text(f"test_{name}")
 
 
 def test_hangs_at_import_count_as_timeouts(suite):
@@ -422,7 +428,8 @@ def test_a_test_that_kills_an_ancestor_costs_only_itself(suite, generation):
         def test_killer(): psutil.Process().parents()[{generation - 1}].kill(); hang()
         def test_next(): pass
     """)
-    suite.run(IMPORTS).expect(test_killer="failed", test_next="passed")
+    run = suite.run(IMPORTS).expect(test_killer="failed", test_next="passed")
+    assert re.match("lost the test's process|timed out", run.text("test_killer"))
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])

@@ -81,9 +81,7 @@ def test_one_server_and_one_shared_process_for_each_environment(suite, mode):
 
 
 def test_environments_give_way_when_memory_is_short(suite):
-    short = (
-        "from pytest_xla_isolate._controller import module_servers as m; m._SPARE_MEMORY = 2**60"
-    )
+    short = "from pytest_xla_isolate._controller import layers; layers._LEAST_SPARE = 2**60"
     suite.write(short, "note('start', os.environ.get('N'))", name="conftest")
     suite.write("def test_it(): pass")
     option = rules(suite, '[[rule]]\nmatch = "*"\nenv = [{N = 0}, {N = 1}]')

@@ -195,7 +195,9 @@ def test_a_slow_session_fixture_is_pointed_out(suite):
         @pytest.mark.parametrize("n", range(3))
         def test_it(model, n): pass
     """)
-    assert "builds a session fixture once)\n  model: 3 times" in suite.run().output
+    run = suite.run()
+    assert run.code == 0
+    assert "builds a session fixture once)\n  model: 3 times" in run.output
 
 
 @pytest.mark.xla
@@ -330,4 +332,5 @@ def test_a_fixture_whose_forks_freeze_does_not_end_the_run(suite):
         def test_next(): pass
         """,
     )
-    suite.run().expect(test_it="failed", test_next="passed")
+    run = suite.run().expect(test_it="failed", test_next="passed")
+    assert "timed out" in run.text("test_it")

@@ -116,7 +116,7 @@ def test_the_lease_lasts_as_long_as_the_process(suite):
     run.wait().expect(test_a="passed", test_b="passed")
 
 
-def test_one_import_per_env_and_few_templates_alive(suite):
+def test_one_import_per_env_and_no_layer_outlasts_its_tests(suite):
     suite.write("""
         import psutil, tempfile
         note("import", os.environ.get("NUMBER"))
@@ -124,7 +124,7 @@ def test_one_import_per_env_and_few_templates_alive(suite):
         @pytest.mark.parametrize("i", range(2))
         @pytest.mark.parametrize("n", [pytest.param(n, marks=xla_isolated(env={"NUMBER": n})) for n in range(6)])
         def test_it(n, i): assert os.environ["NUMBER"] == str(n)
-        def test_last(): assert len(psutil.Process().children()) == 4
+        def test_last(): assert "_worker.interpreter" not in str([p.cmdline() for p in psutil.Process().children(True)])
     """)
     assert suite.run().code == 0
     assert suite.notes("import") == ["None", *"012345"]
@@ -146,8 +146,8 @@ def test_an_unsafe_module_slows_down_only_itself(suite):
     )
     run = suite.run()
     assert (run.code, len(run.cases)) == (0, 9)
-    assert len(suite.notes("a")) == 1 + 3
-    assert len(suite.notes("b")) == 1 + 2  # the template of both, and then its own
+    assert len(suite.notes("a")) == 1 + 1 + 3  # in pytest, for a layer, and in each test
+    assert len(suite.notes("b")) == 1 + 1
     assert "test_c.py started the thread" in run.output
 
 
