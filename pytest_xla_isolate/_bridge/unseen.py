@@ -8,6 +8,7 @@ process, the file is listed for that purpose.
 import ast
 import contextlib
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,7 +57,7 @@ class Unseen:
     def to_list(self) -> list[tuple[pytest.Collector, Environment]]:
         """The files that are given an environment for which they have no test here."""
         config, files = self._config, self._files()
-        if config.stash[state.OPTIONS].isolate == "off":
+        if config.stash[state.OPTIONS].isolate == "off" or not sys.platform.startswith("linux"):
             return []
         if getattr(config, "workerinput", {}).get("workerid", "gw0") != "gw0":
             return []  # one of xdist's workers is enough
