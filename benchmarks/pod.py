@@ -37,10 +37,10 @@ def test_crash(xla_rank, xla_world_size):
 """
 STOPWATCH = """
 import json, time
-from pytest_xla_isolate._controller import pod, pod_connections
+from pytest_xla_isolate._pod import connections, rounds
 
 rounds, sent = [], []
-exchange, send = pod.Pod.exchange, pod_connections.PeerConnection.send
+exchange, send = rounds.Pod.exchange, connections.PeerConnection.send
 
 def timed(*arguments):
     began = time.perf_counter()
@@ -48,8 +48,8 @@ def timed(*arguments):
     rounds.append(time.perf_counter() - began)
     return answer
 
-pod.Pod.exchange = timed
-pod_connections.PeerConnection.send = lambda self, message: (sent.append(None), send(self, message))
+rounds.Pod.exchange = timed
+connections.PeerConnection.send = lambda self, message: (sent.append(None), send(self, message))
 
 def pytest_runtest_logstart(nodeid):
     global before_the_crash

@@ -22,7 +22,6 @@ from .._config import state
 from .._config.fingerprints import Fingerprints, as_drawn
 from .._config.markers import names_in_file
 from .._config.prefork import fixtures_of
-from .._controller.remote import CannotMeet
 from .._controller.scheduler import Scheduler
 from .._diagnostics.report import failure_text
 from .._model import events
@@ -90,10 +89,13 @@ def _fail_for_unseen_tests(
 
 @contextlib.contextmanager
 def _in_a_pod(session: pytest.Session, scheduler: Scheduler, jobs: list[Job]) -> Iterator[None]:
+    from .._pod.remote import CannotMeet, RemoteHosts
+
     try:
-        pod = scheduler.join_the_pod(jobs)
+        pod = RemoteHosts(scheduler.context, [job for job in jobs if job.settings.spawn])
     except CannotMeet as error:
         raise pytest.UsageError(str(error)) from None
+    scheduler.join(pod)
     try:
         summary.say(session.config, f"{pod.slice.name(pod.slice.index)} is waiting for the others")
         problem = pod.compare(collection_errors=bool(session.testsfailed))

@@ -34,14 +34,6 @@ class Difference(NamedTuple):
     cause: str
 
 
-def variables(directory: str, flags: str) -> dict[str, str]:
-    """That have the graphs written there. ``flags``: the present XLA_FLAGS."""
-    # The flags may also be the name of a file.
-    if "xla_dump" not in flags and flags.strip()[:2] in ("", "--") and not {*'"\\'} & {*directory}:
-        return {"XLA_FLAGS": f'{flags} --xla_dump_to="{directory}" --xla_dump_hlo_as_text'}
-    return {}
-
-
 def files() -> list[str]:
     """In the order in which they were compiled."""
     found = _FLAG.search(os.environ.get("XLA_FLAGS", ""))

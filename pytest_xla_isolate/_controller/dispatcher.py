@@ -13,7 +13,7 @@ from .._model.attempt import Attempt
 from .._model.job import Job
 from .._process import loop
 from .context import Context
-from .remote import Peers
+from .peers import Peers
 from .slot import Slot
 
 

@@ -37,8 +37,8 @@ from .allocator import Allocator
 from .context import Context
 from .interpreters import Interpreters
 from .launcher import Origin
+from .peers import Peers
 from .plan import Plan
-from .remote import Peers
 from .slot import NotPrepared, Origins, Slot
 from .stacks import Stack, plan_stacks
 

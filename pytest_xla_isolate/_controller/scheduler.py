@@ -13,7 +13,7 @@ from .allocator import Allocator
 from .context import Context
 from .dispatcher import Dispatcher
 from .layers import Layers
-from .remote import Peers, RemoteHosts
+from .peers import Peers
 from .slot import Slot
 
 
@@ -55,10 +55,9 @@ class Scheduler:
             return len(host.usable)
         return min(len(os.sched_getaffinity(0)), MAX_JOBS)
 
-    def join_the_pod(self, jobs: Sequence[Job]) -> RemoteHosts:
-        """From now on, jobs with ranks are run together with the other hosts. Raises CannotMeet."""
-        pod = self._pod = RemoteHosts(self.context, [job for job in jobs if job.settings.spawn])
-        return pod
+    def join(self, pod: Peers) -> None:
+        """From now on, jobs with ranks are run together with those other hosts."""
+        self._pod = pod
 
     def look_ahead(self, job: Job, from_here: Callable[[], Sequence[Job]]) -> None:
         """``from_here``: this job and those after it that may run beside it. Asked if needed."""

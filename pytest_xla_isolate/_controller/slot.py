@@ -24,7 +24,7 @@ from .allocator import Allocation, Allocator
 from .context import Context
 from .group import State, WorkerGroup
 from .launcher import Launcher, Origin
-from .remote import NotStartedElsewhere, Peers
+from .peers import NotStartedElsewhere, Peers
 
 _BUSY_FOR = 30.0  # seconds after its owner has gone, as users report it
 _LONGEST_PAUSE = 4.0

@@ -39,6 +39,14 @@ def cpu_variables(devices: int | None) -> dict[str, str]:
     return {k: v for each in ALL for k, v in each.cpu_variables(devices).items()}
 
 
+def graph_dump_variables(directory: str, flags: str) -> dict[str, str]:
+    """Those that have XLA write its graphs there. ``flags``: the present XLA_FLAGS."""
+    # The flags may also be the name of a file.
+    if "xla_dump" not in flags and flags.strip()[:2] in ("", "--") and not {*'"\\'} & {*directory}:
+        return {"XLA_FLAGS": f'{flags} --xla_dump_to="{directory}" --xla_dump_hlo_as_text'}
+    return {}
+
+
 def started_runtime() -> str | None:
     """The name of a framework whose runtime has started in this process."""
     return next((each.module for each in imported() if each.runtime_started()), None)

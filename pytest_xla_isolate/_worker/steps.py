@@ -14,7 +14,6 @@ from typing import NoReturn
 import pytest
 
 from .. import _frameworks
-from .._budget import dumps
 from .._compat import capture_into, release_logging
 from .._config import state
 from .._fork_safety import ForkSafety
@@ -107,7 +106,9 @@ class Worker:
         changes = self._placement.changes
         if self._placement.dumps_graphs:
             flags = (os.environ | changes).get("XLA_FLAGS") or ""
-            changes = changes | dumps.variables(f"{self._traces.directory}/graphs", flags)
+            changes = changes | _frameworks.graph_dump_variables(
+                f"{self._traces.directory}/graphs", flags
+            )
         self._change_variables(changes)
 
     def _change_variables(self, changes: Changes) -> None:

@@ -6,8 +6,8 @@ import socket
 import psutil
 import pytest
 
-from pytest_xla_isolate._controller import remote
 from pytest_xla_isolate._devices import hosts, topology
+from pytest_xla_isolate._pod import remote
 from tests.pods import free_port, start
 
 THREE = ",".join(["127.0.0.1"] * 3)

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_xla_isolate._controller import remote
 from pytest_xla_isolate._diagnostics.report import Style
 from pytest_xla_isolate._model.attempt import Attempt, Evidence
 from pytest_xla_isolate._model.causes import Refused
 from pytest_xla_isolate._model.facts import Facts
 from pytest_xla_isolate._model.outcome import Finding, Kind, Verdict, combine, decide
+from pytest_xla_isolate._pod import remote
 
 own_findings = st.lists(st.tuples(st.sampled_from(Kind), st.integers(0, 3)), max_size=2)
 

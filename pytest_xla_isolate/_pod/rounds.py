@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .pod_connections import Message, PeerConnection, PodListener, call
+from .connections import Message, PeerConnection, PodListener, call
 
 _ARRIVAL = 10  # times the limit on silence: hosts are slow to start, and to collect
 _TO_CLOSE = 3.0

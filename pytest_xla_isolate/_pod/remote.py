@@ -19,6 +19,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .._controller.allocator import Allocation
+from .._controller.context import Context
+from .._controller.group import TO_SKIP_ALIKE, Participant
+from .._controller.peers import NotStartedElsewhere, Peers
 from .._devices import confinement, discovery
 from .._diagnostics import diagnosis
 from .._diagnostics.report import Style, failure_text
@@ -27,11 +31,8 @@ from .._model.attempt import Attempt
 from .._model.causes import Agreed, Failed, Skipped
 from .._model.job import Job, Quit
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide
-from .allocator import Allocation
-from .context import Context
-from .group import TO_SKIP_ALIKE, Participant
-from .pod import Pod, PodBroken, Slice
-from .pod_connections import Message
+from .connections import Message
+from .rounds import Pod, PodBroken, Slice
 
 _MAX_TEXT = 100_000
 _WORLD = "pod-world-"
@@ -50,33 +51,6 @@ Name = Callable[[int], str]  # of a host
 
 class CannotMeet(Exception):
     """This host cannot take part in the pod at all."""
-
-
-class NotStartedElsewhere(Exception):
-    """Another host cannot start this job."""
-
-
-class Peers:
-    """The other hosts of a job. As it stands, there are none."""
-
-    spans_hosts = False  # the present job's processes do
-
-    def meet(
-        self, job: Job, allocation: Allocation, reusing: bool
-    ) -> tuple[Allocation, Sequence[Participant]]:
-        """Wait until every host has its lease. Raises NotStartedElsewhere, or OSError."""
-        return allocation, ()
-
-    def finish(self, job: Job, could_stay: bool, watch: Callable[[], None]) -> bool | None:
-        """Wait until all hosts' ranks are done. Whether they stay, or None if some have left.
-
-        ``watch`` is called meanwhile, since a rank that is done can still die.
-        """
-        return could_stay
-
-    def agree(self, attempt: Attempt, busy: bool) -> Attempt | None:
-        """The attempt that all hosts report. None if a chip was busy, and all are to try again."""
-        return None if busy else attempt
 
 
 class RemoteHosts(Peers):
