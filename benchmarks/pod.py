@@ -37,10 +37,11 @@ def test_crash(xla_rank, xla_world_size):
 """
 STOPWATCH = """
 import json, time
-from pytest_xla_isolate._pod import connections, rounds
+from pytest_xla_isolate._pod import connections
+from pytest_xla_isolate._pod.rounds import Pod
 
 rounds, sent = [], []
-exchange, send = rounds.Pod.exchange, connections.PeerConnection.send
+exchange, send = Pod.exchange, connections.PeerConnection.send
 
 def timed(*arguments):
     began = time.perf_counter()
@@ -48,7 +49,7 @@ def timed(*arguments):
     rounds.append(time.perf_counter() - began)
     return answer
 
-rounds.Pod.exchange = timed
+Pod.exchange = timed
 connections.PeerConnection.send = lambda self, message: (sent.append(None), send(self, message))
 
 def pytest_runtest_logstart(nodeid):
