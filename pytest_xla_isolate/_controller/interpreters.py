@@ -25,7 +25,10 @@ class Interpreters:
         self._executors = Pool(self._start_an_executor)
 
     def request(self, step: Interpreter) -> Request:
-        boot = dataclasses.replace(self._context.boot, early=step.early, env=step.env)
+        given = (self._context.environment | dict(step.env)).get("PYTHONHASHSEED")
+        boot = dataclasses.replace(
+            self._context.boot, early=step.early, env=step.env, hash_seed=given
+        )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         package = Path(__file__).parents[1]
         command = [sys.executable, *flags, "-c", _MAIN.format([str(package.parent)], package.name)]

@@ -94,6 +94,7 @@ class Boot:
     coverage: bytes | None = None  # coverage.py's settings, unless pytest-cov is what measures
     early: Environment = ()  # as in ``Interpreter``
     env: Environment = ()  # likewise; the process has been started with it
+    hash_seed: str | None = None  # the user's PYTHONHASHSEED, which is all that children inherit
 
 
 @dataclass(frozen=True)

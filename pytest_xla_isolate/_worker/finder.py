@@ -41,6 +41,7 @@ class Finder:
 
     def __init__(self) -> None:
         self.problems: list[str] = []  # of the collection
+        self.may_differ = False  # an env, or a number of devices, may rightly change parameters
         self._named: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
@@ -74,7 +75,9 @@ class Finder:
     def find(self, address: Address) -> pytest.Item:
         _, path, names, values, drawn = address
         found = self._named.get((path, names), [])
-        if not found and (item := self._as_drawn(path, names, drawn)):
+        if not found and (
+            item := self._by_values(path, names, values) or self._as_drawn(path, names, drawn)
+        ):
             return item
         if len(found) != 1:
             raise NotFound(
@@ -88,31 +91,47 @@ class Finder:
                 return item
             raise
 
+    def _by_place(self, path: str, names: tuple[str, ...]) -> dict[object, pytest.Item]:
+        """The parametrized tests of that one's function, in their order."""
+        stem = (*names[:-1], names[-1].partition("[")[0])
+        found = {
+            place(item): item
+            for (file, own), items in self._named.items()
+            if (file, (*own[:-1], own[-1].partition("[")[0])) == (path, stem)
+            for item in items
+            if hasattr(item, "callspec")
+        }
+        return {key: found[key] for key in sorted(found)}
+
+    def _by_values(
+        self, path: str, names: tuple[str, ...], values: Fingerprint | None
+    ) -> pytest.Item | None:
+        """Its id shows an address or the order of a set, so here it has another."""
+        relatives = self._by_place(path, names).values()
+        alike = [item for item in relatives if values and self._digest(item, 0) == values[0]]
+        return renamed(alike[0], names[-1]) if len(alike) == 1 else None
+
     def _as_drawn(
         self, path: str, names: tuple[str, ...], drawn: Drawn | None
     ) -> pytest.Item | None:
         """This import has drawn other values, so the test in that place gets the listed ones."""
-        stem = (*names[:-1], names[-1].partition("[")[0])
-        in_place = {
-            place(item): item
-            for (file, own), items in self._named.items()
-            for item in items
-            if drawn and hasattr(item, "callspec")
-            if (file, (*own[:-1], own[-1].partition("[")[0])) == (path, stem)
-        }
+        in_place = [*self._by_place(path, names).values()]
         if drawn is None or len(in_place) != drawn[1]:
             return None
-        item = in_place[sorted(in_place)[drawn[0]]]
+        item = in_place[drawn[0]]
         if (copy := renamed(item, names[-1])) is not None:
             params = vars(item)["callspec"].params | marshal.loads(drawn[2])
             vars(copy)["callspec"] = dataclasses.replace(vars(item)["callspec"], params=params)
         return copy
 
     def _with_values(self, named: pytest.Item, wanted: Fingerprint) -> pytest.Item:
-        if not (is_named_by_position(named) or has_a_list_of_ids(named)):
+        by_position = is_named_by_position(named) or has_a_list_of_ids(named)
+        is_numbered = any(map(str.isdigit, named.name.partition("[")[2]))
+        if self.may_differ and not (by_position or is_numbered):
             return named  # the id says which case it is, whatever that holds here
         relatives = self._families[family(named)]
-        for detail, digest in enumerate(wanted):
+        # Any id may have been given by position. Then another test has exactly these values.
+        for detail, digest in enumerate(wanted if by_position else wanted[:1]):
             if self._digest(named, detail) == digest:
                 return named
             alike = [each for each in relatives if self._digest(each, detail) == digest]

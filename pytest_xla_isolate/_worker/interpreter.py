@@ -10,6 +10,7 @@ from .._fork_safety import ForkSafety
 from .._model.events import Trouble
 from .._model.job import Boot, Command
 from .._process import forking, libc, line_coverage, tree, wire
+from .._process.fork_server import change_environment
 from .._process.layer import Branch
 from .._process.traces import Traces
 from .steps import Worker
@@ -28,6 +29,7 @@ def main() -> None:
     [boot] = wire.Decoder(Boot).feed(traces.boot.read_bytes())
     sys.argv[:], sys.path[:] = boot.argv, boot.sys_path
     os.chdir(boot.directory)
+    change_environment({"PYTHONHASHSEED": boot.hash_seed})
     if boot.coverage:
         line_coverage.start(boot.coverage, directory)
     discovery.settle(hosts.from_plain(boot.host))

@@ -126,14 +126,17 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def installed_modules() -> tuple[str, ...]:
-    """Those that this process has imported, each after those that it needs."""
+    """Those that this process has imported, each after those that it needs.
+
+    Not those whose assertions pytest has rewritten: they are tests or plugins, which it must load.
+    """
     found = []
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
             spec = object.__getattribute__(module, "__dict__").get("__spec__")  # wakes no lazy one
             is_installed = f"-packages{os.sep}" in str(getattr(spec, "origin", ""))
             if is_installed and spec.name == name and not name.startswith("pytest_xla_isolate"):
-                found.append(name)
+                found += [] if type(spec.loader).__name__ == "AssertionRewritingHook" else [name]
     return tuple(found)
 
 

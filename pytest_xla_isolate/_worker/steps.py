@@ -141,6 +141,7 @@ class Worker:
         assert self._session is not None
         self._channel.send(events.Phase("import"))
         collection = self._collection = FileCollection(self._session)
+        collection.finder.may_differ = bool(self._boot.env or step.devices)
         collection.collect(step)
         self._preloaded.check()
         if self._boot.env:
