@@ -75,6 +75,7 @@ class Layers(Origins):
         self._interpreters = Interpreters(context)
         self._layers: dict[Steps, _Layer] = {}
         self._under_way: set[Steps] = set()
+        self._exiting: list[Steps] = []  # they still need the layers below them
         self._stacks: dict[int, Stack] = {}  # by job
         self._failed: dict[tuple[Steps, Fixture], str] = {}
         self._ended: list[Attempt] = []
@@ -301,7 +302,8 @@ class Layers(Origins):
 
     def _idle(self) -> list[Steps]:
         """Those that nobody is using, and that no other layer was forked from."""
-        below = {steps[:depth] for steps in self._layers for depth in range(1, len(steps))}
+        alive = [*self._layers, *self._exiting]
+        below = {steps[:depth] for steps in alive for depth in range(1, len(steps))}
         return [
             steps for steps, layer in self._layers.items() if not (layer.users or steps in below)
         ]
@@ -341,7 +343,9 @@ class Layers(Origins):
             return
         layer.pool.close()
         if layer.slot:
-            with contextlib.closing(layer.slot):
+            with contextlib.closing(layer.slot), contextlib.ExitStack() as stack:
+                self._exiting.append(steps)
+                stack.callback(self._exiting.remove, steps)
                 if not was_lost or isinstance(steps[-1], Build):
                     self._ended += filter(None, [await layer.slot.end_batch()])
 
