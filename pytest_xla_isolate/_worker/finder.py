@@ -42,6 +42,7 @@ class Finder:
     def __init__(self) -> None:
         self.problems: list[str] = []  # of the collection
         self.may_differ = False  # an env, or a number of devices, may rightly change parameters
+        self.is_a_rank = False  # which must have the same parameters as the others
         self._named: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
@@ -85,11 +86,14 @@ class Finder:
                 + ("\n".join(self.problems) or _SAME_ID)
             )
         try:
-            return self._with_values(found[0], values) if values else found[0]
+            item = self._with_values(found[0], values) if values else found[0]
         except NotFound:
             if item := self._as_drawn(path, names, drawn):
                 return item
             raise
+        if self.is_a_rank and drawn and values and self._digest(item, 0) != values[0]:
+            return _with_drawn_values(item, names[-1], drawn) or item
+        return item
 
     def _by_place(self, path: str, names: tuple[str, ...]) -> dict[object, pytest.Item]:
         """The parametrized tests of that one's function, in their order."""
@@ -118,11 +122,7 @@ class Finder:
         in_place = [*self._by_place(path, names).values()]
         if drawn is None or len(in_place) != drawn[1]:
             return None
-        item = in_place[drawn[0]]
-        if (copy := renamed(item, names[-1])) is not None:
-            params = vars(item)["callspec"].params | marshal.loads(drawn[2])
-            vars(copy)["callspec"] = dataclasses.replace(vars(item)["callspec"], params=params)
-        return copy
+        return _with_drawn_values(in_place[drawn[0]], names[-1], drawn)
 
     def _with_values(self, named: pytest.Item, wanted: Fingerprint) -> pytest.Item:
         by_position = is_named_by_position(named) or has_a_list_of_ids(named)
@@ -159,6 +159,13 @@ class InheritedItems(Finder):
 
     def item_for(self, command: Run) -> pytest.Item:
         return self.find(command.test)
+
+
+def _with_drawn_values(item: pytest.Item, name: str, drawn: Drawn) -> pytest.Item | None:
+    if (copy := renamed(item, name)) is not None:
+        params = vars(item)["callspec"].params | marshal.loads(drawn[2])
+        vars(copy)["callspec"] = dataclasses.replace(vars(item)["callspec"], params=params)
+    return copy
 
 
 def _marks(node: pytest.Item | pytest.Collector, edit: listing.Edit) -> list[pytest.Mark]:

@@ -46,7 +46,7 @@ class Worker:
         self._boot = boot
         self._terminal = terminal
         self._safety = safety
-        self._is_a_fork = False
+        self._is_a_fork = self._is_a_rank = False
         self._preloaded = Preloaded(boot.early, self._give_up_preloaded)
         self._session: pytest.Session | None = None
         self._collection: FileCollection | None = None
@@ -134,6 +134,7 @@ class Worker:
             self._session, self._safety = session, session.config.stash[state.FORK_SAFETY]
             return go_on()
 
+        self._is_a_rank = step.rank is not None
         start = sessions.Start(self._boot, step, self._traces, self._terminal, in_the_session)
         return start.run(before_conftests=self._preloaded.hide)
 
@@ -142,6 +143,7 @@ class Worker:
         self._channel.send(events.Phase("import"))
         collection = self._collection = FileCollection(self._session)
         collection.finder.may_differ = bool(self._boot.env or step.devices)
+        collection.finder.is_a_rank = self._is_a_rank
         collection.collect(step)
         self._preloaded.check()
         if self._boot.env:

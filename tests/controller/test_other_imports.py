@@ -64,3 +64,18 @@ def test_an_installed_plugin_that_a_conftest_names_is_not_imported_ahead(suite):
     """)
     path = os.pathsep.join([str(libraries), *sys.path])
     suite.run("-Werror", PYTHONPATH=path).expect(test_it="passed")
+
+
+@pytest.mark.parametrize("mode", ["marked", "imports"])
+def test_ranks_get_the_same_parameters_from_a_draw(suite, mode):
+    suite.write("""
+        from random import random
+        pytestmark = xla_spawn(2)
+        @pytest.mark.parametrize("v", [pytest.param(random(), id="drawn")])
+        def test_named(v): note("v", v)
+        @pytest.mark.parametrize("v", [(random(), 1)])
+        def test_alone(v): note("v", v)
+    """)
+    assert suite.run(f"--xla-isolate={mode}").code == 0
+    assert len(seen := suite.notes("v")) == 4
+    assert seen[::2] == seen[1::2]
