@@ -449,7 +449,7 @@ def test_nothing_outlives_pytest(suite, name, where):
 def test_on_the_real_torch_xla(suite):
     suite.write(
         "sys.addaudithook(lambda event, args: event == 'import' and args[0] == '_XLAC' and args[1] and note('loaded'))",
-        name="conftest",
+        name="loads",
     )
     suite.write(
         """
@@ -490,10 +490,10 @@ def test_on_the_real_torch_xla(suite):
         """,
         name="test_early",
     )
-    run = suite.run(IMPORTS, "--xla-simulate=v4-8")
+    run = suite.run(IMPORTS, "--xla-simulate=v4-8", "-p", "loads", PYTHONHASHSEED=None)
     assert (run.code, len(run.cases)) == (0, 5), run.output
     assert len(set(suite.notes("drawn"))) == 4
-    assert len(suite.notes("loaded")) == 2  # once, and once more with XLA_IR_DEBUG
+    assert len(suite.notes("loaded")) == 3  # for each hash seed, and with XLA_IR_DEBUG
 
 
 @pytest.mark.jax
