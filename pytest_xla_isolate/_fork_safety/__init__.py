@@ -76,9 +76,7 @@ class ForkSafety:
         """Why this process must not be forked, if there is a reason."""
         self.is_collecting = False
         self.excuse_descriptors()
-        self.check()
-        if threads.native_threads().keys() - self._excused:
-            threads.end_native_pools(staying=self._excused)
+        with threads.without_native_pools(staying=self._excused):
             self.check()
         if self._seeder and len(self._files) > 1:
             return next(iter(self._found.values()), f"{self._seeder}, and other files must not")

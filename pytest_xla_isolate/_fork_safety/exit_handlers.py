@@ -15,7 +15,7 @@ from typing import Any
 from .. import _frameworks
 
 _LIBRARIES = {"pytest_xla_isolate", *(name for each in _frameworks.ALL for name in each.packages)}
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_PYTHONS_OWN = (sysconfig.get_path("stdlib") + os.sep, "<")  # or code that has no file
 
 
 class _Spy(list[object]):
@@ -46,5 +46,5 @@ def _name_if_the_users(handler: Any) -> str | None:
     if (code := getattr(function, "__code__", None)) is None:
         return None
     file, package = code.co_filename, str(function.__module__).partition(".")[0]
-    is_a_librarys = f"-packages{os.sep}" in file or file.startswith(_STANDARD_LIBRARY)
+    is_a_librarys = f"-packages{os.sep}" in file or file.startswith(_PYTHONS_OWN)
     return None if is_a_librarys or package in _LIBRARIES else str(code.co_name)

@@ -4,11 +4,12 @@ A child has only the thread that forked it. Counting threads cannot tell whether
 the others: pytest's plugins own some that no test needs, and some pools stop themselves for a fork.
 """
 
+import contextlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from types import FrameType
 
 from .._process.kernel import read_text
@@ -41,15 +42,26 @@ def native_threads() -> dict[object, str]:
     }
 
 
-def end_native_pools(staying: Set[object]) -> None:
-    """OpenMP's can be asked to end, and OpenBLAS's ends at any fork. Both start again by need."""
+@contextlib.contextmanager
+def without_native_pools(staying: Set[object]) -> Iterator[None]:
+    """Meanwhile, the pools are gone that start again by themselves in a fork."""
     from .._process import libc, openmp  # not for a run without isolated tests
 
-    openmp.end_pools()
-    libc.fork_and_exit()
-    limit = time.monotonic() + _TO_END
-    while native_threads().keys() - staying and time.monotonic() < limit:
-        time.sleep(0.002)
+    def have_ended() -> bool:
+        limit = time.monotonic() + _TO_END
+        while (left := native_threads().keys() - staying) and time.monotonic() < limit:
+            time.sleep(0.002)
+        return not left
+
+    with contextlib.ExitStack() as stack:
+        if native_threads().keys() - staying:
+            openmp.end_pools()
+            libc.fork_and_exit()  # which ends OpenBLAS's
+            if not have_ended() and (torch := sys.modules.get("torch")):
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)  # which ends the pool that an earlier call has started
+                have_ended()
+        yield
 
 
 def needed_threads() -> dict[object, str]:

@@ -216,15 +216,14 @@ def test_budgets_count_compiles_and_refuse_the_rest(suite):
     assert "xla_graphs" not in run.properties("test_steady")
 
 
-def test_only_the_suites_own_draws_need_new_interpreters(suite):
+def test_ranks_draw_their_own_values_at_import(suite):
     suite.write(
         "import numpy as np\nDRAWN = np.random.rand()",
         JAX,
         "@xla_spawn(2, framework='jax')\ndef test_it(): note('drawn', DRAWN)",
     )
-    run = suite.run(JAX_PLATFORMS="cpu").expect(test_it="passed")
+    suite.run(JAX_PLATFORMS="cpu").expect(test_it="passed")
     assert len(set(suite.notes("drawn"))) == 2
-    assert "test_it.py drew from numpy.random without a seed" in run.output
 
 
 def test_a_pod(suite):

@@ -44,15 +44,14 @@ def test_an_openmp_pool_that_cannot_be_ended_is_named(suite):
     suite.write("""
         import torch
         from pytest_xla_isolate._process import openmp
-        loaded = openmp._libraries()
-        openmp._libraries = lambda: dict.fromkeys(loaded)  # as with torch 2.6
+        openmp.end_pools = lambda: None  # as with torch 2.6
         torch.set_num_threads(2)
         torch.ones(2**16).add(1)
         @xla_isolated(timeout=100)
         def test_it(): assert torch.ones(2**16).add(1).sum().item() == 2**17
     """)
     run = suite.run().expect(test_it="passed")
-    assert "test_it.py started the threads of an OpenMP library" in run.output
+    assert "test_it.py started the native thread" in run.output
 
 
 def test_a_runtime_started_at_import_is_named(suite):
