@@ -52,7 +52,8 @@ def _context(session: pytest.Session) -> Context:
         return Worker.of_the_pytest_process(session, boot, for_ranks).prepare_a_server
 
     def start_up_time() -> float:
-        return min(_LEAST_START_UP + 2 * config.stash.get(state.COLLECTED_IN, 0), _MOST_START_UP)
+        seconds = _LEAST_START_UP + round(2 * config.stash.get(state.COLLECTED_IN, 0))
+        return min(seconds, _MOST_START_UP)
 
     boot = _boot(config, measurement)
     return Context(

@@ -38,7 +38,7 @@ from .context import Context
 from .interpreters import Interpreters
 from .launcher import Origin
 from .peers import Peers
-from .plan import Plan
+from .plan import UNTIL_THE_END, Plan
 from .slot import NotPrepared, Origins, Slot
 from .stacks import Stack, plan_stacks
 
@@ -46,7 +46,6 @@ _MOST_MEMORY = 2 << 30  # of all layers together
 _LEAST_SPARE = 1 << 30  # that they leave to the tests, in the machine or the container
 _MOST_LAYERS = 48
 _LEAST_PATIENCE, _MOST_PATIENCE = 60.0, 180.0  # for libraries; between them, the test's deadline
-_UNTIL_THE_END = 2**62
 
 
 @dataclass(eq=False)
@@ -125,7 +124,7 @@ class Layers(Origins):
             self._layers[PytestProcess(),] = _Layer(
                 Pool(base.branch),
                 base.is_alive,
-                _UNTIL_THE_END,
+                UNTIL_THE_END,
                 unseeded=context.fork_safety.unseeded,
             )
             self._plan.has_the_pytest_process = True
@@ -201,7 +200,7 @@ class Layers(Origins):
         timeout = given.timeout and given.timeout + self._context.start_up_time()
         if isinstance(steps[-1], Interpreter | Preload):
             timeout = min(max(timeout or _MOST_PATIENCE, _LEAST_PATIENCE), _MOST_PATIENCE)
-        elif job.source is None:
+        elif job.source is None and not self._plan.is_shared(steps):
             origin = _without_preloads(origin)
         devices = steps[-1].devices if isinstance(steps[-1], Collect) else None
         attempt = await self._run(_for_a_layer(job, timeout, devices), origin, user)
@@ -244,7 +243,7 @@ class Layers(Origins):
                     [child] = process.members
                     pool = Pool(functools.partial(child.server.branch, child.channel))
                     is_planned = job.goal is not Goal.LISTING
-                    until = job.index if is_planned else _UNTIL_THE_END + next(self._count)
+                    until = job.index if is_planned else UNTIL_THE_END + next(self._count)
                     self._layers[steps] = _Layer(
                         pool, process.is_quiet, until, slot, stayed.unseeded, stayed.size
                     )

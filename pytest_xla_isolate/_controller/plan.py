@@ -25,6 +25,7 @@ from .._model.steps import (
 )
 from .context import Context
 
+UNTIL_THE_END = 2**62
 _HASH_SEEDS = ("1", "2")  # ranks need two, or code that walks a set would agree by luck
 
 
@@ -116,10 +117,16 @@ class Plan:
             return False
         if job.goal is Goal.LISTING:  # nothing is planned yet, and the listing is its file's layer
             return following is not None
+        if isinstance(steps[-1], StartPytest):  # see ``last_use``
+            return True
         # A pod cannot start a test again, so its files must show what they set beforehand.
         is_in_a_pod = job.settings.spawn and self._context.options.pod
         if following is None and (job.prefork or is_in_a_pod):
             return True
+        return self.is_shared(steps)
+
+    def is_shared(self, steps: Steps) -> bool:
+        """Whether several ways part after those steps."""
         return _shape(steps) not in self._ways or len(self._ways[_shape(steps)]) > 1
 
     def note_the_import(self, job: Job, is_safe: bool) -> None:
@@ -132,7 +139,12 @@ class Plan:
         return any(isinstance(step, Build if is_seen else (Build, *unseen)) for step in steps)
 
     def last_use(self, steps: Steps, job: Job | None = None) -> int:
-        """The index of the last job that needs that layer."""
+        """The index of the last job that needs that layer.
+
+        A session lasts, so that its conftests' hooks clean up after the last test and no sooner.
+        """
+        if isinstance(steps[-1], StartPytest):
+            return UNTIL_THE_END
         otherwise = self._last_of_file.get(job.file, -1) if job else -1
         return self._last_use.get(_shape(steps), otherwise)
 

@@ -28,7 +28,7 @@ class ForkSafety:
         self._found: dict[object, str] = {}
         self._memory = SharedMemory()
         self._descriptors = Descriptors()
-        self._excused = {*threads.native_threads(), *users_exit_handlers()}
+        self._excused: set[object] = {*threads.native_threads(), *users_exit_handlers()}
         self._files: set[str] = set()
         self._seeder: str | None = None
         self._frameworks = _frameworks.imported()
@@ -53,7 +53,8 @@ class ForkSafety:
         shared = self._memory.find() | child_processes() | self._descriptors.find()
         present = {key: f"{what}, which forks would share" for key, what in shared.items()}
         present |= {key: f"started the thread {name!r}" for key, name in needed_threads().items()}
-        present |= users_exit_handlers() | threads.native_threads()
+        present |= users_exit_handlers()
+        present.update(threads.native_threads().items())
         self.check_the_runtime(culprit)
         self._found = ({_RUNTIME: self.runtime} if self.runtime else {}) | {
             key: self._found.get(key, f"{culprit} {what}")
@@ -76,8 +77,8 @@ class ForkSafety:
         """Why this process must not be forked, if there is a reason."""
         self.is_collecting = False
         self.excuse_descriptors()
-        with threads.without_native_pools(staying=self._excused):
-            self.check()
+        threads.excuse_native_pools(self._excused)
+        self.check()
         if self._seeder and len(self._files) > 1:
             return next(iter(self._found.values()), f"{self._seeder}, and other files must not")
         return next(iter(self._found.values()), None)

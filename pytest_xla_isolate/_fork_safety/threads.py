@@ -4,15 +4,13 @@ A child has only the thread that forked it. Counting threads cannot tell whether
 the others: pytest's plugins own some that no test needs, and some pools stop themselves for a fork.
 """
 
-import contextlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Set
 from types import FrameType
 
-from .._process.kernel import read_text
+from .._process.kernel import library_waiting, read_text
 
 _HARMLESS = (
     "execnet",
@@ -30,38 +28,31 @@ _HARMLESS_NATIVE = ("jemalloc_bg_thd",)  # pyarrow's allocator does without it i
 _TO_END = 0.3  # seconds, for a thread that has been told to
 
 
-def native_threads() -> dict[object, str]:
+def native_threads() -> dict[tuple[str, int], str]:
     """Those that Python does not know of."""
     known = {str(thread.native_id) for thread in threading.enumerate()}
     tasks = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else ()
     names = {task: read_text(f"/proc/self/task/{task}/comm").strip() for task in {*tasks} - known}
     return {
-        ("native thread", task): f"started the native thread {name!r}"
+        ("native thread", int(task)): f"started the native thread {name!r}"
         for task, name in names.items()
         if name and name not in _HARMLESS_NATIVE
     }
 
 
-@contextlib.contextmanager
-def without_native_pools(staying: Set[object]) -> Iterator[None]:
-    """Meanwhile, the pools are gone that start again by themselves in a fork."""
+def excuse_native_pools(excused: set[object]) -> None:
+    """End the pools that start again by themselves in a fork, or else add them to that set."""
+    if not native_threads().keys() - excused:
+        return
     from .._process import libc, openmp  # not for a run without isolated tests
 
-    def have_ended() -> bool:
-        limit = time.monotonic() + _TO_END
-        while (left := native_threads().keys() - staying) and time.monotonic() < limit:
-            time.sleep(0.002)
-        return not left
-
-    with contextlib.ExitStack() as stack:
-        if native_threads().keys() - staying:
-            openmp.end_pools()
-            libc.fork_and_exit()  # which ends OpenBLAS's
-            if not have_ended() and (torch := sys.modules.get("torch")):
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(1)  # which ends the pool that an earlier call has started
-                have_ended()
-        yield
+    openmp.end_pools()
+    libc.fork_and_exit()  # which ends OpenBLAS's
+    limit = time.monotonic() + _TO_END
+    while (left := native_threads().keys() - excused) and time.monotonic() < limit:
+        # torch.set_num_threads starts these, and a fork of torch makes its own.
+        excused |= {key for key in left if "/libtorch_cpu" in library_waiting(key[1])}
+        time.sleep(0.002)
 
 
 def needed_threads() -> dict[object, str]:

@@ -24,11 +24,26 @@ def read_table(path: str | Path) -> dict[str, int]:
 def library_waited_in(thread: int) -> str:
     """The path of the code whose system call a thread, or a process's first, is blocked in."""
     with contextlib.suppress(IndexError, ValueError):
-        address = int(read_text(f"/proc/{thread}/syscall").split()[-1], 16)
-        maps = read_text(f"/proc/{thread}/maps")
-        for start, end, path in re.findall(r"(?m)^(\w+)-(\w+) [^/\n]*(/.*)", maps):
-            if int(start, 16) <= address < int(end, 16):
-                return str(path)
+        return _library_at(thread, int(read_text(f"/proc/{thread}/syscall").split()[-1], 16))
+    return ""
+
+
+def library_waiting(thread: int) -> str:
+    """Of our own thread that is blocked in the C library's ``syscall``: the path of its caller."""
+    with (
+        contextlib.suppress(IndexError, OSError, ValueError),
+        open("/proc/self/mem", "rb", 0) as memory,
+    ):
+        memory.seek(int(read_text(f"/proc/{thread}/syscall").split()[-2], 16))  # its stack pointer
+        return _library_at(thread, int.from_bytes(memory.read(8), "little"))
+    return ""
+
+
+def _library_at(thread: int, address: int) -> str:
+    maps = read_text(f"/proc/{thread}/maps")
+    for start, end, path in re.findall(r"(?m)^(\w+)-(\w+) [^/\n]*(/.*)", maps):
+        if int(start, 16) <= address < int(end, 16):
+            return str(path)
     return ""
 
 

@@ -1,8 +1,8 @@
 """A test's process: starts pytest again, as the run was started, and stops before it collects.
 
 It gets the original arguments, so options and conftest files are the same. Like an xdist worker it
-runs the session's start and finish hooks, but not the finish hooks of installed plugins, which
-would act on a part of the run as on the whole.
+runs the session's start hooks. Of the finish hooks it runs only those that may undo a conftest's
+start: the others would act on a part of the run as on the whole.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 
 import pytest
 
-from .._compat import capture_into, mute, terminal_descriptors
+from .._compat import capture_into, is_pytests_own_plugin, mute, terminal_descriptors
 from .._config import state
 from .._model.job import Boot
 from .._model.steps import StartPytest
@@ -50,6 +50,13 @@ _OVERRIDES: dict[str, object] = {
     "tx": [],
     "looponfail": False,
 }
+
+
+def _finishes_only_the_run(plugin: object) -> bool:
+    """With no start of its own to undo, a finish hook is there for the results."""
+    if is_pytests_own_plugin(plugin):
+        return False
+    return is_an_installed_plugin(plugin) or not hasattr(plugin, "pytest_sessionstart")
 
 
 class _Loaded(BaseException):
@@ -129,7 +136,6 @@ class Start:
         mute(
             config, "pytest_collection", lambda plugin: manager.get_name(plugin) == "logging-plugin"
         )
-        mute(config, "pytest_sessionfinish", is_an_installed_plugin)
         if manager.has_plugin("lfplugin-collwrapper"):  # it would hide the tests that passed
             manager.unregister(name="lfplugin-collwrapper")
         return (yield)
@@ -149,6 +155,7 @@ class Start:
         for path in (self._traces.stdout, self._traces.stderr):
             os.truncate(path, 0)  # pytest's header is not the test's output
         self._exit_code = self._go_on(session)
+        mute(config, "pytest_sessionfinish", _finishes_only_the_run)
         with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
             self._point_output_at(config, (stdout.fileno(), stderr.fileno()))
         return True

@@ -116,15 +116,15 @@ def test_the_lease_lasts_as_long_as_the_process(suite):
     run.wait().expect(test_a="passed", test_b="passed")
 
 
-def test_one_import_per_env_and_no_layer_outlasts_its_tests(suite):
+def test_one_import_per_env_and_only_sessions_outlast_their_tests(suite):
     suite.write("""
-        import psutil, tempfile
+        import tempfile
         note("import", os.environ.get("NUMBER"))
         directory = tempfile.TemporaryDirectory(prefix="made-at-import")
         @pytest.mark.parametrize("i", range(2))
         @pytest.mark.parametrize("n", [pytest.param(n, marks=xla_isolated(env={"NUMBER": n})) for n in range(6)])
         def test_it(n, i): assert os.environ["NUMBER"] == str(n)
-        def test_last(): assert "_worker.interpreter" not in str([p.cmdline() for p in psutil.Process().children(True)])
+        def test_last(): assert not list(Path(directory.name).parent.glob("made-at-import*"))[1:]
     """)
     assert suite.run().code == 0
     assert suite.notes("import") == ["None", *"012345"]

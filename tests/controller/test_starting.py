@@ -157,6 +157,34 @@ def test_the_error_of_a_thread_that_outlives_its_test(suite, marker):
     assert "OSError: no route" in strict.expect(test_it="failed").text("test_it")
 
 
+@pytest.mark.parametrize("marker", ["xla_spawn(2)", "xla_isolated(env={'A': 1})"])
+def test_a_conftest_cleans_up_only_after_the_last_test(suite, marker):
+    suite.write(
+        """
+        def pytest_sessionfinish(): note("log", "finish")
+        def pytest_unconfigure(): note("log", "unconfigure")
+        """,
+        name="conftest",
+    )
+    suite.write(f"@{marker}\ndef test_it(): pass\ndef test_last(): note('log', 'last')")
+    suite.run().expect(test_it="passed", test_last="passed")
+    log = suite.notes("log")
+    assert (log[0], log.count("finish"), log[-2:]) == ("last", 1, ["finish", "unconfigure"])
+
+
+def test_a_conftests_finish_hook_undoes_its_start_in_every_process(suite):
+    suite.write(
+        """
+        done = threading.Event()
+        def pytest_sessionstart(): threading.Thread(target=done.wait).start()
+        def pytest_sessionfinish(): done.set()
+        """,
+        name="conftest",
+    )
+    suite.write("@xla_spawn(2, timeout=60)\ndef test_it(): pass")
+    suite.run().expect(test_it="passed")
+
+
 def test_new_interpreters_agree_on_the_order_of_a_set(suite):
     suite.write("""
         @pytest.mark.parametrize("x", list({(c,) for c in "abcde"}))
