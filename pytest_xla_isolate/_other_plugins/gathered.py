@@ -81,6 +81,7 @@ class Roots:
                 name = f"{module}.{type(plugin).__qualname__}"
                 self.by_name[name], self.by_name[f"the class {name}"] = plugin, type(plugin)
         self._manager = session.config.pluginmanager
+        self.holds_data: Callable[[type], bool] = functools.cache(self._holds_data)
 
     @functools.cached_property
     def files(self) -> set[str]:
@@ -102,7 +103,7 @@ class Roots:
             if type(value) is pytest.StashKey
         }
 
-    def holds_data(self, kind: type) -> bool:
+    def _holds_data(self, kind: type) -> bool:
         if issubclass(kind, _CONTAINERS):
             return True
         module = kind.__module__
@@ -169,7 +170,6 @@ class Snapshot:
         self._paths |= {id(node): ("node", n) for n, node in enumerate(item.listchain()[::-1])}
         if callspec := getattr(item, "callspec", None):
             self._paths[id(callspec.params)] = ("params", None)
-        holds_data: Callable[[type], bool] = functools.cache(roots.holds_data)
         queue: deque[tuple[Path, object]] = deque(
             (("root", name), root) for name, root in roots.by_name.items()
         )
@@ -183,7 +183,7 @@ class Snapshot:
             for key, value in contents.items() if isinstance(contents, dict) else ():
                 if isinstance(holder, pytest.Stash) and id(key) not in self._paths:
                     continue
-                if holds_data(type(value)) and id(value) not in self._paths:
+                if roots.holds_data(type(value)) and id(value) not in self._paths:
                     if not isinstance(value, tuple):  # equal ones are often the same object
                         self._paths[id(value)] = (*path, key)
                     queue.append(((*path, key), value))

@@ -149,7 +149,6 @@ class _Server:
 
     def serve(self) -> None:
         """Until the pytest process closes the connection."""
-        os.setsid()
         libc.adopt_orphans()
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -178,15 +177,20 @@ class _Server:
             return
         descriptors, self._channel.descriptors = self._channel.descriptors, []
         traces = Traces(request.directory)
+        # The child gets a group that we found and then leave, so a signal to it reaches nothing
+        # above. As its leader, the child could not call setsid.
+        guardians = os.getpgid(0)
+        os.setpgid(0, 0)
         try:
             if request.command is None:
                 self._child = self._fork(traces, descriptors[0])
             else:
                 self._child = _execute(request.command, traces, request.changes, descriptors)
+            reply: Reply = Started(self._child.pid, os.getpid())
         except OSError as error:
-            self._channel.send(NotStarted(str(error)))
-        else:
-            self._channel.send(Started(self._child.pid, os.getpid()))
+            reply = NotStarted(str(error))
+        os.setpgid(0, guardians)
+        self._channel.send(reply)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -196,9 +200,10 @@ class _Server:
         def run() -> None:
             assert self._work is not None
             libc.die_with_parent()
+            while os.getpgid(os.getppid()) == os.getpgid(0):  # the server is about to leave it
+                os.sched_yield()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            tree.join_a_new_group()
             self._channel.close()
             for descriptor in (self._woken, self._wake):
                 os.close(descriptor)

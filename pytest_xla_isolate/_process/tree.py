@@ -77,24 +77,6 @@ def leaves_by_itself(line: str) -> bool:
     return not line or is_a_helper(line)
 
 
-def join_a_new_group() -> None:
-    """Move to a process group of our own, so that a signal to it reaches nothing above us.
-
-    A group's leader may not call ``setsid``, nor a session's ``setpgrp``. So a program that ends
-    at once founds the group, and this process is free to call either.
-    """
-    try:
-        founder = os.posix_spawn("/bin/sh", ["sh", "-c", ""], {}, setpgroup=0)
-    except OSError:
-        os.setpgid(0, 0)
-        return
-    try:
-        os.setpgid(0, founder)
-    except OSError:  # not every kernel keeps the group of a process that has ended
-        os.setpgid(0, 0)
-    os.waitpid(founder, 0)
-
-
 def _reap() -> bool:
     """Collect the children that have ended. Return whether any is left."""
     try:

@@ -16,8 +16,10 @@ class Gathering:
     """A plugin that sends the changes which each test makes to other plugins' data."""
 
     def __init__(self, session: pytest.Session, reporter: EventReporter) -> None:
-        self._session = session
+        self._roots = Roots(session)
         self._reporter = reporter
+        for item in session.items[:1]:  # fills the roots' caches, so that each fork need not
+            Snapshot(self._roots, item)
 
     # Innermost, because the other wrappers run in the pytest process too.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -27,7 +29,7 @@ class Gathering:
 
     @contextlib.contextmanager
     def watching(self, item: pytest.Item) -> Iterator[None]:
-        snapshot = Snapshot(Roots(self._session), item)
+        snapshot = Snapshot(self._roots, item)
         try:
             yield
         finally:

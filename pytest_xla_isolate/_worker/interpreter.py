@@ -9,7 +9,7 @@ from .._devices import discovery, hosts
 from .._fork_safety import ForkSafety
 from .._model.events import Trouble
 from .._model.job import Boot, Command
-from .._process import forking, libc, line_coverage, tree, wire
+from .._process import forking, libc, line_coverage, wire
 from .._process.fork_server import change_environment
 from .._process.layer import Branch
 from .._process.traces import Traces
@@ -20,7 +20,6 @@ def main() -> None:
     directory, *numbers = sys.argv[1:]
     connection, stdin, stdout, stderr = map(int, numbers)
     libc.die_with_parent()
-    tree.join_a_new_group()
     traces = Traces(directory)
     traces.record_stacks()
     os.dup2(stdin, 0)

@@ -67,6 +67,7 @@ class Runner:
         config.pluginmanager.register(self._gathering, "xla-isolate-gathering")
         self._debugger = Debugger(config, self._reporter)
         config.pluginmanager.register(self._debugger, "xla-isolate-debugger")
+        config.pluginmanager.register(self._teardown, "xla-isolate-teardown")
 
     def connect(self, channel: wire.Channel, traces: Traces, is_a_fork: bool) -> None:
         self._reporter.connect(channel, traces)

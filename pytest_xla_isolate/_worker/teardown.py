@@ -47,10 +47,8 @@ class SharedTeardown:
 
     def begin(self, item: pytest.Item, following: pytest.Item | None, last_of: int) -> None:
         """``last_of``: as in ``Job``."""
-        if self._tests == 0:
-            item.config.pluginmanager.register(self, "xla-isolate-teardown")
-            if following:  # before pytest holds on to any finalizer
-                around_fixture_teardowns(self._watch)
+        if self._tests == 0 and following:  # before pytest holds on to any finalizer
+            around_fixture_teardowns(self._watch)
         self._tests += 1
         self._ends_a_scope = following is None or following.parent is not item.parent
         self._outlasting = [*item.listchain()[: -1 - last_of]]

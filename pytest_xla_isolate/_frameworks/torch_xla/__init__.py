@@ -135,6 +135,8 @@ class TorchXla(Framework):
         from . import ranks  # noqa: F401
 
         self._was_imported_ahead |= bool(sys.modules.get(self.module))
+        if sys.modules.get("torch.autograd") and sys.modules.get("_XLAC"):  # so not a suite's mock
+            from . import autograd  # noqa: F401
         if for_ranks and sys.modules.get(self.module):
             from . import bindings, spawn  # noqa: F401
 
