@@ -122,7 +122,9 @@ def test_two_devices_in_a_process(suite):
 
 
 def test_an_untested_release_falls_back_and_says_so(suite):
-    suite.write("torch_xla.__version__ = '2.99.0'", ONE_RANK_READS.format(2), xla=True)
+    suite.write("torch_xla.__version__ = '2.99.0'", name="newer", xla=True)
+    suite.ini("addopts = -p newer")  # a plugin, so that it comes before the preloaded libraries
+    suite.write(ONE_RANK_READS.format(2), xla=True)
     run = suite.run(READ="1").expect(test_it="passed")
     assert "ran their collectives eagerly, and may miss a hang: torch_xla 2.99.0" in run.output
     run = suite.run("--xla-collectives=lazy").expect(test_it="failed")
