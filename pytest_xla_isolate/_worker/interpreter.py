@@ -1,13 +1,11 @@
 """A new interpreter: begins as the pytest process began, and then takes the other steps."""
 
-import contextlib
 import os
 import socket
 import sys
 
 from .._devices import discovery, hosts
 from .._fork_safety import ForkSafety
-from .._model.events import Trouble
 from .._model.job import Boot, Command
 from .._process import forking, libc, line_coverage, wire
 from .._process.fork_server import change_environment
@@ -34,12 +32,7 @@ def main() -> None:
     discovery.settle(hosts.from_plain(boot.host))
     channel = wire.Channel(socket.socket(fileno=connection), Command | Branch)
     worker = Worker(boot, (stdout, stderr), ForkSafety())
-    try:
-        code = worker.serve(channel, traces)
-    except OSError as error:  # on a full disk, its traceback could not be written
-        with contextlib.suppress(OSError):
-            channel.send(Trouble(wire.text(error)))
-        raise
+    code = worker.serve(channel, traces)
     if worker.is_a_layer and worker.inherited:  # it has run no test, so it need not shut down
         forking.leave(code, worker.inherited)
     sys.exit(code)

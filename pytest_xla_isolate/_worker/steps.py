@@ -4,6 +4,7 @@ A new interpreter and a fork of any layer run this same code. They differ only i
 are behind them. See ``_model/steps.py``.
 """
 
+import contextlib
 import itertools
 import os
 import signal
@@ -64,7 +65,12 @@ class Worker:
         if placement.coverage:
             line_coverage.save_into(placement.coverage)
         self._take_variables()
-        code = self._obey(commands)
+        try:
+            code = self._obey(commands)
+        except OSError as error:  # on a full disk, its traceback could not be written
+            with contextlib.suppress(OSError):
+                channel.send(events.Trouble(wire.text(error)))
+            raise
         if self._runner:
             self._runner.watch_for_late_errors()
         return code

@@ -62,6 +62,13 @@ WAYS = {
         beside="",
         xla=True,
     ),
+    "A step closure, a dataset or a collective fails unseen": Way(
+        "@xla_isolated\ndef test_it(xla_device): xm.add_step_closure(lambda: 1 / 0, run_async=True); torch_xla.sync()",
+        "",
+        "ZeroDivisionError",
+        beside="",
+        xla=True,
+    ),
     "An excused crash ends a shared process before its teardown": Way(
         "pytestmark = xla_isolated(scope='module')\ndef test_1(): pass\n@pytest.mark.xfail(raises=ProcessCrashed)\ndef test_2(): segfault()",
         "--xla-strict",

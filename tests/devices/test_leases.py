@@ -320,6 +320,6 @@ def test_a_try_that_our_own_test_spoilt_just_before_it_left_does_not_count():
     ours = ["a lease"]
     wait = leases.Wait(0, print, behind_our_own=lambda: bool(ours))
     ours.clear()
-    wait.pause(0, list)
+    assert [*wait.pause(0, list)] == [0]
     with pytest.raises(leases.LeaseError, match="not free within 0 s"):
-        leases.Wait(0, print, behind_our_own=lambda: bool(ours)).pause(0, list)
+        next(leases.Wait(0, print, behind_our_own=lambda: bool(ours)).pause(0, list))

@@ -116,7 +116,9 @@ def test_a_test_that_fills_the_disk_with_output_costs_only_itself(suite):
     assert "No space left on device" in run.text("test_flood")
 
 
-def test_no_room_for_what_a_test_writes(suite):
+@pytest.mark.parametrize("hash_seed", [None, "1"], ids=["in an interpreter", "in a fork of one"])
+def test_no_room_for_what_a_test_writes(suite, hash_seed):
+    suite.env["PYTHONHASHSEED"] = hash_seed
     conftest = """
         os.register_at_fork(after_in_child=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)))
     """
@@ -168,8 +170,9 @@ AT_EVERY_DEPTH = """
 # Two tests make a layer of their file, and two files make one that they both start from.
 ANOTHER_FILE = "@xla_spawn(2)\ndef test_other_ranks(): pass"
 DEEP = RIGHT | {"test_more_ranks": "passed", "test_other_ranks": "passed"}
-# A guardian and a fork server lie between each two of: pytest, an interpreter, a rank's layer, a test.
-DEEPEST = 9
+# A guardian and a fork server lie between each two of: pytest, an interpreter, a rank's session,
+# its file and a test. Ranks share their interpreter only if they have one hash seed.
+DEEPEST = 12
 
 
 def run_with_a_failing_fork(suite, depth):
@@ -178,7 +181,7 @@ def run_with_a_failing_fork(suite, depth):
     suite.write(TESTS, AT_EVERY_DEPTH)
     suite.write(ANOTHER_FILE, name="test_other")
     path = os.pathsep.join(filter(None, [str(site), suite.env.get("PYTHONPATH")]))
-    return suite.run(PYTHONPATH=path, DEPTH=str(depth))
+    return suite.run(PYTHONPATH=path, DEPTH=str(depth), PYTHONHASHSEED="1")
 
 
 @pytest.mark.parametrize("depth", range(DEEPEST))
