@@ -245,6 +245,8 @@ class _StandIn:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = _real(self._objects[name])
         if type(value) is Absent and (frame := _asker()) and not _is_content(frame):
+            if _package(frame) == "pytest_django":  # it imports late, but only for issubclass
+                return value
             where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             self.config.stash.setdefault(_HANDED, {}).setdefault(id(value), (value, where))
         return value
