@@ -9,7 +9,7 @@ from textwrap import dedent
 
 from .suites import Suite
 
-AVOIDED = set()
+AVOIDED = {"random parameters under env"}
 
 
 @dataclass(frozen=True)
@@ -159,6 +159,14 @@ FAULTS = {
         def test_key(key): pass
         """,
         refusals=("test_key",),
+    ),
+    "random parameters under env": fault(
+        "env",
+        """
+        import random
+        @pytest.mark.parametrize("key", ["drawn_" + "".join(random.choices("abcdef", k=20))])
+        def test_key(key): pass
+        """,
     ),
     "no forks without capture": fault(
         "imports",
