@@ -252,9 +252,12 @@ def is_pytests_own(frame: types.FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("_pytest.")
 
 
+def module_of(plugin: object) -> str:
+    return plugin.__name__ if isinstance(plugin, types.ModuleType) else type(plugin).__module__
+
+
 def is_pytests_own_plugin(plugin: object) -> bool:
-    module = plugin.__name__ if isinstance(plugin, types.ModuleType) else type(plugin).__module__
-    return module.startswith("_pytest.")
+    return module_of(plugin).startswith("_pytest.")
 
 
 def has_fixtures_up(session: pytest.Session) -> bool:

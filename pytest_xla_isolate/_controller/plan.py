@@ -83,7 +83,7 @@ class Plan:
 
     def _hash_seed(self, job: Job, rank: int | None) -> str:
         """Fixed, so that a file's imports agree on the order of parameters taken from a set."""
-        given = (os.environ | dict(job.settings.env)).get("PYTHONHASHSEED") or ""
+        given = dict(job.settings.env).get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED")) or ""
         return given if given.isdigit() else _HASH_SEEDS[(rank or 0) % len(_HASH_SEEDS)]
 
     def _preloads(self, job: Job, rank: int | None) -> list[Preload]:

@@ -1,7 +1,8 @@
 """Any process: decides whether it may become a layer, that is, whether a fork would be like it.
 
-It only looks, and changes nothing. Call ``check`` after each piece of the user's code, so that it
-can say whose doing a hazard is, and ``hazard`` for the answer. Doubt costs time, never a verdict.
+Call ``check``, which only looks, after each piece of the user's code, so that it can say whose
+doing a hazard is. ``hazard`` ends the thread pools that start again by themselves, and gives the
+answer. Doubt costs time, never a verdict.
 """
 
 from .. import _frameworks

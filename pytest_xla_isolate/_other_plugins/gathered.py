@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pytest
 
-from .._compat import attributes_of_pytests, stash_contents
+from .._compat import attributes_of_pytests, module_of, stash_contents
 from . import copies, numbers
 
 Path: TypeAlias = tuple[Any, ...]  # the name of a root, then attributes and keys
@@ -46,17 +46,13 @@ class Change(NamedTuple):
     value: Any = None
 
 
-def _module_of(plugin: object) -> str:
-    return plugin.__name__ if isinstance(plugin, types.ModuleType) else type(plugin).__module__
-
-
 def _file_of(plugin: object) -> str:
     own = vars(plugin).get("__file__") if isinstance(plugin, types.ModuleType) else None
-    return own or copies.file_of(_module_of(plugin))
+    return own or copies.file_of(module_of(plugin))
 
 
 def _is_anothers(plugin: object) -> bool:
-    return copies.package_of(_module_of(plugin)) not in _NOT_OTHERS
+    return copies.package_of(module_of(plugin)) not in _NOT_OTHERS
 
 
 def is_an_installed_plugin(plugin: object) -> bool:
@@ -72,7 +68,7 @@ class Roots:
         self.by_name: dict[str, object] = {"config": session.config, "session": session}
         self.packages: set[str] = set()
         for plugin in plugins:
-            if (package := copies.package_of(module := _module_of(plugin))) in _NOT_OTHERS:
+            if (package := copies.package_of(module := module_of(plugin))) in _NOT_OTHERS:
                 continue
             self.packages.add(package)
             if isinstance(plugin, types.ModuleType):  # every conftest.py may have the same name
@@ -93,7 +89,7 @@ class Roots:
         """Those that a plugin's module has among its globals."""
         plugins = [p for p in self._manager.get_plugins() if p is not None]
         modules = [
-            p if type(p) is types.ModuleType else sys.modules.get(_module_of(p)) for p in plugins
+            p if type(p) is types.ModuleType else sys.modules.get(module_of(p)) for p in plugins
         ]
         return {
             f"{vars(module).get('__file__')}:{name}": value
