@@ -21,6 +21,9 @@ def parse():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="how many suites run at once")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument(
+        "--rotate", action="store_true", help="run each suite in one of the modes, taken in turn"
+    )
     parser.add_argument("--start", type=int, default=0, help="leave out this many suites first")
     parser.add_argument(
         "--shrink", type=int, default=3, help="how many disagreements to shrink, for minutes each"
@@ -30,13 +33,15 @@ def parse():
 
 def main():
     options = parse()
-    runners, seconds, wrong = queue.SimpleQueue(), Counter(), 0
+    runners, wrong = queue.SimpleQueue(), 0
+    ran, disagreed, seconds = Counter(), Counter(), Counter()  # by mode
 
-    def check(case):
-        runner, found, spent = runners.get(), {}, Counter()
+    def check(number, case):
+        runner, found, spent = runners.get(), {}, {}
+        in_turn = options.modes[number % len(options.modes)]
         try:
             oracle = Oracle(runner, case[1])
-            for name in options.modes:
+            for name in [in_turn] if options.rotate else options.modes:
                 began = time.monotonic()
                 if lines := oracle.disagreements(MODES[name]):
                     found[name] = lines
@@ -54,8 +59,11 @@ def main():
             runners.put(stack.enter_context(Runner()))
         pool = ThreadPoolExecutor(options.jobs)
         stack.callback(pool.shutdown, cancel_futures=True)
-        for index, (found, spent) in enumerate(pool.map(check, cases)):
-            seconds += spent
+        results = pool.map(check, itertools.count(options.start), cases)
+        for index, (found, spent) in enumerate(results):
+            ran.update(spent.keys())
+            disagreed.update(found.keys())
+            seconds.update(spent)
             if found:
                 wrong += 1
                 again = f"--seed {options.seed} --start {options.start + index} --suites 1"
@@ -68,8 +76,9 @@ def main():
             if done % 50 == 0 or done == len(cases):
                 rate = 60 * done / (time.monotonic() - began)
                 print(f"{done} suites, {wrong} disagree, {rate:.1f} suites a minute", flush=True)
-    costs = (f"{name} {total / len(cases):.2f}" for name, total in seconds.items())
-    print("Seconds for a suite:", ", ".join(costs))
+    for name, count in ran.items():
+        cost = f"{seconds[name] / count:.2f} seconds a suite"
+        print(f"{name}: {count} suites, {disagreed[name]} disagree, {cost}")
     return 1 if wrong else 0
 
 

@@ -116,8 +116,15 @@ def test_a_suite_shrinks_to_its_cause(cases):
     assert repr(small).count("def ") <= 2
 
 
-def test_the_command(pytestconfig):
-    command = [sys.executable, "-m", "tests.oracle", "--suites=2", "--modes=all"]
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ("--suites=1", ["all: 1 suites, 0 disagree", "marked: 1 suites, 0 disagree"]),
+        ("--suites=3 --rotate", ["all: 2 suites, 0 disagree", "marked: 1 suites, 0 disagree"]),
+    ],
+)
+def test_the_command(pytestconfig, options, counts):
+    command = [sys.executable, "-m", "tests.oracle", *options.split(), "--modes", "all", "marked"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 suites, 0 disagree" in done.stdout
+    assert [line.rpartition(", ")[0] for line in done.stdout.splitlines()[-2:]] == counts
