@@ -54,7 +54,9 @@ def main() -> None:
             found.append(recorded(python, SUITE, f"--xla-collectives={mode}"))
     print("| Measure | `lazy` | `eager` |\n|---|---|---|")
     for name in samples["lazy"][0]:
-        medians = (statistics.median(each[name] for each in found) for found in samples.values())
+        medians = (
+            statistics.median(timing[name] for timing in found) for found in samples.values()
+        )
         print(f"| {name} | {' | '.join(f'{median:.4g}' for median in medians)} |")
 
 

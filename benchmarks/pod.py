@@ -78,8 +78,8 @@ def measure(hosts: int) -> None:
         Path(root, "conftest.py").write_text(STOPWATCH)
         own = [[f"--xla-pod-index={i}", f"--xla-lock-dir=locks{i}"] for i in range(hosts)]
         runs = [
-            subprocess.Popen(command + each, cwd=root, env=env, stdout=subprocess.PIPE, text=True)
-            for each in own
+            subprocess.Popen(command + timing, cwd=root, env=env, stdout=subprocess.PIPE, text=True)
+            for timing in own
         ]
         for output in [run.communicate()[0] for run in runs]:
             if f"1 failed, {TESTS} passed" not in output:

@@ -241,7 +241,7 @@ def recorded(python: Path, source: str, *options: str) -> dict[str, float]:
         if run.returncode:
             sys.exit(run.stdout.decode(errors="replace"))
         found = ElementTree.parse(Path(directory, "junit.xml")).iter("property")
-    pairs = ((each.attrib["name"], each.attrib["value"]) for each in found)
+    pairs = ((timing.attrib["name"], timing.attrib["value"]) for timing in found)
     return {name: float(value) for name, value in pairs if not name.startswith("xla_")}
 
 

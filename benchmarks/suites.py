@@ -174,7 +174,7 @@ class Bench:
 
 def passed(junit: Path) -> int:
     cases = ElementTree.parse(junit).iter("testcase")
-    return sum(not {each.tag for each in case} & {"failure", "error", "skipped"} for case in cases)
+    return sum(not {part.tag for part in case} & {"failure", "error", "skipped"} for case in cases)
 
 
 WORKLOADS = {
@@ -218,7 +218,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"the workloads must be among {', '.join(WORKLOADS)}")
-    if not all(each > 0 for each in (arguments.repeats, arguments.sample, arguments.scale)):
+    if not all(count > 0 for count in (arguments.repeats, arguments.sample, arguments.scale)):
         parser.error("--repeats, --sample and --scale must be above 0")
     bench = Bench(install(), arguments)
     print(f"{os.cpu_count()} CPUs, load {os.getloadavg()[0]:.1f}")

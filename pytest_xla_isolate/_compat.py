@@ -193,15 +193,16 @@ def fixture_function(fixturedef: Any, request: Any, instance: object) -> Callabl
 def fixture_definitions(item: pytest.Item) -> dict[str, Any]:
     """By name, those that a test is known to need. Of several, the one that overrides the rest."""
     found = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    return {name: each[-1] for name, each in found.items() if each and name in item.fixturenames}  # type: ignore[attr-defined]
+    used = item.fixturenames  # type: ignore[attr-defined]
+    return {name: stack[-1] for name, stack in found.items() if stack and name in used}
 
 
 def fixture_inputs(item: pytest.Item, name: str) -> list[str]:
     """The names that a fixture takes, and those of any that it overrides and takes."""
     names: list[str] = []
-    for each in reversed(item._fixtureinfo.name2fixturedefs[name]):  # type: ignore[attr-defined]
-        names += each.argnames
-        if name not in each.argnames:
+    for fixturedef in reversed(item._fixtureinfo.name2fixturedefs[name]):  # type: ignore[attr-defined]
+        names += fixturedef.argnames
+        if name not in fixturedef.argnames:
             break
     return names
 
@@ -223,9 +224,9 @@ def disown_fixtures(item: pytest.Item, fixturedefs: Iterable[Any]) -> list[objec
     stack = item.session._setupstate.stack
     finalizers: list[object] = [*stack.values()]
     stack.clear()
-    for each in fixturedefs:
-        finalizers.append(each._finalizers)
-        each.cached_result, each._finalizers = None, []
+    for fixturedef in fixturedefs:
+        finalizers.append(fixturedef._finalizers)
+        fixturedef.cached_result, fixturedef._finalizers = None, []
     item._initrequest()  # type: ignore[attr-defined]
     return finalizers
 

@@ -122,7 +122,7 @@ class Run:
 
     def properties(self, name):
         [case] = [case for case in self.cases if case.get("name") == name]
-        return {each.get("name"): each.get("value") for each in case.iter("property")}
+        return {prop.get("name"): prop.get("value") for prop in case.iter("property")}
 
 
 def _outcome(case):

@@ -35,7 +35,8 @@ def pytest_terminal_summary(terminalreporter):
         write(f"{report.head_line} failed. {FALLBACKS[report.head_line]}")
     terminalreporter.section("for a bug report")
     installed = {
-        each.name.replace("_", "-"): each.version for each in importlib.metadata.distributions()
+        package.name.replace("_", "-"): package.version
+        for package in importlib.metadata.distributions()
     }
     write(", ".join(f"{name} {installed[name]}" for name in sorted(PACKAGES & installed.keys())))
     write(f"Python {platform.python_version()}, Linux {platform.release().partition('-')[0]}")
@@ -44,4 +45,6 @@ def pytest_terminal_summary(terminalreporter):
     chips = {value for r in reports("") for name, value in r.user_properties if name == "chip"}
     write(f"opened: {sorted(chips)}")
     write(f"passed: {len(reports('passed', 'xfailed'))}, skipped: {len(reports('skipped'))}")
-    write(f"failed: {', '.join(each.head_line for each in reports('failed', 'error')) or 'none'}")
+    write(
+        f"failed: {', '.join(report.head_line for report in reports('failed', 'error')) or 'none'}"
+    )

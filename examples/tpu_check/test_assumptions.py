@@ -90,7 +90,7 @@ def add_up(index, size):
 
 
 @pytest.mark.parametrize(
-    "size", [each for each in EACH_DEVICES if each.values[0] in allowed_sizes()[1:]]
+    "size", [devices for devices in EACH_DEVICES if devices.values[0] in allowed_sizes()[1:]]
 )
 def test_your_own_spawn(size):
     """Use @xla_spawn in place of xmp.spawn, or leave out devices=."""

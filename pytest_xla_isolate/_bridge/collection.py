@@ -118,7 +118,7 @@ def list_file(file: pytest.Collector, env: Environment) -> Import:
     if attempt.outcome.failures:
         text = failure_text(attempt, scheduler.context.style) + where
         return Import(source, [_as_one(file.name, [])._replace(error=text)], (), attempt.facts.hung)
-    found = listing.load(events.each(events.Listed, attempt.log)[0].data, Absent)
+    found = listing.load(events.of(events.Listed, attempt.log)[0].data, Absent)
     if found.framework and not source.framework:
         session.stash[_LIKELY_FRAMEWORK] = found.framework
         source = source._replace(framework=found.framework)
@@ -165,7 +165,7 @@ def _as_one(name: str, collectors: Sequence[Node]) -> Node:
     """Collectors that one stand-in serves."""
     whole = Node(name, "", "module", [], [], [], {})
     for node in collectors:
-        if node.error or all(each.skip for each in collectors):
+        if node.error or all(other.skip for other in collectors):
             return node
         if node.skip:
             whole = whole._replace(children=[*whole.children, node])
@@ -184,27 +184,30 @@ class _Merger:
         self._envs = envs
 
     def fill(self, collector: ListedCollector, listed: Sequence[_Listed]) -> None:
-        failed = [each for each in listed if each.node.error]
-        imported = [each for each in listed if not each.node.skip]
+        failed = [variant for variant in listed if variant.node.error]
+        imported = [variant for variant in listed if not variant.node.skip]
         if failed or not imported:
             collector.problem = (failed or listed)[0].node
             return
-        if len({repr(each.node.marks) for each in imported}) == 1:
+        if len({repr(variant.node.marks) for variant in imported}) == 1:
             collector.resemble(imported[0].node)
         else:  # no one set of marks is the collector's, so each test gets its own environment's
-            names = {mark.name for each in imported for mark in each.node.marks}
-            keywords = [each for each in imported[0].node.keywords if each not in names]
+            names = {mark.name for variant in imported for mark in variant.node.marks}
+            keywords = [keyword for keyword in imported[0].node.keywords if keyword not in names]
             collector.resemble(imported[0].node._replace(marks=[], keywords=keywords))
-            imported = [each._replace(marks=[*each.node.marks, *each.marks]) for each in imported]
-        skips = {each.env: each.node.skip[2] for each in listed if each.node.skip}
+            imported = [
+                variant._replace(marks=[*variant.node.marks, *variant.marks])
+                for variant in imported
+            ]
+        skips = {variant.env: variant.node.skip[2] for variant in listed if variant.node.skip}
         # By name, and by how many of that name came before.
         children: dict[tuple[str, int], list[_Listed]] = {}
-        for each in imported:
+        for variant in imported:
             seen: Counter[str] = Counter()
-            for node in each.node.children:
+            for node in variant.node.children:
                 seen[node.name] += 1
                 children.setdefault((node.name, seen[node.name]), []).append(
-                    each._replace(node=node)
+                    variant._replace(node=node)
                 )
         made: list[pytest.Item | pytest.Collector] = []
         for alike in children.values():
@@ -214,7 +217,7 @@ class _Merger:
             else:
                 kind = look_alike(ListedCollector, node.kind, node.role)
                 made.append(child := kind.from_parent(collector, name=node.name))
-                self.fill(child, [*alike, *(each for each in listed if each.node.skip)])
+                self.fill(child, [*alike, *(variant for variant in listed if variant.node.skip)])
         collector.children = made
 
     def _items(

@@ -111,7 +111,7 @@ class RunCosts:
         if self._baseline is None:
             return
         new, better = [], []
-        for runtime, test, costs in sorted(self._recordable(), key=lambda each: each[1]):
+        for runtime, test, costs in sorted(self._recordable(), key=lambda row: row[1]):
             if (record := self._baseline.record(runtime, test)) is None:
                 new.append(f"{test} ({runtime})")
             elif lower := baseline.undercut(costs, record):
@@ -130,7 +130,7 @@ class RunCosts:
         if self._options.costs is not None:
             yield "xla-isolate: the tests that compile most"
             yield "  ".join(f"{name:>9}" for name in Costs._fields)
-            rows = sorted(self._tests.items(), key=lambda each: (-(each[1].costs[0] or 0), each[0]))
+            rows = sorted(self._tests.items(), key=lambda row: (-(row[1].costs[0] or 0), row[0]))
             for nodeid, facts in rows[: self._options.costs or None]:
                 counts = (f"{'?' if n is None else n:>9}" for n in facts.costs)
                 yield "  ".join([*counts, nodeid])

@@ -28,7 +28,7 @@ class OtherPlugins:
 
     def keep(self, item: pytest.Item, attempt: Attempt) -> None:
         """What every rank of one attempt has gathered counts once."""
-        for event in events.each(events.Gathered, attempt.log):
+        for event in events.of(events.Gathered, attempt.log):
             if event.changes:
                 self._changes[item, attempt.began, event.changes] = None
 

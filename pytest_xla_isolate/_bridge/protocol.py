@@ -140,8 +140,8 @@ class IsolatedProtocol:
         def run() -> tuple[Attempt, list[pytest.TestReport]]:
             attempt = self._attempt(item, nextitem)
             log.extend(attempt.log)
-            self.collected += events.each(events.Collected, attempt.log)
-            noted = (each.text for each in events.each(events.Noted, attempt.log))
+            self.collected += events.of(events.Collected, attempt.log)
+            noted = (note.text for note in events.of(events.Noted, attempt.log))
             notes.extend([*attempt.notes, *attempt.facts.notes, *noted])
             return attempt, self._reports(item, nextitem, attempt, notes)
 
@@ -195,7 +195,7 @@ class IsolatedProtocol:
         """Up to the next test that is not isolated, which runs alone."""
         later = itertools.islice(self._items, self._jobs[item].index, None)
         isolated = itertools.takewhile(self._jobs.__contains__, later)
-        return [self._as_it_stands(each, first_try(each)) for each in isolated]
+        return [self._as_it_stands(test, first_try(test)) for test in isolated]
 
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
         job = self._as_it_stands(item, getattr(item, "execution_count", None))

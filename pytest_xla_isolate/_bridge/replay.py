@@ -51,7 +51,7 @@ def _warning(config: pytest.Config, event: events.Warned) -> BaseException:
     if module in sys.modules or not state.is_an_xdist_worker(config):
         return stand_in(event.classes, event.message)
     # xdist's controller would import the module of its class.
-    known = tuple(each for each in event.classes if each[0] in sys.modules)
+    known = tuple(named for named in event.classes if named[0] in sys.modules)
     return stand_in(known, f"{name}: {event.message}")
 
 

@@ -78,7 +78,7 @@ def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[p
     teardown = _blank(item, attempt, "teardown")
     # junit XML takes the output from this report, and the terminal does not repeat it.
     teardown.sections = [(title, output.excerpt(text)) for title, text in output.by_stream(attempt)]
-    causes = [each.cause for each in attempt.outcome.causes]
+    causes = [finding.cause for finding in attempt.outcome.causes]
     match attempt.outcome.verdict, causes:
         case Verdict.SKIPPED, [Skipped(reason), *_]:
             setup.outcome = "skipped"

@@ -62,7 +62,7 @@ def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -
 def _replay(attempt: Attempt, report: pytest.TestReport) -> None:
     if not report.failed:
         return
-    for cause in (each.cause for each in attempt.outcome.failures):
+    for cause in (finding.cause for finding in attempt.outcome.failures):
         if not isinstance(cause, Failed | Agreed):
             raise (ProcessHung if isinstance(cause, Hung) else ProcessCrashed)(report.longreprtext)
     for _, event in attempt.log:

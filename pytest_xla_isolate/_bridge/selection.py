@@ -60,7 +60,7 @@ def refuse_other_systems(error: type[Exception]) -> None:
 def meets_other_hosts(config: pytest.Config, isolated: dict[pytest.Item, Settings]) -> bool:
     """A pod that only the environment names is met only for the sake of an xla_spawn test."""
     options = config.stash[OPTIONS]
-    wanted = options.pod_was_given or any(each.spawn for each in isolated.values())
+    wanted = options.pod_was_given or any(settings.spawn for settings in isolated.values())
     return bool(options.pod) and wanted and options.isolate != "off"
 
 

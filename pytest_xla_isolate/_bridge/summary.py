@@ -192,28 +192,32 @@ def _lines(tally: Tally, costs: RunCosts, verbose: bool) -> Iterator[tuple[str, 
 
 
 def _lists(tally: Tally, costs: RunCosts) -> Iterator[tuple[str, list[str]]]:
-    each = sorted(tally.remarkable.items())
-    if skips := Counter(facts.skip for _, facts in each if facts.skip is not None):
+    remarkable = sorted(tally.remarkable.items())
+    if skips := Counter(facts.skip for _, facts in remarkable if facts.skip is not None):
         yield f"{skips.total()} skipped", [f"{n}: {reason}" for reason, n in skips.most_common()]
     lists = {
         "skipped at collection": [
-            f"{name}: {facts.lost_module}" for name, facts in each if facts.lost_module is not None
+            f"{name}: {facts.lost_module}"
+            for name, facts in remarkable
+            if facts.lost_module is not None
         ],
         "never used the device (idle_ok=True allows that)": [
-            name for name, facts in each if facts.idle
+            name for name, facts in remarkable if facts.idle
         ],
         "used the device only in fixtures (idle_ok=True allows that)": [
-            name for name, facts in each if facts.idle_body
+            name for name, facts in remarkable if facts.idle_body
         ],
         "not proved to have used the device (idle_ok=True allows that)": [
-            f"{name}: {facts.maybe_idle}" for name, facts in each if facts.maybe_idle
+            f"{name}: {facts.maybe_idle}" for name, facts in remarkable if facts.maybe_idle
         ],
         "slow, and built for each test (@xla_prefork builds a session fixture once)": [
             f"{name}: {len(times)} times, {sum(times):.0f} s in all"
             for name, times in tally.slow_fixtures.items()
             if len(times) >= _AGAIN_AND_AGAIN
         ],
-        "not proved to have run": [f"{name}: {facts.doubt}" for name, facts in each if facts.doubt],
+        "not proved to have run": [
+            f"{name}: {facts.doubt}" for name, facts in remarkable if facts.doubt
+        ],
     }
     for heading, entries in [*lists.items(), *costs.lists()]:
         if entries:

@@ -66,7 +66,7 @@ class xla_budget(contextlib.ContextDecorator):
             raise RuntimeError("This xla_budget is already open. Make another for the inner block.")
         _watch_frameworks()
         self._pending = _pending_work()
-        self._at_entry = {each: each.costs() for each in _frameworks.imported()}
+        self._at_entry = {framework: framework.costs() for framework in _frameworks.imported()}
         self._workers = _workers()
         self._final, self._lines, self._earlier_graphs = None, Counter(), dumps.files()
         _open.append(self)
@@ -98,13 +98,18 @@ class xla_budget(contextlib.ContextDecorator):
 
     def _spent(self) -> Costs:
         return self._final or Costs.total(
-            each.costs().since(self._at_entry.get(each, Costs())) for each in _started()
+            framework.costs().since(self._at_entry.get(framework, Costs()))
+            for framework in _started()
         )
 
     def _count(self, name: str) -> int:
         count: int | None = getattr(self._spent(), name)
         if count is None:
-            blind = [each.module for each in _started() if getattr(each.costs(), name) is None]
+            blind = [
+                framework.module
+                for framework in _started()
+                if getattr(framework.costs(), name) is None
+            ]
             raise RuntimeError(f"xla_budget cannot count {name} with {blind[0]} here.")
         return count
 
@@ -145,7 +150,7 @@ def _workers() -> object:
 
 
 def _started() -> list[Framework]:
-    return [each for each in _frameworks.imported() if each.runtime_started()]
+    return [framework for framework in _frameworks.imported() if framework.runtime_started()]
 
 
 def _pending_work() -> str:

@@ -45,12 +45,12 @@ def explain(earlier: list[str]) -> Difference | None:
     """Of the graphs compiled since ``earlier`` were, the first that is like one before it."""
     every, found = files(), None
     graphs: dict[str, list[_Operation]] = {}
-    for path in [each for each in every if each not in earlier][:_MOST_COMPARED]:
+    for path in [dump for dump in every if dump not in earlier][:_MOST_COMPARED]:
         before = every[: every.index(path)][-_MOST_COMPARED:]
-        graphs |= {each: _parse(each) for each in [*before, path] if each not in graphs}
+        graphs |= {dump: _parse(dump) for dump in [*before, path] if dump not in graphs}
         new = graphs[path]
-        if others := [graphs[each] for each in reversed(before) if graphs[each] != new]:
-            old = min(others, key=lambda each: _distance(each, new))
+        if others := [graphs[dump] for dump in reversed(before) if graphs[dump] != new]:
+            old = min(others, key=lambda graph: _distance(graph, new))
             if not _distance(old, new)[0]:
                 return _changed_numbers(old, new)
             found = found or _changed_operations(old, new)
@@ -71,7 +71,7 @@ def _parse(path: str) -> list[_Operation]:
 
 def _distance(old: list[_Operation], new: list[_Operation]) -> tuple[int, int]:
     """In operations, and then in their shapes and numbers too."""
-    names = ([each.name for each in graph] for graph in (old, new))
+    names = ([op.name for op in graph] for graph in (old, new))
     return _unshared(*names), _unshared(old, new)
 
 
@@ -101,7 +101,7 @@ def _changed_numbers(old: list[_Operation], new: list[_Operation]) -> Difference
 
 
 def _changed_operations(old: list[_Operation], new: list[_Operation]) -> Difference:
-    before, after = (Counter(each.name for each in graph) for graph in (old, new))
+    before, after = (Counter(op.name for op in graph) for graph in (old, new))
     changes = [
         f"{word} {', '.join(f'{n} {name}' for name, n in counts.most_common(4))}"
         for word, counts in (("adds", after - before), ("drops", before - after))

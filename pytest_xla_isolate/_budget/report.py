@@ -31,8 +31,10 @@ def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[
                 own[spending._replace(why="")] += lines[spending]
         shown = own.most_common(_LINES_IN_ALL // len(names))
         text.append(f"{counted(count, name)}, but the budget allows {getattr(limits, name)}")
-        for each, n in shown:
-            text.append(f"  {n} x {f'{each.what} ' if each.what else ''}at {_cut(each.line)}")
+        for spending, n in shown:
+            text.append(
+                f"  {n} x {f'{spending.what} ' if spending.what else ''}at {_cut(spending.line)}"
+            )
         if (rest := count - sum(n for _, n in shown)) > 0:
             text.append(f"  {rest} x {'at other lines' if len(own) > len(shown) else _UNSEEN}")
         text += (f"  {_cut(line)}" for line in _cause(name, own, lines, earlier))
@@ -63,13 +65,13 @@ def _cause(
         return ["Graphs are compared only in an isolated test whose own file has xla_budget."]
     if name == "fallbacks":
         return [_likely("XLA has no such operation, or its result's shape depends on the values.")]
-    reads = {each.line for each in lines if each.name == "transfers"}
-    repeated = any(n > 1 and each.line in reads for each, n in own.items())
-    if any(each.name == "fallbacks" and each.line in reads for each in lines):
+    reads = {spending.line for spending in lines if spending.name == "transfers"}
+    repeated = any(n > 1 and spending.line in reads for spending, n in own.items())
+    if any(spending.name == "fallbacks" and spending.line in reads for spending in lines):
         return [_likely("an operation fell back to the CPU, which reads its inputs.")]
     if repeated:
         return [_likely("a value is read inside a loop. Keep it on the device until the end.")]
-    if any(each.line in reads for each in own):
+    if any(spending.line in reads for spending in own):
         return [_likely("a value is read, which also runs the graph that computes it.")]
     if name == "graphs":
         return [_likely("more syncs than steps. Work left pending counts as one.")]

@@ -41,7 +41,7 @@ class Fingerprints:
     def of(self, item: pytest.Item) -> Fingerprint | None:
         """None for a test without parameters."""
         if hasattr(item, "callspec"):
-            values = [each for _, each in sorted(item.callspec.params.items())]
+            values = [param for _, param in sorted(item.callspec.params.items())]
         elif _is_generated(item):
             values = [getattr(item.obj, "__func__", item.obj)]  # type: ignore[attr-defined]
         else:
@@ -83,8 +83,8 @@ def is_named_by_position(item: pytest.Item) -> bool:
     if hasattr(item, "callspec"):
         params = item.callspec.params
         # Functions and classes are known by their names, which are numbered if they are equal.
-        named = [each for each in params.values() if isinstance(each, type | types.FunctionType)]
-        names = [*params, *(each.__name__ for each in named)]
+        named = [param for param in params.values() if isinstance(param, type | types.FunctionType)]
+        names = [*params, *(param.__name__ for param in named)]
         return any(re.search(rf"{re.escape(name)}_?\d", item.callspec.id) for name in names)
     return _is_generated(item)
 
@@ -124,7 +124,7 @@ class _Digests:
 
     def of(self, values: list[object]) -> str:
         self._seen = 0
-        return _digest(*(self._of(each, ()) for each in values))
+        return _digest(*(self._of(value, ()) for value in values))
 
     def _of(self, value: object, outer: tuple[int, ...]) -> str:
         if id(value) in self._known:
@@ -146,7 +146,7 @@ class _Digests:
     def _parts(self, value: Any, outer: tuple[int, ...]) -> object:
         inner = functools.partial(self._of, outer=outer)
         if "_mock_name" in getattr(value, "__dict__", ()):  # its other state is its own business
-            return inner([vars(value).get(f"_mock_{each}") for each in _OF_A_MOCK])
+            return inner([vars(value).get(f"_mock_{field}") for field in _OF_A_MOCK])
         match value:
             case enum.Enum():
                 return value.name
@@ -162,7 +162,7 @@ class _Digests:
                 return os.fspath(value)
             case list() | tuple():
                 is_flat = set(map(type, value)).issubset(_PRIMITIVE)
-                return value[:] if is_flat else [inner(each) for each in value]
+                return value[:] if is_flat else [inner(member) for member in value]
             case collections.OrderedDict():
                 return inner(list(value.items()))
             case set() | frozenset():

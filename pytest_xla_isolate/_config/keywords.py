@@ -23,7 +23,7 @@ OF_ISOLATED = {
 OF_SPAWN = {
     "nprocs": values.counts,
     **_SHARED,
-    "framework": values.one_of(*(each.module for each in _frameworks.ALL)),
+    "framework": values.one_of(*(framework.module for framework in _frameworks.ALL)),
     "devices": values.count,
 }
 OF_RULES_ALONE: dict[str, Callable[[object], Any]] = {

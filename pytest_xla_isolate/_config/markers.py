@@ -111,7 +111,9 @@ def merged_keywords(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
     given |= item.stash.get(CHOSEN, {})
     if kind == SPAWN and not keywords.ranks_take_devices(given):
         if any(mark.name == SPAWN and mark.kwargs.get("devices") for mark in marks):
-            able = next(each.module for each in _frameworks.ALL if each.rank_is_a_process)
+            able = next(
+                framework.module for framework in _frameworks.ALL if framework.rank_is_a_process
+            )
             raise SettingsError(f"{SPAWN} has no keyword 'devices' without framework={able!r}")
         given.pop("devices", None)  # a wider marker's, for its isolated tests
     known = _KEYWORDS[kind] | keywords.OF_RULES_ALONE
@@ -123,7 +125,9 @@ def merged_keywords(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
 def names_in_file(node: pytest.Item | pytest.Collector) -> tuple[str, ...]:
     """Unlike the node id, these do not depend on the command line's paths."""
     containers = pytest.Session | pytest.Directory | pytest.File
-    return tuple(str(each.name) for each in node.listchain() if not isinstance(each, containers))
+    return tuple(
+        str(ancestor.name) for ancestor in node.listchain() if not isinstance(ancestor, containers)
+    )
 
 
 def original_names(item: pytest.Item) -> tuple[str, ...]:

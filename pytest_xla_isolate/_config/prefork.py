@@ -44,17 +44,19 @@ def fixtures_of(item: pytest.Item) -> tuple[Fixture, ...]:
         if name in (*found, *within) or not (definition and is_prefork(definition, item.config)):
             return
         takes = fixture_inputs(item, name)
-        for each in takes:
-            visit(each, (*within, name))
-        inputs = [found[each] for each in takes if each in found]
+        for argname in takes:
+            visit(argname, (*within, name))
+        inputs = [found[argname] for argname in takes if argname in found]
         takes += definitions if _may_take_any(definition.func) else ()
-        values = {each: value for each in (name, *takes) if (value := _parameter(item, each))}
+        values = {
+            argname: value for argname in (name, *takes) if (value := _parameter(item, argname))
+        }
         owner = (
             item.getparent(_SCOPES[definition.scope]) or item.getparent(_SCOPES["module"]) or item
         )
         home = f"{fixture_home(definition)}::{name}"
-        varies = bool(values) or any(each.rank % 2 for each in inputs)
-        key = repr((home, owner.nodeid, values, [each.key for each in inputs]))
+        varies = bool(values) or any(fixture.rank % 2 for fixture in inputs)
+        key = repr((home, owner.nodeid, values, [fixture.key for fixture in inputs]))
         rank = 2 * [*_SCOPES].index(definition.scope) + varies
         found[name] = Fixture(name, home, key, rank, owner.nodeid)
 

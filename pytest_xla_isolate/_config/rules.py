@@ -56,7 +56,7 @@ class Rules:
         return {k: v for rule in found for k, v in rule.keywords.items()} if found else None
 
     def may_match_in(self, file: Path) -> bool:
-        return any(rule.files.match(each) for rule in self._rules for each in self._relative(file))
+        return any(rule.files.match(path) for rule in self._rules for path in self._relative(file))
 
     def misspelt(
         self, whole: Mapping[Path, Collection[Names]], python_files: Sequence[str]
@@ -96,7 +96,7 @@ class Rules:
         match = given.pop("match", None)
         parsed = {name: _parse_keyword(name, value) for name, value in given.items()}
         globs = [match] if isinstance(match, str) else match
-        if not (isinstance(globs, list) and globs and all(type(each) is str for each in globs)):
+        if not (isinstance(globs, list) and globs and all(type(glob) is str for glob in globs)):
             raise ValueError("it needs a match: a glob on the test's id, or a list of them")
         others = parsed.keys() - keywords.OF_SPAWN.keys() - keywords.OF_RULES_ALONE.keys()
         if "devices" in parsed and not keywords.ranks_take_devices(parsed):
@@ -109,7 +109,7 @@ class Rules:
             raise ValueError("a script is a whole file, so its match cannot have '::'")
         globs = list(map(self._checked, globs))
         self._of_tests += [(len(self._rules) + 1, glob) for glob in globs if "::" in glob]
-        return _Rule(selector(globs), selector(each.partition("::")[0] for each in globs), parsed)
+        return _Rule(selector(globs), selector(glob.partition("::")[0] for glob in globs), parsed)
 
     def _checked(self, glob: str) -> str:
         file, separator, test = glob.strip().partition("::")
@@ -146,7 +146,7 @@ def _read(path: str) -> list[dict[str, Any]]:
     rules = document.pop("rule", [])
     if document:
         raise ValueError(f"unknown key {min(document)!r}: every setting belongs under [[rule]]")
-    if not isinstance(rules, list) or not all(isinstance(each, dict) for each in rules):
+    if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise ValueError("each rule begins with [[rule]], in double brackets")
     return rules
 

@@ -105,17 +105,17 @@ def lines(value: object) -> tuple[str, ...]:
         # Quotes and a trailing comma are how a list gets typed into an ini file.
         typed = (line.strip().removesuffix(",") for line in value.splitlines())
         value = [re.sub(r"""^(["'])(.*)\1$""", r"\2", line) for line in typed]
-    if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+    if not isinstance(value, list) or not all(isinstance(line, str) for line in value):
         raise ValueError("expected a list of strings")
     return tuple(filter(None, value))
 
 
 def patterns(value: object) -> tuple[str, ...]:
-    for each in lines(value):
+    for pattern in lines(value):
         try:
-            re.compile(each)
+            re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"{each!r} is not a regular expression: {error}") from None
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
     return lines(value)
 
 

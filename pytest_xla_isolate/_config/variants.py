@@ -57,7 +57,7 @@ def renamed(item: pytest.Item, name: str) -> pytest.Item | None:
 
 def describe_env(env: Environment) -> str:
     text = ",".join(f"{name}={'unset' if value is None else value}" for name, value in env)
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text) or "default"
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text) or "default"
 
 
 def _copies(item: pytest.Item) -> list[pytest.Item]:

@@ -91,5 +91,5 @@ class Dispatcher:
         return bool(
             (attempt.outcome.failures and self._context.stops_at_failures)
             or (attempt.facts.hung and self._context.options.max_hangs)
-            or events.each(events.EndsRun, attempt.log)
+            or events.of(events.EndsRun, attempt.log)
         )

@@ -322,7 +322,7 @@ class WorkerGroup:
         return any(isinstance(event, kinds) for _, event in self.log)
 
     def _has_reported(self, status: events.Status) -> bool:
-        return any(report.status == status for report in events.each(events.Report, self.log))
+        return any(report.status == status for report in events.of(events.Report, self.log))
 
     # Stopping.
 
@@ -403,7 +403,7 @@ class _Timers:
 
     def time_left(self, name: Hashable = None) -> float:
         """Until that one, or until the first."""
-        times = (time for each, (time, _) in self._set.items() if name in (None, each))
+        times = (time for timer, (time, _) in self._set.items() if name in (None, timer))
         return max(min(times, default=math.inf) - monotonic(), 0)
 
     def due(self) -> Hashable:

@@ -213,7 +213,7 @@ class Layers(Origins):
         await self._make_room()
 
     def _should_try_again(self, job: Job, origin: Origin, attempt: Attempt) -> bool:
-        found = events.each(events.SetEarly, attempt.log)
+        found = events.of(events.SetEarly, attempt.log)
         return bool(found) and self.learn(job, origin, found[0])
 
     async def _run(self, job: Job, origin: Origin, user: Slot, stays: bool = True) -> Attempt:
@@ -231,8 +231,8 @@ class Layers(Origins):
             on_failure = stack.enter_context(contextlib.ExitStack())
             on_failure.callback(slot.close)
             attempt = await slot.run(job, job, Peers())
-            self.collected += events.each(events.Collected, attempt.log)
-            for stayed in events.each(events.Stayed, attempt.log):
+            self.collected += events.of(events.Collected, attempt.log)
+            for stayed in events.of(events.Stayed, attempt.log):
                 if isinstance(steps[-1], Collect):
                     self._plan.note_the_import(job, is_safe=not stayed.hazard)
                 if stayed.hazard:

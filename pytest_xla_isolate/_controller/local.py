@@ -88,7 +88,9 @@ class LocalProcesses:
         """Whether all of these wait, as far as can be told from this look and the earlier ones."""
         chosen = {self.children.members[index].pid: self.traces[index] for index in processes}
         found = [
-            (chosen[each.pid], each) for each in self.children.processes() if each.pid in chosen
+            (chosen[process.pid], process)
+            for process in self.children.processes()
+            if process.pid in chosen
         ]
         return self._waits.standstill(snapshot.peek(found), monotonic())
 
@@ -106,8 +108,8 @@ class LocalProcesses:
 
     def _translate(self, news: list[tuple[int, events.Sent | Lost | Reaped]]) -> events.Log:
         log: events.Log = []
-        for index, each in news:
-            match each:
+        for index, message in news:
+            match message:
                 case Reaped(code=code, peak=peak):
                     log += self.kernel_kills(index) if code == -signal.SIGKILL else []
                     code = self._true_code(index, code)
@@ -119,18 +121,18 @@ class LocalProcesses:
                 case Lost(reason):
                     log.append((index, events.Trouble(f"lost the test's process: {reason}")))
                 case events.MemoryUsed():
-                    if self._limit and self._limit.is_exceeded_with(index, each):
+                    if self._limit and self._limit.is_exceeded_with(index, message):
                         log += self._exceeded(self._limit)
                 case events.Finished():
-                    log += [(index, each), *self._stuck_workers(index)]
+                    log += [(index, message), *self._stuck_workers(index)]
                 case _:
-                    log.append((index, each))
+                    log.append((index, message))
         return log
 
     def _exceeded(self, limit: MemoryLimit) -> events.Log:
         said, self._over_the_limit = self._over_the_limit, True
-        each = () if said else enumerate(limit.added)
-        return [(index, events.OverLimit(limit.limit, added)) for index, added in each]
+        over = () if said else enumerate(limit.added)
+        return [(index, events.OverLimit(limit.limit, added)) for index, added in over]
 
     def _has_lost_a_peer(self, index: int) -> bool:
         stderr = evidence.gather(self.traces[index], None, with_dumps=False).stderr

@@ -63,7 +63,7 @@ class Scheduler:
         """``from_here``: this job and those after it that may run beside it. Asked if needed."""
         if self._dispatcher and not self._dispatcher.has(job):
             self._dispatcher.submit(
-                [each for each in from_here() if not self._dispatcher.has(each)]
+                [upcoming for upcoming in from_here() if not self._dispatcher.has(upcoming)]
             )
 
     def list_tests(self, job: Job) -> Attempt:

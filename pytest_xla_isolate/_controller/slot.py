@@ -110,7 +110,7 @@ class Slot:
 
     def _would_start_otherwise(self, job: Job, attempt: Attempt, peers: Peers) -> bool:
         """A test has set what a preloaded library had read. Only one that is alone starts again."""
-        found = events.each(events.SetEarly, attempt.log)
+        found = events.of(events.SetEarly, attempt.log)
         if not found or attempt.earlier or not self._group or peers.spans_hosts:
             return False
         return self._origins.learn(job, self._found[0], found[0])
@@ -161,7 +161,7 @@ class Slot:
             failures = self._judge(group, last.job).failures  # too late for a mark to expect them
         finally:
             self._release()
-        news = [each for each in failures if each.order >= len(last.log)]
+        news = [failure for failure in failures if failure.order >= len(last.log)]
         return replace(again, outcome=decide(news, again.outcome.size))
 
     def lend(self) -> Children | None:
@@ -253,8 +253,8 @@ class Slot:
 
     def _may_stay(self, group: WorkerGroup, job: Job) -> bool:
         if job.goal is not Goal.TEST:
-            return not any(stayed.hazard for stayed in events.each(events.Stayed, group.log))
-        if events.each(events.EndsRun, group.log) or group.failed_as_expected:
+            return not any(stayed.hazard for stayed in events.of(events.Stayed, group.log))
+        if events.of(events.EndsRun, group.log) or group.failed_as_expected:
             return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
         final = job.execution_count is not None or self._context.stops_at_failures
@@ -294,7 +294,7 @@ class Slot:
             for member in children.members
         ]
         ranks = tuple(self._ranks) if job.settings.spawn else ()
-        leftovers = [] if events.each(events.Stopped, log) else children.leftovers
+        leftovers = [] if events.of(events.Stopped, log) else children.leftovers
         attempt = Attempt(job, outcome, facts, log, began, found, ranks, earlier, leftovers)
         attempt = self._keep_logs(attempt, group)
         if group.state is State.IDLE:

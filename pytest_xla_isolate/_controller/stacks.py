@@ -22,22 +22,28 @@ def plan_stacks(jobs: Sequence[Job]) -> dict[int, Stack]:
     stacks: dict[int, dict[Fixture, Job]] = {}
     stack: dict[Fixture, Job] = {}
     for job in jobs:
-        own = {each.home: each for each in job.prefork}
-        for depth, each in enumerate(stack):
-            is_over = each.rank and last_use[each] < job.index
-            if is_over or own.get(each.home, each) != each or not each.is_in_scope_of(job.nodeid):
+        own = {fixture.home: fixture for fixture in job.prefork}
+        for depth, fixture in enumerate(stack):
+            is_over = fixture.rank and last_use[fixture] < job.index
+            if (
+                is_over
+                or own.get(fixture.home, fixture) != fixture
+                or not fixture.is_in_scope_of(job.nodeid)
+            ):
                 stack = dict([*stack.items()][:depth])
                 break
-        new = {each: job for each in job.prefork if each not in stack}
+        new = {fixture: job for fixture in job.prefork if fixture not in stack}
         # One that outlasts them goes below them, even if it is not needed yet.
-        highest = max((each.rank for each in new), default=0)
-        for each, user in in_file[job.file].items():
-            lasts = each.rank < highest and each.rank % 2 == 0 and last_use[each] > job.index
-            lasts = lasts and each.is_in_scope_of(job.nodeid)
-            if lasts and all(each.home != other.home for other in (*stack, *new)):
-                new[each] = user
+        highest = max((fixture.rank for fixture in new), default=0)
+        for fixture, user in in_file[job.file].items():
+            lasts = (
+                fixture.rank < highest and fixture.rank % 2 == 0 and last_use[fixture] > job.index
+            )
+            lasts = lasts and fixture.is_in_scope_of(job.nodeid)
+            if lasts and all(fixture.home != other.home for other in (*stack, *new)):
+                new[fixture] = user
         stack |= dict(sorted(new.items(), key=lambda pair: pair[0].rank))
-        needed = 1 + max([*stack].index(each) for each in job.prefork)
+        needed = 1 + max([*stack].index(fixture) for fixture in job.prefork)
         stacks[job.index] = dict([*stack.items()][:needed])
     until = {
         tuple(own)[: depth + 1]: index for index, own in stacks.items() for depth in range(len(own))

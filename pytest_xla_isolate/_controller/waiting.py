@@ -34,7 +34,9 @@ class WaitDetector:
 
     def standstill(self, glimpses: list[Glimpse], now: float) -> Standstill | None:
         began, first = self._since
-        if not glimpses or [each.stacks for each in glimpses] != [each.stacks for each in first]:
+        if not glimpses or [glimpse.stacks for glimpse in glimpses] != [
+            glimpse.stacks for glimpse in first
+        ]:
             self._since = now, glimpses
             return None
         still = now - began
@@ -47,4 +49,6 @@ class WaitDetector:
 
 def _is_in_a_rendezvous(glimpse: Glimpse) -> bool:
     innermost = [frames[0].file for frames in stacks.distinct(Dump(stacks=glimpse.stacks))]
-    return any(each.waits_for_peers_in in file for each in _frameworks.ALL for file in innermost)
+    return any(
+        framework.waits_for_peers_in in file for framework in _frameworks.ALL for file in innermost
+    )

@@ -60,16 +60,16 @@ def for_processes(
     elif whole and plan.finds_its_chips and plan.local_size == host.devices:
         tpu = [_left_to_the_launcher(host, plan.hosts, inherited) for _ in plan.ranks]
     else:
-        each = len(chips) // count
+        per_worker = len(chips) // count
         addresses, first = [f"localhost:{port}" for port in ports[:count]], 0
-        bounds = {1: "1,1,1", 2: "2,1,1"}[count] if each == 2 else PROCESS_BOUNDS.get(count)
+        bounds = {1: "1,1,1", 2: "2,1,1"}[count] if per_worker == 2 else PROCESS_BOUNDS.get(count)
         if plan.pod:
             addresses = [f"{name}:{_FIRST_PORT + n}" for name in plan.pod for n in range(count)]
             first = plan.ranks[0][0] // plan.local_size * count
         if plan.pod or bounds is None:
             bounds = _one_process_per_chip(host, plan.hosts, inherited)
         tpu = [
-            _confined(chips[n * each : (n + 1) * each], first + n, addresses, bounds)
+            _confined(chips[n * per_worker : (n + 1) * per_worker], first + n, addresses, bounds)
             for n in range(count)
         ]
     if plan.spawn:
@@ -98,7 +98,7 @@ def for_own_launch(
         return f"a chip of this {host.name} gives two ranks, so devices= must be even"
     own = chips if len(chips) == len(plan.choices[0]) else plan.choices[0]
     workers = for_processes(host, plan, own, ports, inherited)
-    return [{k: v for k, v in each.items() if "TPU" in k} for each in workers]
+    return [{k: v for k, v in variables.items() if "TPU" in k} for variables in workers]
 
 
 def master(host: Host, plan: Plan, first_host: str, port: str) -> Variables:

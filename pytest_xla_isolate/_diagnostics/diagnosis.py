@@ -24,7 +24,7 @@ def is_ordinary(attempt: Attempt) -> bool:
         return False
     if outcome.verdict in (Verdict.PASSED, Verdict.SKIPPED):
         return True
-    if outcome.size > 1 or not all(isinstance(each.cause, Failed) for each in outcome.causes):
+    if outcome.size > 1 or not all(isinstance(finding.cause, Failed) for finding in outcome.causes):
         return False
     return outcome.verdict is Verdict.XFAILED or not (
         attempt.rank_count > 1 or any(crashed_workers(attempt)) or hints(attempt) or peaks(attempt)
@@ -128,7 +128,7 @@ def hints(attempt: Attempt) -> list[str]:
 
 
 def peaks(attempt: Attempt) -> list[str]:
-    causes = [each.cause for each in attempt.outcome.failures]
+    causes = [failure.cause for failure in attempt.outcome.failures]
     over_the_limit = any(isinstance(cause, OutOfMemory) and cause.limit for cause in causes)
     if over_the_limit:
         title = "Peak memory added"
@@ -140,13 +140,13 @@ def peaks(attempt: Attempt) -> list[str]:
         sizes = {i: event.peak for i, event in attempt.log if isinstance(event, events.Exited)}
     else:
         return []
-    each = [
+    shares = [
         f"{name_processes(attempt, [i])} {describe_size(size)}".strip()
         for i, size in sorted(sizes.items())
     ]
     if over_the_limit and len(sizes) > 1:
-        each.append(f"together {describe_size(sum(sizes.values()))}")
-    return [f"{title}: {'; '.join(each)}."]
+        shares.append(f"together {describe_size(sum(sizes.values()))}")
+    return [f"{title}: {'; '.join(shares)}."]
 
 
 def fates(attempt: Attempt) -> dict[str, set[int]]:
@@ -163,11 +163,11 @@ def fates(attempt: Attempt) -> dict[str, set[int]]:
         }
 
     def having(event: events.Event) -> set[int]:
-        return {index for index, each in attempt.log if each == event}
+        return {index for index, logged in attempt.log if logged == event}
 
     failures = attempt.outcome.failures
-    explained = {each.participant for each in failures}
-    ended = {each.participant for each in failures if isinstance(each.cause, Died | Hung)}
+    explained = {failure.participant for failure in failures}
+    ended = {failure.participant for failure in failures if isinstance(failure.cause, Died | Hung)}
     passed, stopped = reported("call", "passed"), having(events.Stopped())
     return {
         "Passed": passed - explained,

@@ -17,7 +17,7 @@ _NAME_LENGTH = 120
 
 
 def gather(traces: Traces, pid: int | None, with_dumps: bool) -> Evidence:
-    dumps = {each: _dump(traces, each) for each in (traces.pids() if with_dumps else ())}
+    dumps = {pid: _dump(traces, pid) for pid in (traces.pids() if with_dumps else ())}
     own = dumps.pop(pid or 0, Dump())
     workers = tuple(dump for dump in dumps.values() if dump.fault or dump.command)
     return Evidence(own, workers, _ends(traces.stdout) or "", _ends(traces.stderr) or "")

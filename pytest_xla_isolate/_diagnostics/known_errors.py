@@ -94,7 +94,7 @@ KNOWN = (
 
 # What a rank's runtime raises when another rank has failed first.
 _ABORTS = "|".join(
-    [_LOST_A_PEER.fragment, *(f for each in _frameworks.ALL for f in each.lost_a_peer)]
+    [_LOST_A_PEER.fragment, *(f for framework in _frameworks.ALL for f in framework.lost_a_peer)]
 )
 _SECONDARY = re.compile(f"RankLeft|Connection (closed|reset) by peer|{_ABORTS}")
 _LAST_WORDS = 16_000  # an abort prints its native stack after its message

@@ -77,7 +77,7 @@ def how_to_get_more(dumps: list[Dump]) -> str | None:
         return "For native frames, install pystack (the extra 'native')."
     if any("(C) " in output for output in outputs):
         return None
-    said = next((each.strip().splitlines()[-1] for each in outputs if each.strip()), "")
+    said = next((output.strip().splitlines()[-1] for output in outputs if output.strip()), "")
     if re.search("not permitted|cannot be traced", "".join(outputs)):
         said = "it needs ptrace. In a container, add --cap-add=SYS_PTRACE"
     return f"pystack gave no native frames: {said.strip()[:160] or 'it ran out of time'}"

@@ -54,7 +54,7 @@ def _by_rank(attempt: Attempt, sections: list[list[Section]]) -> list[Section]:
     """Label each process's sections, the first cause's first. Equal ones are given once."""
     if len(sections) == 1:
         return sections[0]
-    failed = [each.participant for each in attempt.outcome.failures]
+    failed = [failure.participant for failure in attempt.outcome.failures]
     writers: dict[Section, list[int]] = {}
     for index in dict.fromkeys([*failed, *attempt.processes]):
         for section in sections[index]:

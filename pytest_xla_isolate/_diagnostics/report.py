@@ -58,7 +58,7 @@ class _Writer:
     def write(self) -> str:
         attempt = self._attempt
         entries = self._worker_crashes() + [
-            self._explain(each) for each in diagnosis.groups(attempt)
+            self._explain(alike) for alike in diagnosis.groups(attempt)
         ]
         first, *others = entries
         lead = "\n".join([first.heading, *diagnosis.peaks(attempt), *diagnosis.hints(attempt)])
@@ -115,9 +115,9 @@ class _Writer:
         if isinstance(cause, Died) and first.kind is not Kind.SECONDARY:
             details = [self._stacks(evidence.own, native.of_a_crash(evidence.own, evidence.stderr))]
         elif isinstance(cause, Hung):
-            hung = [self._attempt.evidence[each.participant] for each in alike]
-            details = [self._hang_stacks([each.own for each in hung])]
-            details += self._hung_workers([dump for each in hung for dump in each.workers])
+            hung = [self._attempt.evidence[finding.participant] for finding in alike]
+            details = [self._hang_stacks([evidence.own for evidence in hung])]
+            details += self._hung_workers([dump for evidence in hung for dump in evidence.workers])
         elif isinstance(cause, Failed) and first.kind is not Kind.SECONDARY:
             if diagnosis.follows_a_crash(cause, self._attempt):
                 lines[0] += " (a knock-on of that crash)"
@@ -127,11 +127,11 @@ class _Writer:
 
     def _name(self, findings: list[Finding[Cause]]) -> str:
         """By the thread that failed, where a process has several."""
-        raised = [each.cause.raised for each in findings if isinstance(each.cause, Failed)]
-        ranks = [each.rank for each in raised if each and each.rank is not None]
+        raised = [finding.cause.raised for finding in findings if isinstance(finding.cause, Failed)]
+        ranks = [error.rank for error in raised if error and error.rank is not None]
         if len(ranks) == len(findings):
             return name_ranks(ranks)
-        return name_processes(self._attempt, [each.participant for each in findings])
+        return name_processes(self._attempt, [finding.participant for finding in findings])
 
     def _stacks(self, dump: Dump, frames: list[native.Frame]) -> str:
         full = self._style.full_trace
@@ -158,14 +158,16 @@ class _Writer:
 
     def _remarks(self) -> Iterator[str]:
         attempt = self._attempt
-        causes = [each.cause for each in attempt.outcome.failures]
+        causes = [failure.cause for failure in attempt.outcome.failures]
         if attempt.facts.answers_for_earlier:
             yield (
                 f"Earlier tests in the same process: {attempt.earlier}. Any of them may be the"
                 " cause, so no xfail mark or rerun covers this."
             )
         if any(isinstance(cause, Hung) for cause in causes):
-            dumps = [dump for each in attempt.evidence for dump in (each.own, *each.workers)]
+            dumps = [
+                dump for evidence in attempt.evidence for dump in (evidence.own, *evidence.workers)
+            ]
             yield from filter(None, [native.how_to_get_more(dumps)])
         if any(isinstance(cause, Died) and cause.code == -signal.SIGKILL for cause in causes):
             yield (

@@ -67,7 +67,7 @@ def _describe(descriptor: int, mode: int) -> str | None:
 
 def _harmless() -> set[int | None]:
     """Those of logging handlers, multiprocessing's tracker and torch's pool of compilers."""
-    handlers = [each() for each in _global("logging", "_handlerList")]
+    handlers = [reference() for reference in _global("logging", "_handlerList")]
     pools = _global("torch._inductor.async_compile", "_pool_set")
     tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", 0)
     found = {getattr(tracker, "_fd", None)}

@@ -14,7 +14,10 @@ from typing import Any
 
 from .. import _frameworks
 
-_LIBRARIES = {"pytest_xla_isolate", *(name for each in _frameworks.ALL for name in each.packages)}
+_LIBRARIES = {
+    "pytest_xla_isolate",
+    *(name for framework in _frameworks.ALL for name in framework.packages),
+}
 _PYTHONS_OWN = (sysconfig.get_path("stdlib") + os.sep, "<")  # or code that has no file
 
 

@@ -36,7 +36,7 @@ def named_in(source: str) -> str | None:
 
 
 def cpu_variables(devices: int | None) -> dict[str, str]:
-    return {k: v for each in ALL for k, v in each.cpu_variables(devices).items()}
+    return {k: v for framework in ALL for k, v in framework.cpu_variables(devices).items()}
 
 
 def graph_dump_variables(directory: str, flags: str) -> dict[str, str]:
@@ -49,11 +49,11 @@ def graph_dump_variables(directory: str, flags: str) -> dict[str, str]:
 
 def started_runtime() -> str | None:
     """The name of a framework whose runtime has started in this process."""
-    return next((each.module for each in imported() if each.runtime_started()), None)
+    return next((framework.module for framework in imported() if framework.runtime_started()), None)
 
 
 def started_backends() -> list[str | None]:
-    return [each.backend() for each in imported() if each.runtime_started()]
+    return [framework.backend() for framework in imported() if framework.runtime_started()]
 
 
 def check_releases() -> None:

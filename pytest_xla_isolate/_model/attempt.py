@@ -61,4 +61,4 @@ class Attempt:
         return sum(map(len, self.ranks)) or 1
 
     def reports(self, process: int) -> list[events.Report]:
-        return events.each(events.Report, (entry for entry in self.log if entry[0] == process))
+        return events.of(events.Report, (entry for entry in self.log if entry[0] == process))

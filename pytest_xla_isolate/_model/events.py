@@ -318,5 +318,6 @@ ELSEWHERE = -1  # in a log, for an event of no process of this host
 _E = TypeVar("_E")
 
 
-def each(kind: type[_E], log: Iterable[tuple[int, Event]]) -> list[_E]:
+def of(kind: type[_E], log: Iterable[tuple[int, Event]]) -> list[_E]:
+    """The events of one kind, in order, from any process."""
     return [event for _, event in log if isinstance(event, kind)]

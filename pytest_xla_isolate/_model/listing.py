@@ -122,8 +122,8 @@ class Edit(NamedTuple):
         if self.edited == self.listed:
             return [*real.values()]
         unlisted = [value for key, value in real.items() if key not in self.listed + self.edited]
-        left = [each for each in self.edited if each in [*real] or each not in self.listed]
-        return unlisted + [real[each] if each in self.listed else each for each in left]
+        left = [member for member in self.edited if member in [*real] or member not in self.listed]
+        return unlisted + [real[member] if member in self.listed else member for member in left]
 
 
 class AddedMark(NamedTuple):
@@ -180,7 +180,7 @@ class _Pickler(pickle.Pickler):
         if not issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType):
             return False
         module = sys.modules.get(value.__module__) if value.__module__ in _SHARED else None
-        is_ours = any(value is each for each in self._plain)
+        is_ours = any(value is plain for plain in self._plain)
         return is_ours or getattr(module, value.__name__, None) is value
 
 

@@ -69,7 +69,9 @@ def combine(outcomes: Iterable[Outcome[C]]) -> Outcome[C]:
 
 def decide(findings: Iterable[Finding[C]], size: int = 1) -> Outcome[C]:
     """The outcome of ``size`` participants that have these findings, and otherwise passed."""
-    ordered = tuple(sorted(findings, key=lambda each: (each.order, each.host, each.participant)))
+    ordered = tuple(
+        sorted(findings, key=lambda finding: (finding.order, finding.host, finding.participant))
+    )
     verdict, causes = _verdict(ordered, size) if ordered else (Verdict.PASSED, [])
     return Outcome(verdict, tuple(causes), ordered, size)
 
@@ -78,7 +80,7 @@ def _verdict(findings: tuple[Finding[C], ...], size: int) -> tuple[Verdict, list
     def of(*kinds: Kind) -> list[Finding[C]]:
         return [finding for finding in findings if finding.kind in kinds]
 
-    all_skipped = len({(each.host, each.participant) for each in of(Kind.SKIP)}) == size
+    all_skipped = len({(finding.host, finding.participant) for finding in of(Kind.SKIP)}) == size
     failing = [Kind.FAILURE] if all_skipped else [Kind.FAILURE, Kind.SKIP]
     # A lone participant has nobody to lose, and nobody for whose sake it could be stopped.
     alone = size == 1
@@ -87,7 +89,7 @@ def _verdict(findings: tuple[Finding[C], ...], size: int) -> tuple[Verdict, list
     if first := of(*failing, Kind.XPASS):
         causes = first + of(Kind.SECONDARY)
     else:  # with nothing to follow from, a secondary failure is the cause
-        causes = [replace(each, kind=Kind.FAILURE) for each in of(Kind.SECONDARY)]
+        causes = [replace(finding, kind=Kind.FAILURE) for finding in of(Kind.SECONDARY)]
     if alone or not causes:
         causes += of(Kind.UNFINISHED)
     return (Verdict.FAILED, causes) if causes else (Verdict.SKIPPED, of(Kind.SKIP))

@@ -63,14 +63,14 @@ def apply_policy(
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
     if not facts.answers_for_earlier:
         expected = [
-            each if each.xfail is None else replace(each, kind=Kind.XFAIL)
-            for each in judged.findings
+            finding if finding.xfail is None else replace(finding, kind=Kind.XFAIL)
+            for finding in judged.findings
         ]
         outcome = decide(expected, judged.size)
         # A lone process's crash is worth showing beside its other failure. Another rank's is not.
         if outcome.verdict is Verdict.XFAILED or judged.size > 1:
             judged = outcome
-    hung = any(isinstance(each.cause, Hung) for each in judged.failures)
+    hung = any(isinstance(finding.cause, Hung) for finding in judged.failures)
     return judged, facts._replace(hung=hung)
 
 
@@ -79,11 +79,11 @@ def _after_earlier_tests(
 ) -> Facts:
     """They are green already, so this test answers for the end of their processes."""
     lost = _ended_badly(log) or any(
-        isinstance(each.cause, Died | Hung | OutOfMemory | Broken) for each in judged.findings
+        isinstance(finding.cause, Died | Hung | OutOfMemory | Broken) for finding in judged.findings
     )
     if _failed_outside_the_test(judged) or (lost and options.strict):
         return facts._replace(answers_for_earlier=True)
-    is_expected = any(each.xfail is not None for each in judged.findings)
+    is_expected = any(finding.xfail is not None for finding in judged.findings)
     if lost and (is_expected or job.execution_count is not None):
         return facts._replace(notes=[f"{job.nodeid} {_LOST}"])
     return facts
@@ -102,7 +102,7 @@ def _failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
         (isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit"))
         or (isinstance(cause, Failed) and cause.report.when == "teardown")
         or (isinstance(cause, Failed) and cause.raised is not None and cause.raised.shared)
-        for cause in (each.cause for each in outcome.failures)
+        for cause in (finding.cause for finding in outcome.failures)
     )
 
 
@@ -111,27 +111,33 @@ def usage(log: events.Log) -> events.Used:
     entered = {index for index, event in log if isinstance(event, events.Entered)}
     told = {index for index, event in log if isinstance(event, events.Used)}
     unknown = [events.UNKNOWN_USE for _ in entered - told]
-    return events.Used.total(events.each(events.Used, log) + unknown)
+    return events.Used.total(events.of(events.Used, log) + unknown)
 
 
 def _facts(
     judged: Outcome[Cause], log: events.Log, settings: Settings, options: Options, host: Host
 ) -> Facts:
-    reports, entries = events.each(events.Report, log), events.each(events.Entered, log)
+    reports, entries = events.of(events.Report, log), events.of(events.Entered, log)
     skips, skipped = [], False
     if judged.verdict is not Verdict.FAILED:
-        skips = [each.cause.reason for each in judged.findings if isinstance(each.cause, Skipped)]
+        skips = [
+            finding.cause.reason
+            for finding in judged.findings
+            if isinstance(finding.cause, Skipped)
+        ]
         skipped = bool(skips)
-        skips += [each.message for each in reports if each.status == "skipped"]  # subtests too
+        skips += [
+            report.message for report in reports if report.status == "skipped"
+        ]  # subtests too
     used = usage(log)
-    called = any(each.when == "call" and each.subtest is None for each in reports)
+    called = any(report.when == "call" and report.subtest is None for report in reports)
     # Off a TPU, a test that imports no framework was plainly never about the device.
     meant_to_compute = (used.imported or host.kind == "TPU") and settings.marked
     excused = settings.idle_ok or settings.exitcode is not None
     must_compute = judged.verdict is Verdict.PASSED and called and meant_to_compute and not excused
     is_counted = used.computed is not False and (used.runtime or None in used.costs)
     runtime = _runtime(used, host) if is_counted else ""
-    slow = {each.name: each.seconds for each in events.each(events.SlowFixture, log)}
+    slow = {fixture.name: fixture.seconds for fixture in events.of(events.SlowFixture, log)}
     return Facts(
         host=str(host),
         ran=bool(entries) and not skipped,
@@ -140,7 +146,7 @@ def _facts(
         idle=must_compute and used.computed is False,
         idle_body=must_compute and used.in_fixtures_only,
         maybe_idle=used.doubt if must_compute else None,
-        doubt=next((each.doubt for each in entries if each.doubt), None),
+        doubt=next((entry.doubt for entry in entries if entry.doubt), None),
         runtime=runtime,
         slow_fixtures=tuple(slow.items()),
         costs=used.costs if runtime else (),

@@ -57,7 +57,7 @@ class Options(NamedTuple):
         return self.start != "fresh"
 
     def allows_skip(self, reason: str) -> bool:
-        return not self.strict or any(re.search(each, reason) for each in self.allow_skip)
+        return not self.strict or any(re.search(pattern, reason) for pattern in self.allow_skip)
 
     def refuse_unproved(self, nodeid: str, doubt: str) -> str | None:
         """The reason, if a test may not pass without proof that it ran."""

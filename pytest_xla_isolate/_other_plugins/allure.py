@@ -35,7 +35,7 @@ def write(item: pytest.Item, attempt: Attempt, reports: Sequence[pytest.TestRepo
         return
     logger, model = listener.allure_logger, sys.modules["allure_commons.model2"]
     take(item)  # it has opened one here too
-    held = [event.allure for event in events.each(events.Gathered, attempt.log)]
+    held = [event.allure for event in events.of(events.Gathered, attempt.log)]
     results = [pickle.loads(result) for result in held if result] or [
         model.TestResult(
             name=item.name,

@@ -188,7 +188,7 @@ def _version() -> str:
 
 def _grace_after(attempt: Attempt) -> float:
     """How long the other hosts' ranks may go on, after this host's have fallen short of a pass."""
-    kinds = {each.kind for each in attempt.outcome.findings}
+    kinds = {finding.kind for finding in attempt.outcome.findings}
     if attempt.outcome.verdict is Verdict.SKIPPED:
         return TO_SKIP_ALIKE
     # These fail the test only if no other host has an expected failure.
@@ -218,15 +218,19 @@ def describe(attempt: Attempt, style: Style) -> Message:
         report = _HostReport(f"skipped, while other hosts did not: {cause.reason}", False, "skip")
     return {
         "size": outcome.size,
-        "findings": [(each.kind.value, each.participant, each.xfail) for each in outcome.findings],
+        "findings": [
+            (finding.kind.value, finding.participant, finding.xfail) for finding in outcome.findings
+        ],
         "report": report._replace(text=report.text[:_MAX_TEXT]),
     }
 
 
 def _likeness(attempt: Attempt) -> str:
     failures = attempt.outcome.failures
-    places = {repr(diagnosis.likeness(each, attempt)) for each in failures}
-    errors = {each.cause.report.message for each in failures if isinstance(each.cause, Failed)}
+    places = {repr(diagnosis.likeness(finding, attempt)) for finding in failures}
+    errors = {
+        finding.cause.report.message for finding in failures if isinstance(finding.cause, Failed)
+    }
     return repr(sorted(places | errors))
 
 
@@ -264,17 +268,18 @@ def next_step(said: list[Message], alarms: list[int], name: Name) -> Message:
             return {
                 "broken": f"{name(host)} is at {other['test']}, but {name(0)} at {said[0]['test']}"
             }
-    if all("ready" in each for each in said):
-        if len({each["reusing"] for each in said}) > 1:
+    if all("ready" in message for message in said):
+        if len({message["reusing"] for message in said}) > 1:
             return {"broken": f"only some hosts have kept their processes for {said[0]['test']}"}
         return {"go": said[0]["ready"]}
-    if all("done" in each for each in said):
-        return {"stay": all(each["done"] for each in said), "goes_on": True}
-    if not all("findings" in each for each in said):
+    if all("done" in message for message in said):
+        return {"stay": all(message["done"] for message in said), "goes_on": True}
+    if not all("findings" in message for message in said):
         return {"called_off": True, "goes_on": True}
     followed = {Kind.SECONDARY.value, Kind.UNFINISHED.value}
-    if any(each["busy"] for each in said) and all(
-        each["busy"] or {kind for kind, *_ in each["findings"]} <= followed for each in said
+    if any(message["busy"] for message in said) and all(
+        message["busy"] or {kind for kind, *_ in message["findings"]} <= followed
+        for message in said
     ):
         return {"retry": True}
     return _conclude(said, alarms, name)
@@ -292,14 +297,14 @@ def _conclude(results: list[Message], alarms: list[int], name: Name) -> Message:
         outcomes[host] = decide(findings, results[host]["size"])
     outcome = combine(outcomes.values())
     if outcome.verdict is not Verdict.FAILED:
-        reason = next((each.xfail for each in outcome.causes), None)
+        reason = next((finding.xfail for finding in outcome.causes), None)
         return {"verdict": outcome.verdict.value, "text": reason}
     blocks = _failures_by_host(outcome, name)
     fates: dict[str, list[str]] = {}
-    for host in sorted(outcomes.keys() - {each.host for each in outcome.causes}):
+    for host in sorted(outcomes.keys() - {finding.host for finding in outcome.causes}):
         fates.setdefault(_FATES[outcomes[host].verdict], []).append(str(host))
     blocks += [f"{fate}: host {', '.join(who)}." for fate, who in sorted(fates.items())]
-    hung = any(each.cause.hung for each in outcome.causes)
+    hung = any(finding.cause.hung for finding in outcome.causes)
     return {"verdict": outcome.verdict.value, "text": "\n\n".join(blocks), "hung": hung}
 
 
@@ -307,7 +312,7 @@ def _failures_by_host(outcome: Outcome[_HostReport], name: Name) -> list[str]:
     first_of: dict[int, Finding[_HostReport]] = {}
     for finding in outcome.causes:
         first_of.setdefault(finding.host, finding)
-    alike = Counter(each.cause.likeness for each in first_of.values())
+    alike = Counter(finding.cause.likeness for finding in first_of.values())
 
     def order(finding: Finding[_HostReport]) -> tuple[int, int]:
         report, later = finding.cause, {Kind.SKIP: 1, Kind.SECONDARY: 2}.get(finding.kind, 0)

@@ -94,7 +94,7 @@ class Pod:
     def alarm(self) -> float | None:
         """The shortest grace that a host has asked for in this attempt at a test."""
         with self._changed:
-            told = any("broken" in each for inbox in self._inboxes.values() for each in inbox)
+            told = any("broken" in message for inbox in self._inboxes.values() for message in inbox)
             if told or self._look_for_a_break():
                 return 0
             return min((grace for _, grace in self._alarms.get(self._attempt, ())), default=None)
@@ -112,7 +112,7 @@ class Pod:
                     f"{self.slice.name(peer)} has died or frozen: silent for {timeout:g} s"
                 )
         if missing:
-            late = any(each.last_heard is None for each in self._connections.values())
+            late = any(connection.last_heard is None for connection in self._connections.values())
             missing += self._listener.refusals if self._listener and late else ()
             self._break("; ".join(missing))
         return self._broken

@@ -175,7 +175,7 @@ class Pool:
     def take(self) -> ForkServer:
         """Raises OSError."""
         self.uses += 1
-        for server in [each for each in self._servers if not each.in_use]:
+        for server in [server for server in self._servers if not server.in_use]:
             if server.is_alive():
                 break
             self._servers.remove(server)

@@ -35,7 +35,7 @@ _FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom,
 def _open_files() -> list[Any]:
     """Regular files. In a fork, only those opened since: the fork server's objects are frozen."""
     found = []
-    for file in [each for each in gc.get_objects() if type(each) in _FILE_TYPES]:
+    for file in [value for value in gc.get_objects() if type(value) in _FILE_TYPES]:
         with contextlib.suppress(OSError, ValueError):
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 found.append(file)

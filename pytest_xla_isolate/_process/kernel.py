@@ -105,5 +105,5 @@ def spare_memory() -> int:
 def kills_whole_groups() -> bool:
     """Whether a kill for memory takes every process of our cgroup, as on GKE."""
     groups = re.findall(r"(?m)^0::/(.*)", read_text(ROOT / "proc/self/cgroup"))
-    files = (ROOT / "sys/fs/cgroup" / each / "memory.oom.group" for each in (*groups, ""))
+    files = (ROOT / "sys/fs/cgroup" / group / "memory.oom.group" for group in (*groups, ""))
     return any(read_text(file).strip() == "1" for file in files)

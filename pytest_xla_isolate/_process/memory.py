@@ -57,7 +57,7 @@ def _walk(process: psutil.Process) -> _Pages:
 
 
 def _charged(processes: list[psutil.Process]) -> list[psutil.Process]:
-    return [each for each in processes if COMPILE_POOL not in command(each)]
+    return [process for process in processes if COMPILE_POOL not in command(process)]
 
 
 class _Counters(NamedTuple):
@@ -171,10 +171,11 @@ class MemoryLimit:
             return False
         if time.monotonic() >= self._next_scan:  # all of a new process counts as growth
             self._known = {
-                each: self._known.get(each, 0) for each in _charged(self._children.processes())
+                process: self._known.get(process, 0)
+                for process in _charged(self._children.processes())
             }
             self._next_scan = time.monotonic() + _SCAN
-        growth = sum(max(_resident(each) - before, 0) for each, before in self._known.items())
+        growth = sum(max(_resident(process) - before, 0) for process, before in self._known.items())
         if time.monotonic() < self._next_walk and sum(self.added) + growth <= self.limit:
             return False
         began = time.thread_time()
@@ -192,15 +193,15 @@ class MemoryLimit:
         for tree in self._children.trees():
             pages = {process: _walk(process) for process in _charged(tree)}
             added = sum(
-                max(each.private - self._runtime_share(p.pid), 0) for p, each in pages.items()
+                max(held.private - self._runtime_share(p.pid), 0) for p, held in pages.items()
             )
-            shared = {process.pid: each.shared for process, each in pages.items()}
-            for process, each in pages.items():  # what it shares with its forks, not its parent
+            shared = {process.pid: held.shared for process, held in pages.items()}
+            for process, held in pages.items():  # what it shares with its forks, not its parent
                 with contextlib.suppress(psutil.Error):
                     added += max(
-                        each.shared - max(self._inherited, shared.get(process.ppid(), 0)), 0
+                        held.shared - max(self._inherited, shared.get(process.ppid(), 0)), 0
                     )
             self.added.append(added)
-            self._known |= {process: each.resident for process, each in pages.items()}
+            self._known |= {process: held.resident for process, held in pages.items()}
         for member, exempt in self._exempt.items():
             self.added[member] = max(self.added[member] - exempt, 0)

@@ -50,7 +50,7 @@ def peek(processes: Sequence[tuple[Traces, psutil.Process]]) -> list[Glimpse]:
 
 def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
     everyone = [(traces, process) for traces, processes in trees for process in processes]
-    everyone = [each for each in everyone if not tree.leaves_by_itself(tree.command(each[1]))]
+    everyone = [entry for entry in everyone if not tree.leaves_by_itself(tree.command(entry[1]))]
     for traces, process in everyone:
         with contextlib.suppress(OSError):
             library = Path(library_waited_in(process.pid)).name

@@ -39,8 +39,8 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 
 def _readable_descendants(pid: int, everyone: list[psutil.Process]) -> list[psutil.Process]:
-    children = [each for each in everyone if each.info["ppid"] == pid]
-    return children + [p for each in children for p in _readable_descendants(each.pid, everyone)]
+    children = [process for process in everyone if process.info["ppid"] == pid]
+    return children + [p for child in children for p in _readable_descendants(child.pid, everyone)]
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -106,7 +106,11 @@ def sweep() -> list[tuple[int, str]]:
 
 def may_run_python(*commands: object) -> bool:
     """``commands``: what names one program: its path, a list of arguments, or a shell's line."""
-    parts = (p for each in commands for p in (each if isinstance(each, list | tuple) else [each]))
+    parts = (
+        p
+        for command_line in commands
+        for p in (command_line if isinstance(command_line, list | tuple) else [command_line])
+    )
     line = " ".join(os.fsdecode(p) for p in parts if isinstance(p, str | bytes | os.PathLike))
     words = re.split(r"[\s;&|'\"]+", line)
     return not is_a_helper(line) and any(_PYTHON.fullmatch(os.path.basename(w)) for w in words)

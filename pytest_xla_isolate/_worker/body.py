@@ -80,10 +80,10 @@ def _layers(outermost: object, inner: Any) -> Iterator[object]:
     seen, queue = {id(outermost)}, [outermost]
     for layer in queue:
         yield layer
-        for each in inner(layer):
-            if id(each) not in seen and len(queue) < _MAX_LAYERS:
-                seen.add(id(each))
-                queue.append(each)
+        for wrapped in inner(layer):
+            if id(wrapped) not in seen and len(queue) < _MAX_LAYERS:
+                seen.add(id(wrapped))
+                queue.append(wrapped)
 
 
 def _wrapped(layer: object) -> list[object]:
@@ -105,7 +105,9 @@ def _held(layer: object) -> list[object]:
         kept = [*(layer.__defaults__ or ()), *map(_contents, layer.__closure__ or ())]
     else:
         kept = list(getattr(layer, "__dict__", {}).values())
-    return _wrapped(layer) + [each for each in kept if callable(each) and not inspect.isclass(each)]
+    return _wrapped(layer) + [
+        value for value in kept if callable(value) and not inspect.isclass(value)
+    ]
 
 
 def _contents(cell: Any) -> object:

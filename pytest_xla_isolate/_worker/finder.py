@@ -134,9 +134,9 @@ class Finder:
         for detail, digest in enumerate(wanted if by_position else wanted[:1]):
             if self._digest(named, detail) == digest:
                 return named
-            alike = [each for each in relatives if self._digest(each, detail) == digest]
+            alike = [relative for relative in relatives if self._digest(relative, detail) == digest]
             # Of several, any will do only if their values are exactly the same.
-            if alike and len({self._digest(each, 0) for each in alike}) == 1:
+            if alike and len({self._digest(relative, 0) for relative in alike}) == 1:
                 return alike[0]
         if len(relatives) > 1 and is_named_by_position(named):
             raise NotFound(_OTHER_VALUES.format(named.name))
@@ -197,7 +197,7 @@ def _edited(
     user_properties: list[tuple[str, object]],
 ) -> pytest.Item:
     own = marks.applied_to(listing.by_name(item.own_markers))
-    fixtures = fixturenames.applied_to({each: each for each in getattr(item, "fixturenames", ())})
+    fixtures = fixturenames.applied_to({name: name for name in getattr(item, "fixturenames", ())})
     if name != item.name:
         item = renamed(item, name) or item
     item.own_markers[:] = own

@@ -35,7 +35,7 @@ def _describe(collection: FileCollection, node: pytest.Item | pytest.Collector) 
         kind=type(node).__name__,
         role=_role(node),
         marks=list(node.own_markers),
-        keywords=[wire.text(each) for each in node.keywords if each not in inherited],
+        keywords=[wire.text(keyword) for keyword in node.keywords if keyword not in inherited],
         extra_keywords=list(map(wire.text, node.extra_keyword_matches)),
         attributes={},
     )
@@ -53,7 +53,7 @@ def _describe(collection: FileCollection, node: pytest.Item | pytest.Collector) 
         return described._replace(error=error, message=wire.plain(crash_message(report)))
     return described._replace(
         attributes={"obj": node.obj} if isinstance(node, pytest.Module | pytest.Class) else {},
-        children=[_describe(collection, each) for each in report.result],
+        children=[_describe(collection, child) for child in report.result],
     )
 
 

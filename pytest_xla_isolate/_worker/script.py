@@ -112,9 +112,9 @@ class _UnittestWatch:
         results = self._results
         if not results or self._passes:
             return None
-        if any(each.expectedFailures or not each.wasSuccessful() for each in results):
+        if any(result.expectedFailures or not result.wasSuccessful() for result in results):
             return None
-        reasons = sorted({why for each in results for _, why in each.skipped})
+        reasons = sorted({why for result in results for _, why in result.skipped})
         return ": ".join(["unittest.main() ran no test", *reasons[:1]])
 
     def _note_program(self, program: Any) -> None:

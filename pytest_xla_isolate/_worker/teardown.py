@@ -80,7 +80,9 @@ class SharedTeardown:
             return not failed <= self._own
         if when != "teardown" or not self._ends_a_scope:
             return False
-        return any(isinstance(each, _FOUND_LATE) for each in getattr(error, "exceptions", [error]))
+        return any(
+            isinstance(member, _FOUND_LATE) for member in getattr(error, "exceptions", [error])
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:

@@ -84,9 +84,9 @@ class ThreadPerRank:
         if outcome.verdict is Verdict.PASSED:
             return
         # Only one error can be raised, and a skip would not show what else went wrong.
-        first = min(outcome.causes, key=lambda each: each.kind is not Kind.FAILURE)
+        first = min(outcome.causes, key=lambda finding: finding.kind is not Kind.FAILURE)
         self.failed_rank = first.participant
-        self._skipped_unevenly = any(each.kind is Kind.SKIP for each in outcome.failures)
+        self._skipped_unevenly = any(finding.kind is Kind.SKIP for finding in outcome.failures)
         if first.kind is Kind.SKIP and self._skipped_unevenly:
             pytest.fail(f"skipped, while other ranks did not: {first.cause}", pytrace=False)
         raise first.cause
@@ -122,12 +122,12 @@ def _await_threads(
         except (queue.Empty, Stop) as error:
             if reporter.at_the_prompt and isinstance(error, queue.Empty):
                 continue
-            if not any(each.findings for each in outcomes):
+            if not any(outcome.findings for outcome in outcomes):
                 raise
             break
         findings = [Finding(_kind(item, error), error, rank, len(outcomes)) for error in errors]
         outcomes.append(decide(findings))
-        kinds = {each.kind for each in findings}
+        kinds = {finding.kind for finding in findings}
         if Kind.FAILURE in kinds:
             patience = _FOR_THE_SIBLING
         elif Kind.SKIP in kinds:
@@ -231,7 +231,9 @@ class _Values:
             function = value.function(self._instance)
             if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
                 pytest.fail(f"the async fixture {value.name} cannot be made once per thread")
-            made = function(**{name: self.resolve(each) for name, each in value.arguments.items()})
+            made = function(
+                **{name: self.resolve(argument) for name, argument in value.arguments.items()}
+            )
             if inspect.isgeneratorfunction(function):
                 generator, made = made, next(made)
                 self._open.append((value.name, generator))

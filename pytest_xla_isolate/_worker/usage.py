@@ -60,8 +60,8 @@ class UsageMeter:
         terminate = pool._terminate_pool.__func__
 
         def noting(cls: type, tasks: Any, into: Any, out: Any, workers: Any, *rest: Any) -> None:
-            processes = (each for each in workers if isinstance(each, BaseProcess))
-            self._terminated_a_pool |= any(each.exitcode is None for each in processes)
+            processes = (worker for worker in workers if isinstance(worker, BaseProcess))
+            self._terminated_a_pool |= any(process.exitcode is None for process in processes)
             terminate(cls, tasks, into, out, workers, *rest)
 
         pool._terminate_pool = classmethod(noting)
@@ -109,13 +109,13 @@ class UsageMeter:
         before, self._before = self._before, _work()
         body_began_work, self._body_began_work = self._body_began_work, None
         ran_a_program, self._ran_a_program = self._ran_a_program, False
-        backends = {backend for each in started if (backend := each.backend())}
+        backends = {backend for framework in started if (backend := framework.backend())}
         unseen, self._unseen = self._unseen or _unseen_work(), None
         is_unsure = ran_a_program or unseen is not None
         computed = self._before > before or (None if is_unsure else False)
         doubt = unseen if computed is None and not ran_a_program else None
         in_fixtures_only = bool(computed) and body_began_work is False and not is_unsure
-        runtime = ", ".join(f"{each.backend()} {each.release()}" for each in started)
+        runtime = ", ".join(f"{framework.backend()} {framework.release()}" for framework in started)
         costs = tuple(_spent().since(self._spent))
         names = tuple(sorted(backends))
         ranks = {rank for framework in started if (rank := framework.rank()) is not None}

@@ -10,8 +10,8 @@ PARSERS = [
     *(option.parse for option in options._OPTIONS.values()),
     *(
         parse
-        for each in (keywords.OF_ISOLATED, keywords.OF_SPAWN, keywords.OF_RULES_ALONE)
-        for parse in each.values()
+        for table in (keywords.OF_ISOLATED, keywords.OF_SPAWN, keywords.OF_RULES_ALONE)
+        for parse in table.values()
     ),
 ]
 typed = st.text("0123456789.,eE-+_ kmgibs'\"[(#\n\0²", max_size=8)

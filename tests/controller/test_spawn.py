@@ -72,7 +72,7 @@ def test_one_size_can_be_selected_by_its_id(suite):
 
 def test_bad_nprocs(suite):
     bad = ["0", "-1", "'8'", "65", "[]", "[2, 0]", "True", "2, nprocs=2", "2, exitcode=1"]
-    suite.write(*(f"@xla_spawn({each})\ndef test_{i}(): note('ran')" for i, each in enumerate(bad)))
+    suite.write(*(f"@xla_spawn({case})\ndef test_{i}(): note('ran')" for i, case in enumerate(bad)))
     run = suite.run().expect(**{f"test_{i}": "error" for i in range(len(bad))})
     assert all("nprocs" in run.text(name) for name in run.outcomes)
     assert not suite.notes("ran")

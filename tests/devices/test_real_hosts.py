@@ -38,11 +38,11 @@ def seen(name, inherited, ranks, nprocs=None, devices=None, pod=()):
     host = real(name)
     plan = topology.plan(host, True, nprocs, devices, False, ranks, pod, 1 if pod else 0)
     changes = confinement.for_processes(host, plan, plan.choices[0], PORTS, inherited)
-    return [{k: v for k, v in (inherited | each).items() if v is not None} for each in changes]
+    return [{k: v for k, v in (inherited | change).items() if v is not None} for change in changes]
 
 
 def column(processes, name):
-    return [each.get(name) for each in processes]
+    return [process.get(name) for process in processes]
 
 
 @pytest.mark.parametrize("inherited", [RAY, GKE], ids=["Ray", "GKE"])

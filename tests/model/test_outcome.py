@@ -95,4 +95,7 @@ def test_no_failed_part_gives_a_pass(parts):
 def test_the_first_cause_leads(ranks, verdict, causes):
     stories = [[] if name == "-" else [(Kind(name), n)] for n, name in enumerate(ranks.split())]
     whole = combine(outcomes(stories))
-    assert (whole.verdict.value, [each.participant for each in whole.causes]) == (verdict, causes)
+    assert (whole.verdict.value, [finding.participant for finding in whole.causes]) == (
+        verdict,
+        causes,
+    )

@@ -63,7 +63,7 @@ def play(suite, round_, counts):
     for name, outcome in verdicts:
         test = tests[name]
         counts.update([("verdict", outcome), ("fault", test.fault.kind)])
-        counts.update(("feature", each) for each in round_.features - {"scripts"})
+        counts.update(("feature", feature) for feature in round_.features - {"scripts"})
         counts["feature", "scripts"] += test.script
         counts["phase", test.phase] += test.fault != plans.NONE
 
@@ -99,7 +99,9 @@ def main(argv=None):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     rounds = plans.rounds(options.tests, options.seed, options.framework, options.size)
     began, numbered = time.monotonic(), enumerate(rounds)
-    chosen = [(number, each) for number, each in numbered if options.round in (None, number)]
+    chosen = [
+        (number, generated) for number, generated in numbered if options.round in (None, number)
+    ]
     if not chosen:
         parser.error(f"that soak has no round {options.round}")
     with ProcessPoolExecutor(options.jobs) as pool:

@@ -108,7 +108,7 @@ def draw_test(rng, fault, features, framework, before):
         "prefork": "prefork" not in features,
         "graph": not (framework and "ranks" in features),
     }
-    phase = rng.choice([each for each in fault.phases if not absent.get(each)])
+    phase = rng.choice([phase for phase in fault.phases if not absent.get(phase)])
     rank = str(rng.randrange(2)) if "ranks" in features and phase not in EARLY else None
     # A shared process's exit is its last test's. With xdist, nobody knows which test is next.
     alone = phase == "exit" if "xdist" in features else bool(before and before.phase == "exit")

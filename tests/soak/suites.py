@@ -71,7 +71,7 @@ OPTIONS = {
 
 
 def options(round_):
-    chosen = [each for name in sorted(round_.features) for each in OPTIONS.get(name, ())]
+    chosen = [option for name in sorted(round_.features) for option in OPTIONS.get(name, ())]
     return [*chosen, "--xla-rules=rules.toml"]
 
 

@@ -34,7 +34,7 @@ def test_a_round_with_a_framework(framework):
 
 def test_the_seed_fixes_the_suites():
     assert list(plans.rounds(900, 1)) == list(plans.rounds(900, 1)) != list(plans.rounds(900, 2))
-    assert sum(len(each.tests) for each in plans.rounds(900, 1) if not each.kill) == 900
+    assert sum(len(round_.tests) for round_ in plans.rounds(900, 1) if not round_.kill) == 900
 
 
 @pytest.mark.parametrize("line", ["rank 0: SIGSEGV during call", "rank 1: SIGABRT during call"])
@@ -56,7 +56,7 @@ def test_a_wrong_first_cause_is_noticed(line):
 )
 def test_bad_verdicts_are_noticed(right, outcomes, bodies, violation):
     tests = {"it": plans.Planned(plans.NONE._replace(outcome=right), "call")}
-    found = audit.audit_verdicts(tests, [("it", each) for each in outcomes], ["it"] * bodies)
+    found = audit.audit_verdicts(tests, [("it", outcome) for outcome in outcomes], ["it"] * bodies)
     assert [kind for kind, _ in found] == [violation]
 
 

@@ -93,7 +93,7 @@ def symbols(path: str, names: list[bytes]) -> dict[bytes, int]:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         first, count = struct.unpack_from("<Q12xH", data, 40)
         sections = list(_SECTION.iter_unpack(data[first : first + count * _SECTION.size]))
-        [(_, table, length, link)] = [each for each in sections if each[0] == _SYMTAB]
+        [(_, table, length, link)] = [section for section in sections if section[0] == _SYMTAB]
         _, strings, size, _ = sections[link]
         found = {}
         for name in names:

@@ -20,8 +20,10 @@ def submit(collective: Collective, tensors: Tensors) -> Tensors:
         )
     # One computation for all. `sync_xla_data` would donate buffers that other graphs still need.
     _XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=False)
-    inputs = [each.detach().contiguous() for each in _XLAC._xla_get_cpu_tensors(list(tensors))]
-    results = [each.new_empty(shape) for each, shape in zip(inputs, collective.shapes, strict=True)]
+    inputs = [tensor.detach().contiguous() for tensor in _XLAC._xla_get_cpu_tensors(list(tensors))]
+    results = [
+        tensor.new_empty(shape) for tensor, shape in zip(inputs, collective.shapes, strict=True)
+    ]
     collective.run(inputs, results)
     return [result.to(tensors[0].device) for result in results]
 
@@ -34,7 +36,7 @@ def interpret_graphs_with_collectives() -> None:
     original = dynamo_bridge.extract_compiled_graph_helper
 
     def extract(module: Any, args: Any) -> Any:
-        graphs = [each.graph for each in module.modules() if hasattr(each, "graph")]
+        graphs = [part.graph for part in module.modules() if hasattr(part, "graph")]
         if not any("c10d" in str(node.target) for graph in graphs for node in graph.nodes):
             return original(module, args)
 

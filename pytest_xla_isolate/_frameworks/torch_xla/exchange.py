@@ -76,8 +76,8 @@ class Link:
             if isinstance(matched, CollectiveError):
                 raise matched
             with contextlib.ExitStack() as files:
-                others = (each for each in matched if each.rank != self.rank)
-                yield {each.rank: files.enter_context(journal.open(each)) for each in others}
+                others = (peer for peer in matched if peer.rank != self.rank)
+                yield {peer.rank: files.enter_context(journal.open(peer)) for peer in others}
 
     def leave(self) -> None:
         if self._fifo is not None:
@@ -194,8 +194,8 @@ class _Journal:
         # No O_TRUNC: ext4 writes a file that was emptied to disk when it is closed.
         file = os.open(os.path.join(self._path, name), os.O_WRONLY | os.O_CREAT | flags, 0o600)
         try:
-            for each in data:
-                rest = memoryview(each)
+            for chunk in data:
+                rest = memoryview(chunk)
                 while rest:
                     rest = rest[os.write(file, rest) :]
             end = os.lseek(file, 0, os.SEEK_CUR)

@@ -39,8 +39,8 @@ def read_through(reader: Callable[[Callable[[], Any]], Any]) -> None:
 
 
 def _to_cpu(tensors: list[Any]) -> Any:
-    if not any(each.is_xla for each in tensors):
-        return [each.cpu() for each in tensors]
+    if not any(tensor.is_xla for tensor in tensors):
+        return [tensor.cpu() for tensor in tensors]
     kernel = torch.ops.aten._to_cpu.default._op_dk
     read = functools.partial(kernel, torch._C.DispatchKey.XLA, tensors)
     for reader in _readers:

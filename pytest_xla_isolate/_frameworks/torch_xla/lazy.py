@@ -217,7 +217,7 @@ class Graphs:
     def _settle(self) -> None:
         self._raise_failure()
         repeats, self._repeats = self._repeats, []
-        for node, line in sorted(repeats, key=lambda each: each[0].serial):
+        for node, line in sorted(repeats, key=lambda repeat: repeat[0].serial):
             node.collective.run([], [], by=(node.first_run or "", line))
 
     def _raise_failure(self) -> None:
@@ -276,7 +276,7 @@ class Graphs:
             node.collective.run(inputs, results, by=(line,))
             # In a loop, the next run is no repeat: it has other inputs.
             if not is_the_last_run and not node.collective.tracer:
-                node.first_run, node.results = line, [each.clone() for each in results]
+                node.first_run, node.results = line, [result.clone() for result in results]
 
     def _reading_line(self) -> str:
         return user_line(sys._current_frames().get(self._thread)) or "a read"

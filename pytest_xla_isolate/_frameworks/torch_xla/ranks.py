@@ -88,7 +88,7 @@ class TpuRanks(TorchRanks):
             pjrt.initialize_multiprocess(placement.process, placement.processes)
             devices = xm.get_xla_supported_devices()
             _use_device(0)
-            self.ranks = tuple(int(_XLAC._xla_get_device_ordinal(each)) for each in devices)
+            self.ranks = tuple(int(_XLAC._xla_get_device_ordinal(device)) for device in devices)
         os.environ["RANK"] = str(self.ranks[0])
 
     def world(self) -> World:

@@ -68,7 +68,7 @@ def test_accelerate_loader_deals_out_each_sample_once(xla_rank):
     accelerator = Accelerator()
     torch.manual_seed(xla_rank)  # the loader has to agree on one order by itself
     loader = accelerator.prepare(DataLoader(range(12), batch_size=2, shuffle=True))
-    seen = [each for batch in loader for each in accelerator.gather(batch).tolist()]
+    seen = [value for batch in loader for value in accelerator.gather(batch).tolist()]
     assert sorted(seen) == list(range(12))
 
 
