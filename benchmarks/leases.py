@@ -13,7 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_xla_isolate._devices import hosts, leases, topology
+from pytest_xla_isolate._devices import leases, topology
+from pytest_xla_isolate._model import hosts
 
 HOST = hosts.simulate("v4-8")
 TESTS, SLEEP = 16, 1.0

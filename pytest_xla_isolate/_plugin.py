@@ -24,8 +24,9 @@ from ._config.options import declare_options, read_options
 from ._config.rules import Rules
 from ._config.state import FORK_SAFETY, OPTIONS
 from ._config.variants import grouped_by_env, one_per_value
-from ._devices import discovery, hosts
+from ._devices import discovery
 from ._fork_safety import ForkSafety
+from ._model import hosts
 from ._model.facts import Facts
 from ._worker.fixtures import xla_device, xla_rank, xla_world_size  # noqa: F401
 

@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest_xla_isolate
-from pytest_xla_isolate._devices import hosts, lock_files
+from pytest_xla_isolate._devices import lock_files
+from pytest_xla_isolate._model import hosts
 
 
 def test_names():

@@ -12,8 +12,9 @@ from .._compat import get_basetemp, junit_writer, terminal_descriptors
 from .._config import state
 from .._controller.context import Context, Directories
 from .._controller.scheduler import Scheduler
-from .._devices import discovery, hosts
+from .._devices import discovery
 from .._diagnostics.report import Style
+from .._model import hosts
 from .._model.baseline import Baseline
 from .._model.job import Boot, Source
 from .._process import wire

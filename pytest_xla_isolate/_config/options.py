@@ -8,7 +8,7 @@ import pytest
 
 from .._compat import ini_value
 from .._devices.discovery import discover
-from .._devices.hosts import SIMULATED
+from .._model.hosts import SIMULATED
 from .._model.settings import LOCK_DIR_VARIABLE, MAX_JOBS, Options
 from . import values
 

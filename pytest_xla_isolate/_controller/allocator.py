@@ -11,9 +11,9 @@ from pathlib import Path
 
 from .. import _frameworks
 from .._devices import confinement, discovery, leases, topology
-from .._devices.hosts import Host
 from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
+from .._model.hosts import Host
 from .._model.job import Job
 from .._model.settings import Options, Settings
 from .._process import loop

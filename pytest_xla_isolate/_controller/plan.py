@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from .. import _frameworks
-from .._devices.hosts import Host
+from .._model.hosts import Host
 from .._model.job import Goal, Job
 from .._model.settings import Environment
 from .._model.steps import (

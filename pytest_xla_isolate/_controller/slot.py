@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from .._devices import leases, topology
-from .._devices.hosts import Host
 from .._diagnostics import diagnosis, evidence
 from .._model import events
 from .._model.attempt import Attempt, Evidence
 from .._model.causes import Broken, Cause, Refused, Skipped, Unfinished
 from .._model.facts import Facts
+from .._model.hosts import Host
 from .._model.job import Command, Goal, Job, ListTests, Quit, Run, Stay
 from .._model.judge import Expected, judge
 from .._model.outcome import Finding, Kind, Outcome, Verdict, combine, decide

@@ -6,7 +6,7 @@ Pure functions. They follow what the frameworks' own launchers set for the same 
 import re
 from collections.abc import Mapping, Sequence
 
-from .hosts import Chip, Host
+from .._model.hosts import Chip, Host
 from .topology import CHIP_BOUNDS, PROCESS_BOUNDS, NoTopology, Plan, TooSmall, plan_spawn
 
 _FIRST_PORT = 8476  # on every host of a slice, as the launchers have it

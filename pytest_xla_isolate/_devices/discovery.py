@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from .hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
+from .._model.hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
 
 BACKEND_VARIABLE = "PJRT_DEVICE"
 

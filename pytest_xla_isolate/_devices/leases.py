@@ -12,8 +12,8 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 
+from .._model.hosts import Chip, Host
 from .discovery import owners
-from .hosts import Chip, Host
 from .lock_files import ALONE, LockDirectory, LockFile, Record
 from .topology import Plan
 

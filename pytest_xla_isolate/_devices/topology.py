@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .hosts import V7, Chip, Host
+from .._model.hosts import V7, Chip, Host
 
 # The meshes that part of a host can form, by the number of chips.
 CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1"}

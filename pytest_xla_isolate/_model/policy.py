@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from .._devices.hosts import Host
 from . import events
 from .baseline import Baseline, exceeded
 from .causes import Broken, Cause, Died, Failed, Hung, OutOfMemory, Refused, Skipped
 from .costs import Costs, counted
 from .facts import Facts
+from .hosts import Host
 from .job import Job
 from .outcome import Finding, Kind, Outcome, Verdict, decide
 from .settings import Options, Settings, selector

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from .._devices.hosts import Host
+from .hosts import Host
 
 DEFAULT_TIMEOUT = 600.0
 MAX_JOBS = 128

@@ -3,7 +3,8 @@
 import contextlib
 import os
 
-from .._devices import discovery, hosts
+from .._devices import discovery
+from .._model import hosts
 from .._process import libc, spawned_children
 from .._process.traces import Traces
 from .usage import UsageMeter

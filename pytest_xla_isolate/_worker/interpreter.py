@@ -4,8 +4,9 @@ import os
 import socket
 import sys
 
-from .._devices import discovery, hosts
+from .._devices import discovery
 from .._fork_safety import ForkSafety
+from .._model import hosts
 from .._model.job import Boot, Command
 from .._process import forking, libc, line_coverage, wire
 from .._process.fork_server import change_environment

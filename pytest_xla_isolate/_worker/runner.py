@@ -36,7 +36,7 @@ from .finder import Finder, NotFound
 from .fixtures import RUNTIME
 from .gathering import Gathering
 from .phases import COMMAND, METER, Phases
-from .prefork import PreforkFixtures
+from .prefork_fixtures import PreforkFixtures
 from .reporter import EventReporter
 from .teardown import SharedTeardown
 from .usage import UsageMeter
@@ -124,7 +124,7 @@ class Runner:
         if runtime.ranks != placement.ranks:
             self._reporter.send(events.Renumbered(runtime.ranks))
         if len(runtime.ranks) > 1:
-            from .threads import Placeholders, ThreadPerRank
+            from .thread_per_rank import Placeholders, ThreadPerRank
 
             threads = ThreadPerRank(runtime, self._reporter)
             plugins.register(threads, "xla-isolate-threads")

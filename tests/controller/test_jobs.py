@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from pytest_xla_isolate._devices import hosts, leases, topology
+from pytest_xla_isolate._devices import leases, topology
+from pytest_xla_isolate._model import hosts
 
 V4 = "--xla-simulate=v4-8"
 

@@ -6,7 +6,8 @@ import socket
 import psutil
 import pytest
 
-from pytest_xla_isolate._devices import hosts, topology
+from pytest_xla_isolate._devices import topology
+from pytest_xla_isolate._model import hosts
 from pytest_xla_isolate._pod import remote
 from tests.pods import free_port, start
 

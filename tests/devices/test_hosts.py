@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_xla_isolate._devices import discovery, hosts
+from pytest_xla_isolate._devices import discovery
+from pytest_xla_isolate._model import hosts
 from tests.devices.machines import add_function, machine
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

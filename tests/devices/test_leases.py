@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_xla_isolate._devices import hosts, leases, topology
+from pytest_xla_isolate._devices import leases, topology
+from pytest_xla_isolate._model import hosts
 from tests.harness import PATIENCE, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

@@ -2,9 +2,10 @@
 
 import pytest
 
-from pytest_xla_isolate._devices import confinement, discovery, hosts, topology
+from pytest_xla_isolate._devices import confinement, discovery, topology
 from pytest_xla_isolate._diagnostics import known_errors
 from pytest_xla_isolate._frameworks.base import World
+from pytest_xla_isolate._model import hosts
 from pytest_xla_isolate._process import kernel
 from tests.devices.machines import machine
 

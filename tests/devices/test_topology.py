@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from pytest_xla_isolate._devices import hosts, topology
+from pytest_xla_isolate._devices import topology
 from pytest_xla_isolate._devices.confinement import for_processes
+from pytest_xla_isolate._model import hosts
 from tests.harness import PATIENCE
 
 PORTS = range(9000, 9009)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_xla_isolate._devices.hosts import Host, simulate
 from pytest_xla_isolate._model import events
+from pytest_xla_isolate._model.hosts import Host, simulate
 from pytest_xla_isolate._model.job import Job
 from pytest_xla_isolate._model.outcome import decide
 from pytest_xla_isolate._model.policy import apply_policy
