@@ -193,7 +193,7 @@ def fixture_function(fixturedef: Any, request: Any, instance: object) -> Callabl
 def fixture_definitions(item: pytest.Item) -> dict[str, Any]:
     """By name, those that a test is known to need. Of several, the one that overrides the rest."""
     found = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    used = item.fixturenames  # type: ignore[attr-defined]
+    used = getattr(item, "fixturenames", ())
     return {name: stack[-1] for name, stack in found.items() if stack and name in used}
 
 
