@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pytest_xla_isolate._collectives.exchange import Link
+from pytest_xla_isolate._collectives.matching import Call, CollectiveMatcher, Departure
 from pytest_xla_isolate._errors import CollectiveError, RankLeft
-from pytest_xla_isolate._frameworks.torch_xla.exchange import Link
-from pytest_xla_isolate._frameworks.torch_xla.matching import Call, CollectiveMatcher, Departure
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -80,7 +80,7 @@ def test_a_rank_that_is_a_test_ahead_has_left_this_one_only(tmp_path):
 
 def test_a_dead_rank_is_noticed_and_torch_is_not_needed(tmp_path):
     code = (
-        "import sys; from pytest_xla_isolate._frameworks.torch_xla.exchange import Link\n"
+        "import sys; from pytest_xla_isolate._collectives.exchange import Link\n"
         "Link(sys.argv[1], 1, 2); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

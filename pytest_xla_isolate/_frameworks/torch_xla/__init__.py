@@ -132,15 +132,13 @@ class TorchXla(Framework):
 
     def prepare_fork_server(self, for_ranks: bool) -> None:
         # So that each fork need not import them. This starts and changes nothing.
-        from . import ranks  # noqa: F401
+        from . import ranks
 
         self._was_imported_ahead |= bool(sys.modules.get(self.module))
         if sys.modules.get("torch.autograd") and sys.modules.get("_XLAC"):  # so not a suite's mock
             from . import autograd  # noqa: F401
-        if for_ranks and sys.modules.get(self.module):
-            from . import bindings, spawn  # noqa: F401
-
-            bindings.can_be_lazy(None, [])  # which searches the native library
+        if for_ranks:
+            ranks.collectives().prepare_fork_server()
         # It waits for the device, and exits 1 on an error from a computation nobody looked at.
         if handler := getattr(sys.modules.get(self.module), "_prepare_to_exit", None):
             atexit.unregister(handler)

@@ -1,34 +1,36 @@
-"""A test's process: takes its place among torch_xla's ranks, on a TPU or on the CPU backend."""
+"""A test's process: takes its place among torch_xla's ranks, or runs with none."""
 
 import functools
 import importlib.util
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ..._model.job import Placement
 from ..base import RankRuntime, World, when_imported
 from . import lost_errors
-from .exchange import Link
 
-if TYPE_CHECKING:
-    from .lazy import Graphs
+MODULE = "torch_xla"
+SPMD = "SPMD makes one device of them all. Use @xla_isolated(devices=N) for it."
 
-_MODULE = "torch_xla"
-_SPMD = "SPMD makes one device of them all. Use @xla_isolated(devices=N) for it."
+
+def collectives() -> Any:
+    """The extra that joins CPU ranks. It is built on this package, so it is loaded by name."""
+    return importlib.import_module("pytest_xla_isolate._collectives")
 
 
 def start(placement: Placement) -> RankRuntime:
     if not placement.spawned:
         runtime = TorchRanks(placement)
         if placement.backend == "CPU" and placement.devices:
-            when_imported(_MODULE, functools.partial(_provide_spawn, placement, runtime.notes))
+            collectives().provide_spawn(placement, runtime.notes)
         elif placement.own_launch is not None:
-            when_imported(_MODULE, functools.partial(_lay_out_launches, placement.own_launch))
+            when_imported(MODULE, functools.partial(_lay_out_launches, placement.own_launch))
         return runtime
     if placement.backend == "CPU":
-        return CpuRanks(placement)
-    return TpuRanks(placement) if importlib.util.find_spec(_MODULE) else RankRuntime(placement)
+        on_the_cpu: RankRuntime = collectives().CpuRanks(placement)
+        return on_the_cpu
+    return TpuRanks(placement) if importlib.util.find_spec(MODULE) else RankRuntime(placement)
 
 
 class TorchRanks(RankRuntime):
@@ -36,11 +38,10 @@ class TorchRanks(RankRuntime):
 
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
-        self._graphs: list[Graphs] = []
         self._phase = ""
         self._ended: set[int] = set()  # the ranks that are through with that phase
         self._body_went_backward_early = False
-        when_imported(_MODULE, self._watch)
+        when_imported(MODULE, self._watch)
 
     def _watch(self) -> None:
         lost_errors.watch()
@@ -61,10 +62,13 @@ class TorchRanks(RankRuntime):
         if self._phase != "setup" or error is not None:  # a fixture's closures are for the body
             device = f"xla:{index}" if len(self.ranks) > 1 else None
             error = lost_errors.collect_closures(device, error)
-        if self._graphs:
-            error = self._graphs[index].end_phase(error)
+        error = self._end_graphs(index, error)
         self._ended.add(rank)
         return lost_errors.collect(error, of_all_threads=len(self._ended) == len(self.ranks))
+
+    def _end_graphs(self, device: int, error: BaseException | None) -> BaseException | None:
+        """The phase's error, once the collectives that are still pending have been looked at."""
+        return error
 
 
 class TpuRanks(TorchRanks):
@@ -87,7 +91,7 @@ class TpuRanks(TorchRanks):
         else:
             pjrt.initialize_multiprocess(placement.process, placement.processes)
             devices = xm.get_xla_supported_devices()
-            _use_device(0)
+            use_device(0)
             self.ranks = tuple(int(_XLAC._xla_get_device_ordinal(device)) for device in devices)
         os.environ["RANK"] = str(self.ranks[0])
 
@@ -98,71 +102,20 @@ class TpuRanks(TorchRanks):
         backend = _XLAC._xla_get_runtime_devices()[0].partition(":")[0]
         # A lone rank on a v2 or v3 has its chip's other device too, and does not use it.
         size = 1 if xr.is_spmd() or self.size == 1 else xr.global_runtime_device_count()
-        why = _SPMD if xr.is_spmd() else "Is this a slice without --xla-pod, or libtpu missing?"
+        why = SPMD if xr.is_spmd() else "Is this a slice without --xla-pod, or libtpu missing?"
         return World(size, backend, why)
 
     def enter_thread(self, rank: int) -> None:
-        _use_device(self.ranks.index(rank))
+        use_device(self.ranks.index(rank))
 
 
-class CpuRanks(TorchRanks):
-    """Joins the other ranks through a directory. It waits for none, and starts no runtime."""
-
-    def __init__(self, placement: Placement) -> None:
-        super().__init__(placement)
-        self._links = [Link(placement.directory, rank, self.size) for rank in self.ranks]
-        self._is_redirected = False
-        when_imported(_MODULE, functools.partial(self._redirect_collectives, placement))
-
-    def _redirect_collectives(self, placement: Placement) -> None:
-        from . import bindings
-
-        self._is_redirected = True
-        is_lazy = bindings.can_be_lazy(placement.collectives, self.notes)
-        self._graphs = bindings.install(self._links, placement.directory, placement.hosts, is_lazy)
-
-    def enter_thread(self, rank: int) -> None:
-        if importlib.util.find_spec(_MODULE):  # before the body can import it
-            _use_device(self.ranks.index(rank))
-
-    def world(self) -> World | None:
-        if not self._is_redirected:
-            return None
-        from torch_xla import _XLAC
-
-        if os.environ.get("XLA_USE_SPMD", "").lower() in ("1", "true"):
-            return World(1, "CPU", _SPMD)
-        if not _XLAC._xla_runtime_is_initialized():
-            return None
-        devices, processes = _XLAC._xla_get_runtime_devices(), self.size // len(self.ranks)
-        return World(
-            len(devices) * processes, devices[0].partition(":")[0], "Was CPU_NUM_DEVICES set?"
-        )
-
-    def leave(self, rank: int) -> None:
-        self._links[self.ranks.index(rank)].leave()
-
-    def end_round(self) -> None:
-        for graphs in self._graphs:
-            graphs.end_round()
-        for link in self._links:
-            link.end_test()
-
-
-def _use_device(index: int) -> None:
+def use_device(index: int) -> None:
     """Make one of this process's devices the calling thread's default."""
     import torch_xla
     import torch_xla.core.xla_model as xm
 
     torch_xla._XLAC._xla_set_default_device(xm.get_xla_supported_devices()[index])
     torch_xla.runtime._init_world_size_ordinal()  # constants, so that dynamo can trace them
-
-
-def _provide_spawn(placement: Placement, notes: list[str]) -> None:
-    """Give this process's `xmp.spawn` and `torch_xla.launch` a rank for each of its devices."""
-    from . import bindings, spawn
-
-    bindings.replace_launcher(functools.partial(spawn.run, placement, notes))
 
 
 def _lay_out_launches(workers: list[dict[str, str | None]] | str) -> None:

@@ -19,8 +19,8 @@ import shutil
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..._errors import CollectiveError, OutlivedItsTest
-from ..user_lines import call_site
+from .._errors import CollectiveError, OutlivedItsTest
+from .._frameworks.user_lines import call_site
 from .matching import FINISHED, Call, CollectiveMatcher, Departure, Match
 
 # A rank that dies wakes nobody, so one that waits looks this often.

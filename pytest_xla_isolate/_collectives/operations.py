@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 import torch_xla
 
-from ..._errors import CollectiveError
-from ..user_lines import call_site
+from .._errors import CollectiveError
+from .._frameworks.user_lines import call_site
 from . import numeric_token
 from .exchange import Link
 from .matching import Call

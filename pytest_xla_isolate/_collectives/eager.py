@@ -6,7 +6,7 @@ import torch
 from torch_xla import _XLAC
 from torch_xla._dynamo import dynamo_bridge
 
-from ..._errors import CollectiveError
+from .._errors import CollectiveError
 from .operations import Collective, Tensors
 
 __tracebackhide__ = True

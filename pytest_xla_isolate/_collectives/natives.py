@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch_xla import _XLAC
 
-from ..._errors import CollectiveError
-from .kernels import add_kernel
+from .._errors import CollectiveError
+from .._frameworks.torch_xla.kernels import add_kernel
 from .operations import Form, Groups, Operations, Tensor, Tensors, require_device
 
 __tracebackhide__ = True

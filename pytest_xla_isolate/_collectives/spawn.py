@@ -14,10 +14,11 @@ from typing import Any
 
 import torch.multiprocessing
 
-from ..._errors import RankLeft
-from ..._model.job import Placement
-from ..._model.outcome import Finding, Kind, Outcome, combine, decide
-from . import autograd, bindings, lost_errors
+from .._errors import RankLeft
+from .._frameworks.torch_xla import autograd, lost_errors
+from .._model.job import Placement
+from .._model.outcome import Finding, Kind, Outcome, combine, decide
+from . import bindings
 from .exchange import Link
 from .lazy import Graphs
 

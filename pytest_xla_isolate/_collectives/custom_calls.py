@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..._errors import Unsupported
+from .._errors import Unsupported
 
 _ANCHOR = b"PyInit__XLAC"  # exported, so it tells where the library was loaded
 _REGISTRY = b"_ZN3xla24CustomCallTargetRegistry"

@@ -35,9 +35,10 @@ import torch.utils.dlpack
 import torch_xla
 from torch_xla import _XLAC
 
-from ..._errors import CollectiveError, Unsupported
-from ..user_lines import call_site, user_line
-from . import eager, pending
+from .._errors import CollectiveError, Unsupported
+from .._frameworks.torch_xla import pending
+from .._frameworks.user_lines import call_site, user_line
+from . import eager
 from .custom_calls import API_VERSION, Registry
 from .operations import Collective, Tensor, Tensors, memory_at
 

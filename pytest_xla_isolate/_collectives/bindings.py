@@ -16,10 +16,11 @@ import torch_xla.runtime as xr
 from torch_xla import _XLAC
 from torch_xla._internal import pjrt, rendezvous
 
-from ..._errors import CollectiveError, Unsupported
-from . import counters, eager, lazy
+from .._errors import CollectiveError, Unsupported
+from .._frameworks.torch_xla import counters
+from .._frameworks.torch_xla.kernels import read_through, untraced
+from . import eager, lazy
 from .exchange import Link
-from .kernels import read_through, untraced
 from .natives import Natives, register_kernels
 from .operations import Collective, Operations, Tensors, require_device
 

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..._errors import CollectiveError, RankLeft
+from .._errors import CollectiveError, RankLeft
 
 FINISHED = "finished its test"
 _UNEVEN = "Likely cause: an uneven number of batches, or a call under `if rank == 0`."
