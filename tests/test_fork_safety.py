@@ -179,6 +179,20 @@ def test_what_forks_would_share_is_named(suite):
         assert f"test_{name}.py {says}" in output
 
 
+def test_a_directory_of_packages_is_not_taken_for_installed_ones(suite):
+    (suite.path / "our-packages").mkdir()
+    suite.write(
+        """
+        atexit.register(lambda: os._exit(3) if LEFT else None)
+        LEFT = []
+        @xla_isolated
+        def test_it(): LEFT.append(1)
+        """,
+        name="our-packages/test_it",
+    )
+    suite.run().expect(test_it="failed")
+
+
 def test_a_lock_in_a_conftest_is_not_left_held(suite):
     (suite.path / "conftest.py").write_text("import multiprocessing\nL = multiprocessing.Lock()")
     suite.write("""

@@ -13,6 +13,7 @@ import weakref
 from typing import Any
 
 from .. import _frameworks
+from .._model.libraries import is_installed
 
 _LIBRARIES = {
     "pytest_xla_isolate",
@@ -49,5 +50,5 @@ def _name_if_the_users(handler: Any) -> str | None:
     if (code := getattr(function, "__code__", None)) is None:
         return None
     file, package = code.co_filename, str(function.__module__).partition(".")[0]
-    is_a_librarys = f"-packages{os.sep}" in file or file.startswith(_PYTHONS_OWN)
+    is_a_librarys = is_installed(file) or file.startswith(_PYTHONS_OWN)
     return None if is_a_librarys or package in _LIBRARIES else str(code.co_name)

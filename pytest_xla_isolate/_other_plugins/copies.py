@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 
 import pytest
 
+from .._model.libraries import is_installed
+
 _DATA_MODULES = frozenset(
     "argparse array collections datetime decimal enum fractions pathlib re uuid zoneinfo".split()  # noqa: SIM905
 )
@@ -42,10 +44,6 @@ def loaded(module: str, name: str) -> Any:
 
 def file_of(module: str) -> str:
     return loaded(module, "__file__") or ""
-
-
-def is_installed(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file
 
 
 def is_the_suites(module: str) -> bool:

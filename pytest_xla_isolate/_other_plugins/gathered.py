@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import pytest
 
 from .._compat import attributes_of_pytests, module_of, stash_contents
+from .._model.libraries import is_installed
 from . import copies, numbers
 
 Path: TypeAlias = tuple[Any, ...]  # the name of a root, then attributes and keys
@@ -56,7 +57,7 @@ def _is_anothers(plugin: object) -> bool:
 
 
 def is_an_installed_plugin(plugin: object) -> bool:
-    return _is_anothers(plugin) and copies.is_installed(_file_of(plugin))
+    return _is_anothers(plugin) and is_installed(_file_of(plugin))
 
 
 class Roots:

@@ -23,6 +23,7 @@ from typing import Any
 from .. import _frameworks
 from .._fork_safety.generators import seed_torch_from_the_os
 from .._frameworks.base import Framework
+from .._model.libraries import is_installed
 from .._model.settings import Environment
 from .._model.steps import Preload
 from .._process.fork_server import Changes, change_environment
@@ -134,8 +135,8 @@ def installed_modules() -> tuple[str, ...]:
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
             spec = object.__getattribute__(module, "__dict__").get("__spec__")  # wakes no lazy one
-            is_installed = f"-packages{os.sep}" in str(getattr(spec, "origin", ""))
-            if is_installed and spec.name == name and not name.startswith("pytest_xla_isolate"):
+            is_a_library = is_installed(str(getattr(spec, "origin", "")))
+            if is_a_library and spec.name == name and not name.startswith("pytest_xla_isolate"):
                 found += [] if type(spec.loader).__name__ == "AssertionRewritingHook" else [name]
     return tuple(found)
 
