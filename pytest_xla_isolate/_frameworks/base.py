@@ -193,24 +193,20 @@ class Framework(abc.ABC):
 Action = Callable[[], None]
 
 
-def when_imported(name: str, action: Action, before: Action = lambda: None) -> Action:
-    """Returns a function that ends the wait. ``before`` is called as the import begins."""
-    watcher = _Watcher(name, action, before)
+def when_imported(name: str, action: Action) -> None:
+    """Call ``action`` once the module has been imported, which may be now."""
     if sys.modules.get(name):
-        before()
         action()
     else:
-        sys.meta_path.insert(0, watcher)
-    return watcher.cancel
+        sys.meta_path.insert(0, _Watcher(name, action))
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
     """Waits for one module to be imported."""
 
-    def __init__(self, name: str, action: Action, before: Action) -> None:
+    def __init__(self, name: str, action: Action) -> None:
         self._name = name
         self._action = action
-        self._before = before
         self._looking = False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
@@ -222,25 +218,20 @@ class _Watcher(importlib.abc.MetaPathFinder):
         finally:
             self._looking = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._before, self._done)
+            spec.loader = _Loader(spec.loader, self._done)
         return spec
-
-    def cancel(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
 
     def _done(self) -> None:
         if self in sys.meta_path:
-            self.cancel()
+            sys.meta_path.remove(self)
             self._action()
 
 
 class _Loader(importlib.abc.Loader):
-    """The module's real loader, with a call at each end."""
+    """The module's real loader, with a call after it."""
 
-    def __init__(self, real: Any, before: Action, done: Action) -> None:
+    def __init__(self, real: Any, done: Action) -> None:
         self._real = real
-        self._before = before
         self._done = done
 
     def __getattr__(self, name: str) -> Any:
@@ -249,6 +240,5 @@ class _Loader(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._real
-        self._before()
         self._real.exec_module(module)
         self._done()
