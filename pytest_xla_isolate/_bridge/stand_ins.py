@@ -6,10 +6,13 @@ that says so: a made-up answer could deselect or skip a test.
 
 Nothing can intercept ``is`` or ``type``. So a hook gets the real object if this process has it
 under the same name, and otherwise no parameter or argument of a mark that holds an ``Absent``.
+Hooks need the test's class and function too often for that, so there the hook's text is read.
 """
 
 import functools
+import inspect
 import pickle
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -220,6 +223,18 @@ def refuse_late_imports(config: pytest.Config) -> None:
             )
 
 
+@functools.cache
+def _takes_the_type_of(attribute: str, code: types.CodeType) -> bool:
+    """Whether the code passes that attribute to ``type``, directly or through a variable."""
+    try:
+        text = re.sub(r"#.*", "", inspect.getsource(code)) if "type" in code.co_names else ""
+    except OSError:
+        return False
+    read = rf"""(?:[\w.\[\]]+\.{attribute}|getattr\([^()]*["']{attribute}["'][^()]*\))"""
+    variables = re.findall(rf"(\w+) *:?= *{read}(?![\w.])", text)
+    return bool(re.search(rf"\btype\(\s*({'|'.join([read, *variables])})\s*\)", text))
+
+
 class _StandIn:
     """What the stand-ins for files, classes and tests have in common."""
 
@@ -247,6 +262,8 @@ class _StandIn:
         if type(value) is Absent and (frame := _asker()) and not _is_content(frame):
             if _package(frame) == "pytest_django":  # it imports late, but only for issubclass
                 return value
+            if _takes_the_type_of(name, frame.f_code):
+                _refuse(f"take the type of {value!r}", frame)
             where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             self.config.stash.setdefault(_HANDED, {}).setdefault(id(value), (value, where))
         return value

@@ -72,6 +72,27 @@ def test_what_a_hook_has_not_imported_is_refused(suite, use):
     assert re.search(r"conftest.py:\d+: (cannot read|got a stand-in for) <", run.output)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "type(shared.cls) is type",
+        "type(items[1].function)",
+        "owner = getattr(shared, 'cls', None); type(owner)",
+    ],
+)
+def test_the_type_of_a_stand_in_is_refused(suite, use):
+    write_kinds(suite, use)
+    run = suite.run(IMPORTS)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert re.search(r"conftest.py:\d+: cannot take the type of <", run.output)
+
+
+def test_other_types_can_be_taken(suite):
+    write_kinds(suite, "name = shared.cls.__name__; note('read', type(name).__name__)")
+    assert suite.run(IMPORTS, "--co").code == 0
+    assert suite.notes("read") == ["str"]
+
+
 def test_plain_values_beside_others_can_be_read(suite):
     write_kinds(suite, "note('read', params['n'], mark.args[1], len(mark.args), *mark.kwargs)")
     assert suite.run(IMPORTS, "--co").code == 0
