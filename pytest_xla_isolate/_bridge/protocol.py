@@ -26,6 +26,7 @@ from .._controller.scheduler import Scheduler
 from .._diagnostics.report import failure_text
 from .._model import events
 from .._model.attempt import Attempt
+from .._model.cases import Cases
 from .._model.job import Fixture, Goal, Job
 from .._model.settings import Settings
 from .._model.steps import Drawn
@@ -235,8 +236,7 @@ def _job(
     drawn: dict[pytest.Item, Drawn],
 ) -> Job:
     names, source, prefork = names_in_file(item), None, fixtures_of(item)
-    # Under another environment, other values are that environment's and not another draw.
-    own = None if settings.env else drawn.get(item)
+    own: Drawn | Cases | None = drawn.get(item)
     if isinstance(item, ListedItem):
         source, values = item.source, item.fingerprint
         own = item.node.drawn if settings.env == item.env else None
@@ -246,6 +246,8 @@ def _job(
         source, values, names = source_of(item.path), None, (MAIN,)
     else:
         values = fingerprints.of(item)
+    if settings.env and settings.env != getattr(item, "env", ()):  # its own values must hold
+        own = cast(Unseen, item.config.pluginmanager.get_plugin(PLUGIN)).cases_beside(item)
     batch = _batch(item, settings)
     in_a_pod = settings.spawn and item.config.stash[state.OPTIONS].pod
     if source and (batch or prefork or in_a_pod):  # which cannot be started again alone

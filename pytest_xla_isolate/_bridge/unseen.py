@@ -2,42 +2,70 @@
 
 It collects under its own environment, so it would never run them, and nobody would miss them.
 Each process that collects under an ``env`` says which tests it has. Where no test leads to such a
-process, the file is listed for that purpose.
+process, the file is listed for that purpose. Of those tests, only the ones count that the run asks
+for, and that have not run in the place of another case of their function.
 """
 
 import ast
 import contextlib
+import itertools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import pytest
 
 from .._config import keywords, state
-from .._config.markers import environments_of, merged_keywords, original_names
+from .._config.fingerprints import Fingerprints, cases_of
+from .._config.markers import (
+    ISOLATED,
+    SPAWN,
+    environments_of,
+    merged_keywords,
+    names_in_file,
+    original_names,
+)
 from .._config.values import SettingsError
 from .._model import events
+from .._model.cases import Cases, Names, function_of, paired
 from .._model.settings import Environment
 
 PLUGIN = "xla-isolate-unseen"
 
 
 class Unseen:
-    """A plugin that notes the files that were collected whole."""
+    """A plugin that notes what was collected, and what the run asks for."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
-        self._config = session.config
+        self._config = config = session.config
         self._started: dict[str, list[pytest.Collector]] = defaultdict(list)  # by id
-        self._whole: dict[Path, list[pytest.Collector]] = defaultdict(list)
+        self._roots: dict[Path, pytest.Collector] = {}
+        self._items: dict[Path, list[pytest.Item]] = defaultdict(list)  # selected or not
+        self._cases: dict[Path, dict[Names, Cases]] = {}
+        self._whole: set[Path] = set()
         self._skipped: set[Path] = set()
         self._failed: set[Path] = set()
+        is_a_rerun = config.getoption("lf", False)
+        self._last_failed = set(config.cache.get("cache/lastfailed", {}) if is_a_rerun else ())
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if not isinstance(collector, pytest.Session | pytest.Directory):
             self._started[collector.nodeid].append(collector)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # before --lf leaves tests out
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        for node in report.result:
+            if isinstance(node, pytest.Item):
+                self._items[node.path].append(node)
+        if _is_a_root(collector):
+            self._roots[collector.path] = collector
+        return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """pytest reports no file that it only searched for a node id."""
@@ -46,67 +74,132 @@ class Unseen:
                 self._failed.add(collector.path)
             if report.skipped:
                 self._skipped.add(collector.path)
-            if isinstance(collector.parent, pytest.Session | pytest.Directory):
-                self._whole[collector.path].append(collector)
+            if _is_a_root(collector):
+                self._whole.add(collector.path)
 
-    def _files(self) -> dict[Path, list[pytest.Collector]]:
-        if self._config.getoption("lf", False):  # it collects less
-            return {}
-        return {path: own for path, own in self._whole.items() if path not in self._failed}
+    def cases_beside(self, item: pytest.Item) -> Cases | None:
+        """All that were collected of that test's function."""
+        if not hasattr(item, "callspec"):
+            return None
+        return self._cases_in(item.path).get(function_of(_listed_names(item)))
+
+    def _cases_in(self, path: Path) -> dict[Names, Cases]:
+        if path not in self._cases:
+            take = Fingerprints().of
+            self._cases[path] = cases_of(
+                self._items[path],
+                _listed_names,
+                lambda item: vars(item)["fingerprint"] if "node" in vars(item) else take(item),
+            )
+        return self._cases[path]
+
+    def _asked_for(self) -> dict[Path, list[Names]]:
+        """By file: the tests, functions and classes that the run is for. No names mean all."""
+        config = self._config
+        asked: dict[Path, list[Names]] = {path: [()] for path in self._whole}
+        for argument in config.args:
+            file, names = _split(argument)
+            module = f"/{file.replace('.', '/')}.py"  # with --pyargs
+            given = Path(os.path.abspath(config.invocation_params.dir / file))
+            for path in self._roots if names else ():
+                if path == given or (config.option.pyargs and str(path).endswith(module)):
+                    asked.setdefault(path, []).append(names)
+        failed: dict[Path, list[Names]] = defaultdict(list)
+        for file, names in map(_split, self._last_failed):
+            failed[config.rootpath / file].append(names)
+        # --lf runs everything, unless it has collected a test that failed.
+        collected = config.stash.get(state.COLLECTED, []) if failed else []
+        if any(_is_among(names_in_file(item), failed[item.path]) for item in collected):
+            asked = {
+                path: [names for names in failed[path] if _is_among(names, own)]
+                + [names for names in own if _is_among(names, failed[path])]
+                for path, own in asked.items()
+            }
+        return {path: own for path, own in asked.items() if own and path not in self._failed}
 
     def to_list(self) -> list[tuple[pytest.Collector, Environment]]:
         """The files that are given an environment for which they have no test here."""
-        config, files = self._config, self._files()
+        config = self._config
         if config.stash[state.OPTIONS].isolate == "off" or not sys.platform.startswith("linux"):
             return []
         if getattr(config, "workerinput", {}).get("workerid", "gw0") != "gw0":
             return []  # one of xdist's workers is enough
-        given: dict[Path, dict[Environment, None]] = defaultdict(dict)
+        given: dict[Path, list[Environment]] = defaultdict(list)
         for collectors in self._started.values():
             for collector in collectors:
-                given[collector.path] |= dict.fromkeys(_environments(collector))
-        for path in self._skipped:
-            given[path] |= dict.fromkeys(_written_in(path))
-        items: dict[Path, list[pytest.Item]] = defaultdict(list)
-        for item in config.stash.get(state.COLLECTED, []):
-            items[item.path].append(item)
-        selected = {item.path for item in self._session.items}
+                given[collector.path] += _environments(collector)
         deselected = tuple(config.getoption("deselect", None) or ())
         found = []
-        for path, (*_, file) in files.items():
-            is_deselected = items[path] and path not in selected
-            if not any(given[path]) or is_deselected or f"{file.nodeid}::".startswith(deselected):
+        for path, asked in self._asked_for().items():
+            file = self._roots[path]
+            written = _written_in(path, asked, path in self._skipped)
+            envs = dict.fromkeys(filter(None, given[path] + written))
+            if not envs or f"{file.nodeid}::".startswith(deselected):
                 continue
-            seen = {env for item in items[path] for env in _environments(item)}
+            seen = {env for item in self._items[path] for env in _environments(item)}
             if config.stash[state.OPTIONS].isolate == "imports":
                 seen.update(environments_of(file))
-            found += [(file, env) for env in given[path] if env and env not in seen]
+            found += [(file, env) for env in envs if env not in seen]
         return found
 
     def failure(self, collected: Sequence[events.Collected]) -> str | None:
         """The text of the run's failure, if there are such tests."""
         if not collected:
             return None
-        directory, files = self._config.invocation_params.dir, self._files()
+        directory, asked = self._config.invocation_params.dir, self._asked_for()
         known = set()
-        for item in [*self._config.stash[state.COLLECTED], *self._session.items]:
-            names = original_names(item)
-            listed = getattr(getattr(item, "node", None), "name", names[-1])  # a hook may rename it
-            known |= {(item.path, names), (item.path, (*names[:-1], listed))}
-        unseen = {
-            "::".join((os.path.relpath(found.file, directory), *names)): None
-            for found in collected
-            for names in found.tests
-            if Path(found.file) in files and (Path(found.file), names) not in known
-        }
+        for item in itertools.chain(self._session.items, *self._items.values()):
+            known |= {(item.path, original_names(item)), (item.path, _listed_names(item))}
+        running = {(item.path, _listed_names(item)) for item in self._session.items}
+        orders = defaultdict(set)
+        for found in collected:
+            for function, cases in found.cases.items():
+                orders[found.file, function, frozenset(cases)].add(tuple(cases))
+        unseen: dict[str, None] = {}
+        for found in collected:
+            path, stood_in = Path(found.file), set()
+            for function, cases in found.cases.items():
+                listed = self._cases_in(path).get(function)
+                # Where processes order the same cases differently, one may have run for another.
+                if listed and len(orders[found.file, function, frozenset(cases)]) == 1:
+                    for name, own in paired(listed, cases).items():
+                        if (path, (*function[:-1], name)) in running:
+                            stood_in.add((*function[:-1], own))
+            for names in found.tests:
+                is_seen = (path, names) in known or names in stood_in
+                if not is_seen and _is_among(names, asked.get(path, [])):
+                    unseen["::".join((os.path.relpath(path, directory), *names))] = None
         if not unseen:
             return None
-        listed = "".join(f"\n  {name}" for name in unseen)
+        lines = "".join(f"\n  {name}" for name in unseen)
         return (
-            f"these tests exist only under their env, so they were never collected:{listed}"
+            f"these tests exist only under their env, so they were never collected:{lines}"
             "\n\nGive their file that env in a rule, and run with --xla-isolate=imports. Or define"
             " them under every environment, with skipif where they cannot run."
         )
+
+
+def _is_a_root(collector: pytest.Collector) -> bool:
+    above = pytest.Session | pytest.Directory
+    return isinstance(collector.parent, above) and not isinstance(collector, above)
+
+
+def _listed_names(item: pytest.Item) -> Names:
+    """Before a hook could rename a stand-in."""
+    *parents, name = original_names(item)
+    return (*parents, getattr(getattr(item, "node", None), "name", name))
+
+
+def _split(nodeid: str) -> tuple[str, Names]:
+    """Its file and its names. Parameters may hold any character."""
+    head, bracket, parameters = nodeid.partition("[")
+    file, *names = head.split("::")
+    return file, (*names[:-1], names[-1] + bracket + parameters) if names else ()
+
+
+def _is_among(names: Names, wanted: Sequence[Names]) -> bool:
+    forms = (names, function_of(names)) if names else (names,)
+    return any(form[: len(start)] == start for start in wanted for form in forms)
 
 
 def _environments(node: pytest.Item | pytest.Collector) -> list[Environment]:
@@ -116,18 +209,39 @@ def _environments(node: pytest.Item | pytest.Collector) -> list[Environment]:
     return []
 
 
-def _written_in(path: Path) -> list[Environment]:
-    """In the ``pytestmark`` of a module that skipped itself, so that only its text can tell."""
+def _written_in(path: Path, asked: Sequence[Names], is_skipped: bool) -> list[Environment]:
+    """In the markers of a file's text, which also has the tests that this import did not define."""
     try:
-        statements = ast.parse(path.read_bytes()).body
+        text = path.read_bytes() if path.suffix == ".py" else b""
+        is_worth_it = b"env" in text and (b"xla_" in text or is_skipped)
+        module = ast.parse(text if is_worth_it else b"")
     except (OSError, SyntaxError, ValueError):
         return []
-    assigned = {ast.unparse(s.targets[0]): s.value for s in statements if isinstance(s, ast.Assign)}
+    assigned = {
+        ast.unparse(node.targets[0]): node.value
+        for node in module.body
+        if isinstance(node, ast.Assign)
+    }
+
+    def resolved(node: ast.expr) -> ast.expr:
+        return assigned.get(node.id, node) if isinstance(node, ast.Name) else node
+
+    parts: list[ast.AST] = [module]
+    if () not in asked:
+        outermost = {function_of(names)[0] for names in asked}
+        parts = [node for node in ast.walk(module) if getattr(node, "name", None) in outermost]
+    # Here our marker may have any name. Had the module not skipped itself, pytest would know it.
+    of_the_module = set(ast.walk(assigned.get("pytestmark", ast.Pass()))) if is_skipped else ()
     found: list[Environment] = []
-    for node in ast.walk(assigned["pytestmark"]) if "pytestmark" in assigned else ():
-        if isinstance(node, ast.keyword) and node.arg == "env":
-            with contextlib.suppress(ValueError, TypeError):
-                written = ast.literal_eval(assigned.get(ast.unparse(node.value), node.value))
-                env = keywords.OF_ISOLATED["env"](written)
-                found += env if isinstance(env, list) else [env]
+    for node in (node for part in parts for node in ast.walk(part)):
+        call = resolved(node) if isinstance(node, ast.expr) else node
+        if not isinstance(call, ast.Call):
+            continue
+        for value in (keyword.value for keyword in call.keywords if keyword.arg == "env"):
+            if call in of_the_module or ast.unparse(resolved(call.func)).endswith(
+                (ISOLATED, SPAWN)
+            ):
+                with contextlib.suppress(ValueError, TypeError):
+                    env = keywords.OF_ISOLATED["env"](ast.literal_eval(resolved(value)))
+                    found += env if isinstance(env, list) else [env]
     return found

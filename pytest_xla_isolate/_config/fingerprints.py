@@ -17,11 +17,12 @@ import marshal
 import os
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
 
+from .._model.cases import Cases, Names, function_of
 from .._model.steps import Drawn, Fingerprint
 
 _PRIMITIVE = (type(None), bool, int, float, complex, str, bytes)
@@ -63,6 +64,19 @@ def as_drawn(items: Iterable[pytest.Item]) -> dict[pytest.Item, Drawn]:
             params = vars(item)["callspec"].params
             if all(map(_is_plain, params.values())):
                 found[item] = places[place(item)], len(places), marshal.dumps(params)
+    return found
+
+
+def cases_of(
+    items: Iterable[pytest.Item],
+    names_of: Callable[[pytest.Item], Names],
+    values_of: Callable[[pytest.Item], Fingerprint | None],
+) -> dict[Names, Cases]:
+    """Those of each parametrized function, among the tests of one file."""
+    found: dict[Names, Cases] = {}
+    for item in sorted((item for item in items if hasattr(item, "callspec")), key=place):
+        names, values = names_of(item), values_of(item)
+        found.setdefault(function_of(names), {})[names[-1]] = values[0] if values else None
     return found
 
 

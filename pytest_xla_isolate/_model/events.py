@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from .cases import Cases, Names
 from .costs import UNKNOWN, Costs
 
 When: TypeAlias = Literal["setup", "call", "teardown"]
@@ -65,6 +66,7 @@ class Collected:
 
     file: str
     tests: tuple[tuple[str, ...], ...]  # the names that lead to each
+    cases: dict[Names, Cases]  # of each parametrized function, selected or not
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ layer is known by the steps that led to it. All but the first are sent to the pr
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from .cases import Cases
 from .settings import Environment
 
 # Digests of a test's parameters: with the contents of their arrays, and without.
@@ -17,7 +18,8 @@ Fingerprint: TypeAlias = tuple[str, str]
 # A test's place among those of its function, their number, and its plain parameters, marshalled.
 Drawn: TypeAlias = tuple[int, int, bytes]
 # A test's index in the pytest process, its file, the names that lead to it there, and its values.
-Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None, Drawn | None]
+# Under an env, the cases of its function are sent instead of values to run with.
+Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None, Drawn | Cases | None]
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,16 @@ from .._compat import set_marks
 from .._config import state
 from .._config.fingerprints import (
     Fingerprints,
+    cases_of,
     family,
     has_a_list_of_ids,
     is_named_by_position,
     place,
 )
-from .._config.markers import names_in_file
+from .._config.markers import names_in_file, original_names
 from .._config.variants import renamed
 from .._model import listing
+from .._model.cases import Cases, Names, function_of, paired
 from .._model.job import Run
 from .._model.steps import Address, Drawn, Fingerprint
 
@@ -43,6 +45,7 @@ class Finder:
         self.problems: list[str] = []  # of the collection
         self.may_differ = False  # an env, or a number of devices, may rightly change parameters
         self.is_a_rank = False  # which must have the same parameters as the others
+        self.cases: dict[Names, Cases] = {}
         self._named: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
@@ -55,6 +58,7 @@ class Finder:
             self._named.setdefault((str(item.path), names_in_file(item)), []).append(item)
             self._families.setdefault(family(item), []).append(item)
             self._values[item] = fingerprints.of(item)
+        self.cases = cases_of(self._values, original_names, self.values_of)
 
     def values_of(self, item: pytest.Item) -> Fingerprint | None:
         return self._values[item]
@@ -74,8 +78,11 @@ class Finder:
         return item
 
     def find(self, address: Address) -> pytest.Item:
-        _, path, names, values, drawn = address
+        _, path, names, values, listed = address
         found = self._named.get((path, names), [])
+        if not found and isinstance(listed, dict) and (item := self._paired(path, names, listed)):
+            return item
+        drawn = None if isinstance(listed, dict) else listed
         if not found and (
             item := self._by_values(path, names, values) or self._as_drawn(path, names, drawn)
         ):
@@ -95,13 +102,27 @@ class Finder:
             return _with_drawn_values(item, names[-1], drawn) or item
         return item
 
+    def _paired(self, path: str, names: Names, listed: Cases) -> pytest.Item | None:
+        """This environment's own case, in the place of a listed one that it does not have."""
+        pairs = paired(listed, self.cases.get(function_of(names), {}))
+        # A list of nprocs or env adds to a name, before its last bracket.
+        copied = (name for name in pairs if names[-1].startswith(f"{name[:-1]}-"))
+        name = names[-1] if names[-1] in pairs else max(copied, key=len, default=None)
+        if name is None:
+            return None
+        own = pairs[name][:-1] + names[-1].removeprefix(name[:-1])
+        found = self._named.get((path, (*names[:-1], own)), [])
+        if len(found) != 1 or (item := renamed(found[0], names[-1])) is None:
+            return None
+        item.add_report_section("setup", "parameters", f"Under its env, this test is {own}.")
+        return item
+
     def _by_place(self, path: str, names: tuple[str, ...]) -> dict[object, pytest.Item]:
         """The parametrized tests of that one's function, in their order."""
-        stem = (*names[:-1], names[-1].partition("[")[0])
         found = {
             place(item): item
             for (file, own), items in self._named.items()
-            if (file, (*own[:-1], own[-1].partition("[")[0])) == (path, stem)
+            if (file, function_of(own)) == (path, function_of(names))
             for item in items
             if hasattr(item, "callspec")
         }

@@ -9,7 +9,7 @@ from textwrap import dedent
 
 from .suites import Suite
 
-AVOIDED = {"random parameters under env"}
+AVOIDED = set()
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,6 @@ FAULTS = {
         @pytest.mark.parametrize("key", ["drawn_" + "".join(random.choices("abcdef", k=20))])
         def test_key(key): pass
         """,
-        refusals=("test_key",),
     ),
     "random parameters under env": fault(
         "env",

@@ -149,7 +149,8 @@ HOOKS = {
                 metafunc.parametrize('extra', ['x', 'y'])""",
     "name parameters": "def pytest_make_parametrize_id(val, argname): return f'{argname}-{type(val).__name__}'",
     "hook reads the selection": """
-        def pytest_runtest_teardown(item):
+        @pytest.hookimpl(specname='pytest_runtest_call', tryfirst=True)
+        def pytest_reads_the_selection(item):
             note('selection', item.config.option.keyword, item.config.option.markexpr)""",
 }
 ITEM = """
@@ -185,7 +186,6 @@ COLLECTORS = {
 REFUSALS = {
     "selection by identity": "conftest.py",
     "test under env": "test_flavoured",
-    "random parameters": "test_key",
 }
 
 ARGS = [
