@@ -43,12 +43,12 @@ def _read(path: Path, may_be_new: bool) -> Records:
 
 def _update(path: Path, passed: list[tuple[str, str, Costs]]) -> int:
     """Return how many records it removed. Other runs may be changing the file too."""
-    import filelock  # slow to import, and most runs never get here
+    import fcntl  # Windows lacks it, and must be able to load the plugin
 
     directory = os.open(path.parent, os.O_RDONLY)
     draft = path.with_name(f".{path.name}.new")
     try:
-        filelock.lock_descriptor(directory)
+        fcntl.flock(directory, fcntl.LOCK_EX)
         records = _read(path, may_be_new=True)
         removed = 0
         for runtime, test, costs in passed:

@@ -18,8 +18,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
 FORMAT = "v1"
 DEFAULT_DIRECTORY = "/tmp/pytest-xla-isolate"
 
@@ -58,7 +56,11 @@ class LockFile:
             raise OSError(f"{name} is not a regular file")
 
     def try_lock(self) -> bool:
-        if not filelock.lock_descriptor(self.fd, blocking=False):
+        import fcntl  # Windows lacks it, and imports this too
+
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):  # some file systems say the latter
             return False
         # A lock on a file that has just been deleted keeps nobody out.
         with contextlib.suppress(FileNotFoundError):
@@ -85,7 +87,9 @@ class LockFile:
 
     def unlock(self) -> None:
         """For every copy of the descriptor, in whatever process."""
-        filelock.unlock_descriptor(self.fd)
+        import fcntl
+
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
         os.close(self.fd)

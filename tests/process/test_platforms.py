@@ -9,7 +9,7 @@ import pytest
 
 IMITATION = """
     # These choose their code by the real system.
-    import asyncio, filelock, io, mmap, multiprocessing.util, psutil, select, socket, sysconfig
+    import asyncio, io, mmap, multiprocessing.util, psutil, select, socket, sysconfig
     sysconfig.get_config_vars()
 
     LACKS = {
