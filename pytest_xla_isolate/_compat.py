@@ -62,9 +62,9 @@ def raw_ini_value(config: pytest.Config, name: str) -> object:
     return getattr(found, "value", found)
 
 
-def attributes_of_pytests(holder: pytest.Config | pytest.Session) -> set[str]:
-    """The names that pytest's own constructors give to it, and some more."""
-    constructors = (vars(base).get("__init__") for base in type(holder).__mro__[:-1])
+def attributes_of_pytests(kind: type) -> set[str]:
+    """The names that pytest's own constructors give to a config or a session, and some more."""
+    constructors = (vars(base).get("__init__") for base in kind.__mro__[:-1])
     return {name for init in constructors if init for name in init.__code__.co_names}
 
 

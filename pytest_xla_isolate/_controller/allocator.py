@@ -69,13 +69,14 @@ class Allocator:
     def plan(self, settings: Settings, host: Host) -> topology.Plan:
         """Raises TooSmall or NoTopology."""
         framework = _frameworks.of_ranks(settings.framework)
+        finds_its_chips = settings.spawn and framework.finds_its_chips()  # which searches the disk
         return topology.plan(
             host,
             settings.spawn,
             settings.nprocs,
             settings.devices,
             settings.resets_tpu,
-            topology.Ranks(framework.rank_is_a_process, framework.finds_its_chips()),
+            topology.Ranks(framework.rank_is_a_process, finds_its_chips),
             self._options.pod,
             self._options.pod_index or 0,
         )

@@ -39,6 +39,7 @@ class Launcher:
         self._context = context
         self._directories = context.directories
         self._oom = OomKills()
+        self._cores = os.cpu_count() or 1
         self._last: list[Pool] = []  # that have forked the last job's processes
         self._spare: Children | None = None  # of those pools
 
@@ -85,21 +86,14 @@ class Launcher:
             )
             steps = (step for step in origins[index].steps if not isinstance(step, Interpreter))
             children.send(index, placement, *steps)
-        pinned = confinement.pinned_memory(allocation.host, os.environ | dict(job.settings.env))
-        limit = job.settings.memory_limit
-        nodes = {node for chip in allocation.lease.chips for node in chip.nodes}
-
-        def has_a_chip(pid: int) -> bool:
-            return discovery.has_open(Path(f"/proc/{pid}"), nodes)
-
-        memory = MemoryLimit(limit, children, pinned, has_a_chip) if limit else None
+        memory = _memory_limit(job, allocation, children)
         return LocalProcesses(
             children, memory, self._oom, allocation.host.kind == "TPU", plan.size > 1
         )
 
     def fork_ahead(self) -> None:
         """For the next job, while this runs. A fork touches no device before its placement."""
-        if self._spare or not 0 < len(self._last) < (os.cpu_count() or 1):
+        if self._spare or not 0 < len(self._last) < self._cores:
             return  # with no core idle, it would only slow this job down
         if all(pool.uses >= _WORTH_A_SPARE for pool in self._last):
             with contextlib.suppress(OSError):  # the next job will meet that error again
@@ -118,3 +112,15 @@ class Launcher:
         spare, self._spare = self._spare, None
         if spare is not None:
             spare.discard()
+
+
+def _memory_limit(job: Job, allocation: Allocation, children: Children) -> MemoryLimit | None:
+    if not (limit := job.settings.memory_limit):
+        return None
+    pinned = confinement.pinned_memory(allocation.host, os.environ | dict(job.settings.env))
+    nodes = {node for chip in allocation.lease.chips for node in chip.nodes}
+
+    def has_a_chip(pid: int) -> bool:
+        return discovery.has_open(Path(f"/proc/{pid}"), nodes)
+
+    return MemoryLimit(limit, children, pinned, has_a_chip)

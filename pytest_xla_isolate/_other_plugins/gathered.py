@@ -143,6 +143,11 @@ def _entries(holder: Any) -> MutableMapping[Any, Any]:
     return entries
 
 
+@functools.cache
+def _left_to_pytest(kind: type) -> tuple[str, ...]:
+    return tuple(attributes_of_pytests(kind) - {"stash", "testsfailed"})
+
+
 def _contents(holder: Any) -> Any:
     if isinstance(holder, io.StringIO):
         return "" if holder.closed else holder.getvalue()
@@ -150,7 +155,7 @@ def _contents(holder: Any) -> Any:
         return list(holder)
     entries = dict(_entries(holder))
     if isinstance(holder, pytest.Config | pytest.Session):
-        for name in attributes_of_pytests(holder) - {"stash", "testsfailed"}:
+        for name in _left_to_pytest(type(holder)):
             entries.pop(name, None)
     elif isinstance(holder, types.ModuleType | type):
         return {name: value for name, value in entries.items() if not name.startswith("__")}

@@ -11,6 +11,7 @@ the file's import changes such a variable at all.
 
 import contextlib
 import copy
+import gc
 import importlib
 import importlib.abc
 import os
@@ -30,6 +31,7 @@ from .._process.fork_server import Changes, change_environment
 
 # Read by numerical libraries as they are loaded.
 _READ_NATIVELY = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_")
+_RARELY = 100_000  # new objects between two collections of garbage
 
 
 class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -67,7 +69,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self._import(step)
 
     def _import(self, step: Preload) -> None:
-        with _noting_reads(self._read):
+        with _noting_reads(self._read), _collecting_rarely():
             for name in step.modules:
                 if name not in sys.modules:
                     importlib.import_module(name)
@@ -144,6 +146,19 @@ def installed_modules() -> tuple[str, ...]:
 def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
     names = before.keys() | after.keys()
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """An import makes many objects and little garbage, so most collections only take time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_RARELY)
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == (_RARELY, *usual[1:]):  # or a library has chosen its own
+            gc.set_threshold(*usual)
+    gc.collect(0)
 
 
 @contextlib.contextmanager
