@@ -295,6 +295,8 @@ class Layers(Origins):
                 layer.until, layer.users = -1, set()
         index = last.index if last else 0
         while over := [steps for steps in self._idle() if self._layers[steps].until <= index]:
+            for steps in over:  # or each would be waited for in turn
+                self._layers[steps].pool.dismiss()
             await self._context.loop.gather(map(self._end, over))
         ended, self._ended = self._ended, []
         return ended

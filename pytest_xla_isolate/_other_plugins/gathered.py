@@ -155,7 +155,7 @@ def _contents(holder: Any) -> Any:
         return list(holder)
     entries = dict(_entries(holder))
     if isinstance(holder, pytest.Config | pytest.Session):
-        for name in _left_to_pytest(type(holder)):
+        for name in _left_to_pytest(type(holder)):  # type: ignore[arg-type]
             entries.pop(name, None)
     elif isinstance(holder, types.ModuleType | type):
         return {name: value for name, value in entries.items() if not name.startswith("__")}

@@ -44,7 +44,7 @@ class ForkServer:
         self.pid: int | None = None  # known once it has started something
         self.in_use = False  # from when it is taken until its children are closed
         self._parent = parent
-        self.is_closed = False
+        self.is_closed = self._is_dismissed = False
         with contextlib.ExitStack() as on_error:
             ours, theirs = map(on_error.enter_context, socket.socketpair())
             self._lifeline, lifeline = map(on_error.enter_context, socket.socketpair())
@@ -107,15 +107,22 @@ class ForkServer:
         """All that the fork server started, and their descendants."""
         return [] if self.is_closed or self.pid is None else tree.descendants(self.pid)
 
+    def dismiss(self) -> None:
+        """Have it begin to end, so that several can at once. ``close`` waits for that."""
+        if self._is_dismissed:
+            return
+        self._is_dismissed = True
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._lifeline.send(guardian.DISMISSED)
+
     def close(self) -> None:
         """Return once the fork server and all below it are gone."""
         if self.is_closed:
             return
         self.is_closed = True
-        with contextlib.suppress(OSError):
-            self.channel.socket.shutdown(socket.SHUT_RDWR)
-        with contextlib.suppress(OSError):
-            self._lifeline.send(guardian.DISMISSED)
+        self.dismiss()
         is_stuck = not _readable(self._lifeline, tree.KILL_LIMIT + 2)
         if self._guardian is not None:
             if is_stuck:
@@ -185,7 +192,12 @@ class Pool:
         server.in_use = True
         return server
 
+    def dismiss(self) -> None:
+        for server in self._servers:
+            server.dismiss()
+
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for server in self._servers:
                 stack.callback(server.close)
+            self.dismiss()

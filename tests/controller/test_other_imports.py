@@ -79,3 +79,19 @@ def test_ranks_get_the_same_parameters_from_a_draw(suite, mode):
     assert suite.run(f"--xla-isolate={mode}").code == 0
     assert len(seen := suite.notes("v")) == 4
     assert seen[::2] == seen[1::2]
+
+
+@pytest.mark.parametrize("library", ["", "import gc; gc.set_threshold(1234)"])
+def test_garbage_is_collected_as_usual_after_a_library_was_imported_ahead(suite, library):
+    (libraries := suite.path / "site-packages").mkdir()
+    (libraries / "heavy.py").write_text(library)
+    suite.write("""
+        import gc, heavy
+        @xla_spawn(4)
+        def test_ranks(): note("threshold", gc.get_threshold()[0])
+        def test_plain(): note("threshold", gc.get_threshold()[0])
+    """)
+    path = os.pathsep.join([str(libraries), *sys.path])
+    suite.run(PYTHONPATH=path).expect(test_ranks="passed", test_plain="passed")
+    *ranks, plain = suite.notes("threshold")
+    assert ranks == [plain] * 4
