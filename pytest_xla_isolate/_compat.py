@@ -20,6 +20,7 @@ from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.debugging import pytestPDB
 from _pytest.fixtures import FixtureDef, resolve_fixture_function
 from _pytest.junitxml import xml_key
+from _pytest.main import resolve_collection_argument
 from _pytest.scope import Scope
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
@@ -79,6 +80,40 @@ def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> N
     for plugin in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
         if which(plugin):
             caller._remove_plugin(plugin)
+
+
+def path_of_an_argument(config: pytest.Config, argument: str) -> Path | None:
+    """The file or directory that it names. None if pytest is about to refuse it."""
+    # pytest 9 added a place among the arguments.
+    place = (0,) if "arg_index" in resolve_collection_argument.__code__.co_varnames else ()
+    with contextlib.suppress(pytest.UsageError):
+        return resolve_collection_argument(
+            config.invocation_params.dir, argument, *place, as_pypath=config.option.pyargs
+        ).path
+    return None
+
+
+# The terminal
+
+
+def start_the_terminal_silently(session: pytest.Session) -> None:
+    """Its start has no form without the header. This one is already under way, so we patch."""
+    if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
+        terminal.__class__ = type(type(terminal).__name__, (type(terminal),), {"showheader": False})
+
+
+def resize_the_terminal(config: pytest.Config, width: int, has_colours: bool) -> None:
+    """For output that another process will show."""
+    writer = config.get_terminal_writer()
+    writer.fullwidth, writer.hasmarkup = width, has_colours
+
+
+def count_as_collected(config: pytest.Config, collected: int, deselected: int) -> None:
+    """The terminal counts items as their reports pass, and these were another process's."""
+    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+        terminal._numcollected += collected
+        if deselected:
+            terminal._add_stats("deselected", [None] * deselected)
 
 
 # Items

@@ -4,24 +4,19 @@ import functools
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import pytest
 
 from . import _frameworks
-from ._bridge import costs, summary, unseen
+from ._bridge import costs, cpu_only, summary, unseen
 from ._bridge.rule_check import RuleCheck
-from ._bridge.selection import (
-    Refusals,
-    meets_other_hosts,
-    refuse_other_systems,
-    select,
-    would_have_held_one,
-)
+from ._bridge.selection import Refusals, meets_other_hosts, would_have_held_one
 from ._config import state
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
 from ._config.rules import Rules
+from ._config.selection import refuse_other_systems, select
 from ._config.state import FORK_SAFETY, OPTIONS
 from ._config.variants import grouped_by_env, one_per_value
 from ._devices import discovery
@@ -56,13 +51,14 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
-    session.config.stash[state.ENVIRONMENT] = dict(os.environ)
+    session.config.stash.setdefault(state.ENVIRONMENT, dict(os.environ))
     session.config.stash[FORK_SAFETY].excuse_descriptors()
     session.config.stash[FORK_SAFETY].check()
     session.config.stash[FORK_SAFETY].is_collecting = True
 
 
 def _apply_options(config: pytest.Config, command_line: object) -> None:
+    cpu_only.end()
     options = config.stash[OPTIONS] = read_options(config, command_line)
     if options.rules and state.RULES not in config.stash:
         config.stash[state.RULES] = Rules(options.rules, not state.is_a_test_process(config))
@@ -76,6 +72,9 @@ def _apply_options(config: pytest.Config, command_line: object) -> None:
         config.add_cleanup(patch.undo)
         for name, value in _frameworks.cpu_variables(None).items():
             patch.setenv(name, value)
+    if options.isolate == "shared":
+        refuse_other_systems(pytest.UsageError)
+        cpu_only.begin(config)
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
@@ -105,13 +104,40 @@ def pytest_configure(config: pytest.Config) -> None:
     _watch_imports(config)  # where a conftest.py has loaded this plugin
 
 
+def _leaves_the_collection_to_another(config: pytest.Config) -> bool:
+    """xdist's controller collects nothing, and fixtures are shown by the process that has them."""
+    option = vars(config.option)
+    is_a_controller = (
+        option.get("dist", "no") != "no" and option["tx"] and not option["collectonly"]
+    )
+    shows_fixtures = option["showfixtures"] or option["show_fixtures_per_test"]
+    is_shared = config.stash[OPTIONS].isolate == "shared" and not state.is_a_test_process(config)
+    return is_shared and not (is_a_controller or shows_fixtures)
+
+
+@pytest.hookimpl(trylast=True, specname="pytest_configure")
+def pytest_configure_last(config: pytest.Config) -> None:
+    if _leaves_the_collection_to_another(config):
+        from ._other_plugins import homes
+
+        homes.send_away(config)
+
+
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not state.is_a_test_process(config):
         costs.load_baseline(config)
+    if _leaves_the_collection_to_another(config):
+        from ._bridge import shared
+
+        config.pluginmanager.register(shared.SharedCollection(session), shared.PLUGIN)
+    elif not state.is_a_test_process(config):
         config.pluginmanager.register(unseen.Unseen(session), unseen.PLUGIN)
-        if state.RULES in config.stash:
-            config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
+    collects_for_the_run = (
+        not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash
+    )
+    if state.RULES in config.stash and collects_for_the_run:
+        config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
     config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
         refuse_other_systems(pytest.UsageError)
@@ -178,13 +204,14 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     config = session.config
     if state.is_a_test_process(config):
         return (yield)
-    if config.option.collectonly:
+    shared: Any = config.pluginmanager.get_plugin("xla-isolate-shared")
+    if config.option.collectonly and not shared:
         return (yield)
-    isolated, refused = select(session)
+    isolated, refused = shared.selection if shared else select(session)
     if refused:
         config.pluginmanager.register(Refusals(refused), "xla-isolate-refusals")
     files = cast(unseen.Unseen, config.pluginmanager.get_plugin(unseen.PLUGIN))
-    if not (isolated or meets_other_hosts(config, isolated) or files.to_list()):
+    if not (shared or isolated or meets_other_hosts(config, isolated) or files.to_list()):
         _prove_in_process(config)
         return (yield)
     if config.stash[OPTIONS].isolate == "off":

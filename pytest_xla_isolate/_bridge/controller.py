@@ -64,7 +64,7 @@ def _context(session: pytest.Session) -> Context:
         become_a_layer=become_a_layer,
         boot=boot,
         environment=config.stash[state.ENVIRONMENT],
-        imported=functools.cache(_imported),
+        imported=functools.cache(lambda: config.stash.get(state.IMPORTED, None) or _imported()),
         start_up_time=start_up_time,
         notify=functools.partial(summary.say, config),
         notify_on_a_terminal=notify_on_a_terminal,

@@ -7,6 +7,7 @@ import pytest
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.causes import Failed, Refused, Skipped
+from .._model.job import Job
 from .._model.outcome import Kind
 from .._other_plugins import allure, dependency, gathered, snapshots
 from .._other_plugins.refusals import refuse
@@ -16,6 +17,7 @@ class OtherPlugins:
     """What tests have gathered for other plugins, kept until the last test is over."""
 
     def __init__(self, session: pytest.Session) -> None:
+        self.is_interrupted = False  # the run
         self._session = session
         self._changes: dict[tuple[pytest.Item, float, bytes], None] = {}
 
@@ -31,6 +33,10 @@ class OtherPlugins:
         for event in events.of(events.Gathered, attempt.log):
             if event.changes:
                 self._changes[item, attempt.began, event.changes] = None
+
+    def job_after(self, last: Job | None) -> Job | None:
+        """What ``hand_over`` will ask of a process, if anything."""
+        return None
 
     def hand_over(self) -> None:
         refuse(self._session.config, self._apply())

@@ -6,40 +6,33 @@ then aborted at exit must not get two verdicts.
 
 import contextlib
 import faulthandler
-import functools
 import itertools
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import cast
 
 import psutil
 import pytest
 
 from .. import _frameworks
-from .._compat import settled_skip
 from .._config import state
-from .._config.fingerprints import Fingerprints, as_drawn
-from .._config.markers import names_in_file
-from .._config.prefork import fixtures_of
 from .._controller.scheduler import Scheduler
 from .._diagnostics.report import failure_text
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.cases import Cases
-from .._model.job import Fixture, Goal, Job
+from .._model.job import Goal, Job
 from .._model.settings import Settings
-from .._model.steps import Drawn
-from .._other_plugins import dependency
 from .._other_plugins.refusals import refusals, refuse
-from .._worker.script import MAIN
 from . import replay, reports, summary
-from .collection import list_file, source_of
+from .collection import list_file
 from .controller import scheduler_of
+from .finish import PluginsElsewhere
+from .jobs import as_it_stands, in_running_order, jobs_of
 from .plugins import OtherPlugins, is_incomplete
 from .reruns import first_try, run_with_reruns
 from .selection import meets_other_hosts
-from .stand_ins import ListedItem, edits_of, marks_of
+from .shared import PLUGIN as SHARED
+from .shared import SharedCollection
 from .unseen import PLUGIN, Unseen
 
 
@@ -47,34 +40,34 @@ from .unseen import PLUGIN, Unseen
 def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) -> Iterator[None]:
     """Around pytest's test loop."""
     config = session.config
+    shared = cast(SharedCollection | None, config.pluginmanager.get_plugin(SHARED))
     refuse(config, refusals(session, isolated, config.stash[state.OPTIONS].jobs))
     config.stash[state.COLLECTED_IN] = time.time() - psutil.Process().create_time()
-    real = (item for item in config.stash[state.COLLECTED] if not isinstance(item, ListedItem))
-    fingerprints, drawn = Fingerprints(), as_drawn(real)
-    jobs = {
-        item: _job(item, index, isolated[item], fingerprints, drawn)
-        for index, item in enumerate(session.items)
-        if item in isolated
-    }
+    if not (shared or state.is_an_xdist_worker(config)):  # which is sent tests by their places
+        session.items[:] = in_running_order(session.items, isolated, others_last=False)
+    jobs = jobs_of(session, isolated)
     with contextlib.ExitStack() as stack:
         scheduler = stack.enter_context(contextlib.closing(scheduler_of(session)))
         scheduler.plan([*jobs.values()])
         if meets_other_hosts(config, isolated):
             stack.enter_context(_in_a_pod(session, scheduler, [*jobs.values()]))
         # After the fork, so that the fork server does not have it; and last, so that it runs first.
-        protocol = IsolatedProtocol(session, jobs, scheduler)
+        plugins = PluginsElsewhere(session, scheduler, shared) if shared else OtherPlugins(session)
+        protocol = IsolatedProtocol(session, jobs, scheduler, plugins)
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
-        stack.callback(protocol.plugins.hand_over)
+        stack.callback(plugins.hand_over)
         stack.callback(protocol.retire, None)
-        stack.callback(protocol.end_batch)
+        stack.callback(protocol.end_the_last_batch)
         try:
             yield
         except KeyboardInterrupt as error:
+            plugins.is_interrupted = True
             if not isinstance(error, session.Interrupted):  # a plugin's orderly stop
                 scheduler.context.interrupted.set()
             raise
-        protocol.end_batch()
-        _fail_for_unseen_tests(session, scheduler, protocol.collected)
+        protocol.end_the_last_batch()
+        if not shared:
+            _fail_for_unseen_tests(session, scheduler, protocol.collected)
 
 
 def _fail_for_unseen_tests(
@@ -115,8 +108,9 @@ class IsolatedProtocol:
         session: pytest.Session,
         jobs: dict[pytest.Item, Job],
         scheduler: Scheduler,
+        plugins: OtherPlugins,
     ) -> None:
-        self.plugins = OtherPlugins(session)
+        self.plugins = plugins
         self.collected: list[events.Collected] = []
         self._session = session
         self._items = list(session.items)
@@ -169,6 +163,11 @@ class IsolatedProtocol:
         if attempt := self._scheduler.end_batch(unless_for):
             self._report_late(attempt)
 
+    def end_the_last_batch(self) -> None:
+        """Unless its process is to finish the session."""
+        last = self._jobs.get(self._current) if self._current else None
+        self.end_batch(unless_for=self.plugins.job_after(last))
+
     def retire(self, last: Job | None) -> None:
         """Prefork fixtures are torn down after their last user."""
         for attempt in self._scheduler.retire(last):
@@ -196,24 +195,12 @@ class IsolatedProtocol:
         """Up to the next test that is not isolated, which runs alone."""
         later = itertools.islice(self._items, self._jobs[item].index, None)
         isolated = itertools.takewhile(self._jobs.__contains__, later)
-        return [self._as_it_stands(test, first_try(test)) for test in isolated]
+        return [as_it_stands(self._jobs[one], one, first_try(one)) for one in isolated]
 
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
-        job = self._as_it_stands(item, getattr(item, "execution_count", None))
-        return self._scheduler.run(job, self._jobs.get(nextitem) if nextitem else None)
-
-    def _as_it_stands(self, item: pytest.Item, execution_count: int | None) -> Job:
-        job = self._jobs[item]
-        if isinstance(item, ListedItem):
-            skip = item.settled_skip(job.settings.env)
-        else:
-            skip = None if job.settings.env else settled_skip(item)  # env= could change the answer
-        # Under an env, hooks may rightly come to other marks.
-        edits = edits_of(item) if job.source else None if job.settings.env else marks_of(item)
-        results = dependency.results_before(item)
-        return job._replace(
-            skip=skip, execution_count=execution_count, edits=edits, earlier_results=results
-        )
+        job = as_it_stands(self._jobs[item], item, getattr(item, "execution_count", None))
+        following = self._jobs.get(nextitem) if nextitem else self.plugins.job_after(job)
+        return self._scheduler.run(job, following)
 
     def _reports(
         self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt, notes: list[str]
@@ -226,68 +213,3 @@ class IsolatedProtocol:
         facts = attempt.facts._replace(notes=notes, incomplete=is_incomplete(attempt))
         summary.attach(facts, made[-1])
         return made
-
-
-def _job(
-    item: pytest.Item,
-    index: int,
-    settings: Settings,
-    fingerprints: Fingerprints,
-    drawn: dict[pytest.Item, Drawn],
-) -> Job:
-    names, source, prefork = names_in_file(item), None, fixtures_of(item)
-    own: Drawn | Cases | None = drawn.get(item)
-    if isinstance(item, ListedItem):
-        source, values = item.source, item.fingerprint
-        own = item.node.drawn if settings.env == item.env else None
-        prefork = tuple(map(Fixture._make, item.node.attributes["xla_prefork"]))
-        names = (*names[:-1], item.node.name)  # that process makes no copies of its own
-    elif settings.script:
-        source, values, names = source_of(item.path), None, (MAIN,)
-    else:
-        values = fingerprints.of(item)
-    if settings.env and settings.env != getattr(item, "env", ()):  # its own values must hold
-        own = cast(Unseen, item.config.pluginmanager.get_plugin(PLUGIN)).cases_beside(item)
-    batch = _batch(item, settings)
-    in_a_pod = settings.spawn and item.config.stash[state.OPTIONS].pod
-    if source and (batch or prefork or in_a_pod):  # which cannot be started again alone
-        source = source.without_retries()
-    return Job(
-        item.nodeid,
-        (index, str(item.path), names, values, own),
-        settings,
-        batch and (batch, prefork),
-        prefork=prefork,
-        source=source,
-        in_baseline=_without_its_group(item) if settings.scope == "function" else None,
-        has_a_budget=_mentions_a_budget(item.path),
-        last_of=_last_of(item, index),
-    )
-
-
-def _last_of(item: pytest.Item, index: int) -> int:
-    following = item.session.items[index + 1 : index + 2]
-    staying = following[0].listchain() if following else []
-    return sum(parent not in staying for parent in item.listchain()[:-1])
-
-
-def _without_its_group(item: pytest.Item) -> str:
-    """xdist's ``--dist=loadgroup`` adds that to an id."""
-    marks = item.iter_markers("xdist_group")
-    names = {
-        str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks
-    }
-    return item.nodeid.removesuffix(f"@{'_'.join(sorted(names))}") if names else item.nodeid
-
-
-@functools.cache
-def _mentions_a_budget(file: Path) -> bool:
-    return file.is_file() and b"xla_budget" in file.read_bytes()
-
-
-def _batch(item: pytest.Item, settings: Settings) -> object:
-    if settings.scope == "function" or settings.expected_exit is not None:
-        return None
-    node = item.getparent(pytest.Class if settings.scope == "class" else pytest.File)
-    # Each test keeps its own deadline and proofs, so those need not be equal.
-    return node and (id(node), settings._replace(timeout=0, call_timeout=0, idle_ok=False))

@@ -47,12 +47,12 @@ class RuleCheck:
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, object, object]:
         result = yield
-        if state.is_a_test_process(config) or config.getoption("lf", False):  # it collects less
+        if config.getoption("lf", False):  # it collects less
             return result
         whole = {path: self._tests[path] for path in self._reported - self._incomplete}
         if error := config.stash[state.RULES].misspelt(whole, config.getini("python_files")):
             items.clear()
-            if not state.is_an_xdist_worker(config):
+            if state.is_a_test_process(config) or not state.is_an_xdist_worker(config):
                 raise pytest.UsageError(error)
             vars(config)["workeroutput"][_ERROR] = error  # xdist would take it for a crash
         return result

@@ -22,9 +22,8 @@ from typing import Any, NoReturn
 import pytest
 
 from .._compat import exact_id, is_pytests_own, settled_skip
-from .._config import state
 from .._model.job import Source
-from .._model.listing import AddedMark, Edit, Node, Outline, by_name
+from .._model.listing import Edit, Node, Outline, by_name
 from .._model.settings import Environment
 from .._other_plugins.copies import loaded
 
@@ -370,19 +369,6 @@ def look_alike(base: type, name: str, role: str) -> Any:
     if role in _ROLES:
         _ROLES[role].register(kind)
     return kind
-
-
-def marks_of(item: pytest.Item) -> bytes:
-    """What hooks have made of the marks of a real item, and of its parents from the nearest."""
-    edits: list[Edit | None] = []
-    for node in reversed(item.listchain()):
-        if (collected := node.stash.get(state.COLLECTED_MARKS, None)) is None:
-            edits.append(None)  # a hook has made it
-            continue
-        keys = {id(mark): key for key, mark in by_name(collected).items()}
-        marks = [keys.get(id(mark)) or AddedMark.of(mark) for mark in node.own_markers]
-        edits.append(Edit([*by_name(collected)], marks))
-    return pickle.dumps(edits)
 
 
 def edits_of(item: pytest.Item) -> bytes:

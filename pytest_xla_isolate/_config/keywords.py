@@ -11,7 +11,7 @@ _SHARED: dict[str, Callable[[object], Any]] = {
     "env": values.environments,
     "fresh": values.flag,
     "memory_limit": values.size,
-    "scope": values.one_of("function", "class", "module"),
+    "scope": values.one_of("function", "class", "module", "session"),
     "idle_ok": values.flag,
 }
 OF_ISOLATED = {

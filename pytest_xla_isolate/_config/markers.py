@@ -9,6 +9,7 @@ import pytest
 from .. import _frameworks
 from .._compat import make_mark, raw_ini_value
 from .._model.settings import DEFAULT_TIMEOUT, Environment, Options, Settings
+from .._model.steps import Part
 from . import keywords, state, values
 from .options import NO_XDIST_IN_A_POD
 from .values import SettingsError
@@ -16,6 +17,7 @@ from .values import SettingsError
 ISOLATED = "xla_isolated"
 SPAWN = "xla_spawn"
 MAX_RANKS = 64  # on each host
+_OF_A_COLLECTION = ("timeout", "fresh", "devices", "memory_limit")
 
 _plugin_is_loaded = False
 
@@ -59,7 +61,11 @@ COPIED_FROM = pytest.StashKey[str]()  # on the same: the name that pytest gave t
 
 def is_marked(item: pytest.Item, options: Options) -> bool:
     """Or matched by a rule."""
-    return _ruled(item) is not None or any(
+    return _ruled(item) is not None or _has_a_marker(item, options)
+
+
+def _has_a_marker(item: pytest.Item, options: Options) -> bool:
+    return any(
         mark.name in (ISOLATED, SPAWN) or mark.name in options.isolate_markers
         for mark in item.iter_markers()
     )
@@ -80,10 +86,37 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
     if given["spawn"] and options.pod and state.is_an_xdist_worker(item.config):
         raise SettingsError(NO_XDIST_IN_A_POD)
     if "args" in given and not given.get("script") and options.isolate in ("marked", "all"):
-        raise SettingsError("a rule's args need script = true, or --xla-isolate=imports")
+        raise SettingsError("a rule's args need script = true, or --xla-isolate=shared or imports")
+    if given.get("scope") == "session" and options.isolate == "imports":
+        raise SettingsError(
+            "scope='session' shares a process among files, and --xla-isolate=imports keeps each"
+            " file apart. Use --xla-isolate=shared, or scope='module'."
+        )
     if "timeout" not in given:
         given |= _inherited_timeouts(item, options.timeout)
-    return Settings(marked=is_marked(item, options), **given)
+    if options.isolate != "shared":
+        return Settings(marked=is_marked(item, options), **given)
+    has_a_marker = _has_a_marker(item, options)
+    given.setdefault("scope", "function" if has_a_marker else "session")
+    return Settings(marked=has_a_marker or given.get("idle_ok") is False, **given)
+
+
+def settings_for_the_collection(session: pytest.Session, part: Part) -> Settings:
+    """Of the lasting process that collects that part: the likeliest to suit its tests too."""
+    rules = session.config.stash.get(state.RULES, None)
+    given = rules.keywords_for_all() if rules else {}
+    kept = {name: given[name] for name in _OF_A_COLLECTION if name in given}
+    timeouts = _inherited_timeouts(session, session.config.stash[state.OPTIONS].timeout)
+    return Settings(scope="session", env=part[0], args=part[1], **timeouts | kept)
+
+
+def parts_of(given: dict[str, Any] | None) -> list[Part]:
+    """Those that a file belongs to, if the rules give it these keywords."""
+    given = given or {}
+    env, has_ranks = given.get("env", ()), bool(given.keys() & keywords.MEAN_SPAWN)
+    if given.get("script"):  # which is not imported
+        return [((), None, False)]
+    return [(one, given.get("args"), has_ranks) for one in (env if type(env) is list else [env])]
 
 
 def settings_for_an_import(file: pytest.Collector, env: Environment) -> Settings:

@@ -26,9 +26,9 @@ class _Option(NamedTuple):
 
 _OPTIONS = {
     "isolate": _Option(
-        values.one_of("marked", "all", "imports", "off"),
-        "marked|all|imports|off",
-        "Which tests get a process of their own; with imports, each module too (default: marked)",
+        values.one_of("marked", "all", "imports", "shared", "off"),
+        "marked|shared|all|imports|off",
+        "Which tests get a process of their own; with shared, the rest share one (default: marked)",
     ),
     "rules": _Option(values.path, "FILE", "Settings for tests whose files stay unedited, in TOML"),
     "isolate_markers": _Option(

@@ -25,6 +25,7 @@ class _Rule(NamedTuple):
     pattern: re.Pattern[str]
     files: re.Pattern[str]  # the same, without what follows '::'
     keywords: dict[str, Any]
+    is_for_all: bool
 
 
 class Rules:
@@ -54,6 +55,13 @@ class Rules:
         ids = ["::".join([path, *name]) for path in self._relative(file) for name in names or [()]]
         found = [rule for rule in self._rules if any(map(rule.pattern.match, ids))]
         return {k: v for rule in found for k, v in rule.keywords.items()} if found else None
+
+    def keywords_for_all(self) -> dict[str, Any]:
+        """Those of the rules that match everything. No ``devices``, if another rule differs."""
+        given = {k: v for rule in self._rules if rule.is_for_all for k, v in rule.keywords.items()}
+        if len({rule.keywords.get("devices", given.get("devices")) for rule in self._rules}) > 1:
+            given.pop("devices", None)
+        return given
 
     def may_match_in(self, file: Path) -> bool:
         return any(rule.files.match(path) for rule in self._rules for path in self._relative(file))
@@ -109,7 +117,8 @@ class Rules:
             raise ValueError("a script is a whole file, so its match cannot have '::'")
         globs = list(map(self._checked, globs))
         self._of_tests += [(len(self._rules) + 1, glob) for glob in globs if "::" in glob]
-        return _Rule(selector(globs), selector(glob.partition("::")[0] for glob in globs), parsed)
+        files = selector(glob.partition("::")[0] for glob in globs)
+        return _Rule(selector(globs), files, parsed, bool({"*", "*.py"} & {*globs}))
 
     def _checked(self, glob: str) -> str:
         file, separator, test = glob.strip().partition("::")

@@ -4,6 +4,7 @@ import pytest
 
 from .._fork_safety import ForkSafety
 from .._model.baseline import Baseline
+from .._model.job import Source
 from .._model.settings import Options
 from .rules import Rules
 
@@ -14,7 +15,9 @@ FORK_SAFETY = pytest.StashKey[ForkSafety]()
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()  # before any test module was imported
 COLLECTED = pytest.StashKey[list[pytest.Item]]()  # before any was deselected
 COLLECTED_MARKS = pytest.StashKey[list[pytest.Mark]]()  # on a node: before hooks changed them
+IMPORTED = pytest.StashKey[Source]()  # by the process that has collected, if that is another
 COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this process
+HAS_THE_PLUGINS = pytest.StashKey[bool]()  # this is a lasting process, in which they do their work
 _TEST_PROCESS = pytest.StashKey[bool]()
 
 

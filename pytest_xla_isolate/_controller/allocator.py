@@ -5,7 +5,7 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
 from .._model.hosts import Host
 from .._model.job import Job
-from .._model.settings import Options, Settings
+from .._model.settings import MAX_JOBS, Options, Settings
 from .._process import loop
 
 
@@ -40,13 +40,14 @@ class Allocator:
         options: Options,
         fork_safety: ForkSafety,
         notify: Callable[[str], None],
+        environment: Mapping[str, str] = os.environ,
     ) -> None:
         self._options = options
         self._fork_safety = fork_safety
         self._notify = notify
         self._leases: list[leases.Lease] = []
         self._processes: dict[Settings, int] = {}
-        self._environment = dict(os.environ)
+        self._environment = dict(environment)
         self.host = discovery.host()
         discovery.settle(self.host)
         self._node_opener: str | None = None
@@ -89,6 +90,14 @@ class Allocator:
                 plan = self.plan(job.settings, self.host_for(job.settings))
                 self._processes[job.settings] = len(plan.ranks)
         return self._processes[job.settings]
+
+    def count_at_once(self, job: Job) -> int:
+        """How many such jobs the host has room for."""
+        with contextlib.suppress(topology.TooSmall, topology.NoTopology):
+            if (host := self.host_for(job.settings)).is_exclusive:
+                plan = self.plan(job.settings, host)
+                return 1 if plan.alone else len(plan.choices)
+        return MAX_JOBS
 
     def refuse_if_held(self, host: Host) -> None:
         """Raises LeaseError."""
@@ -137,7 +146,8 @@ class Allocator:
     def _holder(self, host: Host) -> str | None:
         """What has given the device to this process. A CPU runtime leaves a real TPU free."""
         runtime = self._fork_safety.runtime if host.is_exclusive else None
-        if runtime and (host.simulated or "TPU" in _frameworks.started_backends()):
+        is_simulated_here = host.simulated and self._options.isolate != "shared"
+        if runtime and (is_simulated_here or "TPU" in _frameworks.started_backends()):
             return runtime
         return self._node_opener if host.is_exclusive else None
 

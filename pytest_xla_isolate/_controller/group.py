@@ -15,6 +15,7 @@ takes too long, it gets SIGTERM; and then SIGKILL. Every wait on the way has a l
 
 import enum
 import functools
+import itertools
 import math
 import signal
 from collections.abc import Callable, Hashable, Sequence
@@ -22,13 +23,14 @@ from time import monotonic
 from typing import Protocol
 
 from .._model import events
-from .._model.job import Command, Job, Quit
+from .._model.job import Command, Goal, Job, Quit
 from .._process.traces import STOP_SIGNAL
 from .._process.tree import KILL_LIMIT
 from .context import Context
 from .local import LocalProcesses
 from .waiting import Standstill
 
+_NUMBERS = itertools.count(1)
 _TICK = 0.1  # how often participants that cannot wake us are asked
 _SLOW = 60.0
 _TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
@@ -96,7 +98,8 @@ class WorkerGroup:
     ) -> None:
         self.state = State.STARTING
         self.local = local
-        self.jobs_run = 0
+        self.number = next(_NUMBERS)
+        self.jobs_run = self.tests_run = 0
         self._others = others
         self._context = context
         self.has_peers = local.size > 1 or bool(others)
@@ -109,6 +112,7 @@ class WorkerGroup:
         """
         self._enter(State.RUNNING)
         self.jobs_run += 1
+        self.tests_run += job.goal is Goal.TEST
         self.log: events.Log = []
         self._job = job
         self._timers = _Timers()
@@ -206,6 +210,8 @@ class WorkerGroup:
                     self._set_deadline(_Timer.CALL, self._job.settings.call_timeout)
                 elif "call" not in self._phases:
                     self._timers.cancel(_Timer.CALL)
+            case events.Collecting():
+                self._start_timers()
             case events.Debugging(at_the_prompt):
                 self._at_the_prompt = index if at_the_prompt else None
                 self._start_timers()

@@ -48,7 +48,8 @@ class Plan:
     def add(self, jobs: Sequence[Job], count_processes: Callable[[Job], int]) -> None:
         for before, job in zip([None, *jobs], jobs, strict=False):
             self._last_of_file[job.file] = job.index
-            for rank in self.ranks(job, count_processes(job)) if self.may_cache(job) else ():
+            is_cached = self.may_cache(job) and not job.settings.lasts
+            for rank in self.ranks(job, count_processes(job)) if is_cached else ():
                 steps = _shape(self.steps(job, rank))
                 for depth, following in enumerate([*steps[1:], (job.index, rank)], start=1):
                     self._last_use[steps[:depth]] = job.index
@@ -63,12 +64,20 @@ class Plan:
         return range(processes) if processes > 1 else [None]
 
     def could_use_the_pytest_process(self, job: Job) -> bool:
-        return self.may_cache(job) and not (job.source or job.settings.env)
+        return self.may_cache(job) and self._was_collected_here(job)
+
+    def _was_collected_here(self, job: Job) -> bool:
+        return not (job.source or job.settings.env or self._context.options.isolate == "shared")
 
     def steps(self, job: Job, rank: int | None) -> Steps:
         """Up to the job's prefork fixtures."""
         if rank is None and self.has_the_pytest_process and self.could_use_the_pytest_process(job):
             return (PytestProcess(),)
+        if job.settings.lasts:
+            collection = dataclasses.replace(
+                job.collection, has_ranks=job.settings.spawn, is_shown=job.goal is Goal.LISTING
+            )
+            return Interpreter(job.settings.env, self._hash_seed(job, rank)), collection
         settings, early = job.settings, self._early.get(_import_of(job), ())
         steps: Steps = (Interpreter(settings.env, self._hash_seed(job, rank), early or ()),)
         for preload in self._preloads(job, rank) if early is not None else ():
@@ -109,6 +118,8 @@ class Plan:
         return bool(preloads)
 
     def is_worth_a_layer(self, job: Job, steps: Steps, following: Step | None) -> bool:
+        if job.settings.lasts:
+            return False
         if any(steps[:depth] in self.unsafe for depth in range(1, len(steps) + 1)):
             return False
         if following is None and _import_of(job) in self._unsafe_imports:
@@ -134,8 +145,9 @@ class Plan:
 
     def may_start_a_runtime(self, job: Job, steps: Steps) -> bool:
         """Unless another process has been seen to take those steps without one."""
-        is_seen = _import_of(job) in self._safe_imports or not (job.source or job.settings.env)
-        unseen = (StartPytest, Collect) if job.settings.env else (Collect,)
+        is_seen = _import_of(job) in self._safe_imports or self._was_collected_here(job)
+        had_the_cpu = self._context.options.isolate == "shared"  # when its conftests ran here
+        unseen = (StartPytest, Collect) if job.settings.env or had_the_cpu else (Collect,)
         return any(isinstance(step, Build if is_seen else (Build, *unseen)) for step in steps)
 
     def last_use(self, steps: Steps, job: Job | None = None) -> int:

@@ -24,7 +24,9 @@ class Scheduler:
         self.context = context
         self._stack = contextlib.ExitStack()
         self._stack.callback(context.directories.close)
-        self.allocator = Allocator(context.options, context.fork_safety, context.notify)
+        # With shared, this process has variables that keep it on the CPU.
+        variables = context.environment if context.options.isolate == "shared" else os.environ
+        self.allocator = Allocator(context.options, context.fork_safety, context.notify, variables)
         self.layers = self._stack.enter_context(contextlib.closing(Layers(context, self.allocator)))
         self._slot = self._new_slot(0)
         self._dispatcher: Dispatcher | None = None
@@ -45,7 +47,8 @@ class Scheduler:
             )
         self.layers.plan(jobs)
         if (count := min(self._slot_count(), len(jobs))) > 1:
-            self._dispatcher = Dispatcher(self.context, [*map(self._new_slot, range(count))])
+            slots = [self._slot, *map(self._new_slot, range(1, count))]
+            self._dispatcher = Dispatcher(self.context, slots, self.allocator.count_at_once)
 
     def _slot_count(self) -> int:
         host, asked = self.allocator.host, self.context.options.jobs
@@ -78,23 +81,32 @@ class Scheduler:
         notes = self.layers.notes
         return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
+    def run_alone(self, job: Job, following: Job | None) -> Attempt:
+        """Before the first test, or after the last."""
+        return self.context.loop.run(self._slot.run(job, following, self._alone))
+
+    @property
+    def staying_group(self) -> int | None:
+        """The number of the processes that wait for another job, if any do."""
+        return self._slot.group_number
+
     def end_batch(self, unless_for: Job | None = None) -> Attempt | None:
         """See ``Slot.end_batch``."""
-        return (
-            None if self._slot.is_empty else self.context.loop.run(self._slot.end_batch(unless_for))
-        )
+        if self._slot.is_empty or (self._dispatcher and self._dispatcher.has_begun):
+            return None
+        return self.context.loop.run(self._slot.end_batch(unless_for))
 
     def retire(self, last: Job | None) -> list[Attempt]:
         """End what no job after ``last`` needs, or everything. Returns what ended late."""
         if last is None:
-            self._stop_dispatching()
+            self.stop_dispatching()
         return self.context.loop.run(self.layers.retire(last))
 
-    def _stop_dispatching(self) -> None:
+    def stop_dispatching(self) -> None:
         """Stop the jobs that are running, as Ctrl-C would, and drop the rest."""
         self._dispatcher = None
         self.context.loop.cancel()
 
     def close(self) -> None:
         with self._stack:
-            self._stop_dispatching()
+            self.stop_dispatching()

@@ -80,6 +80,10 @@ class Slot:
     def is_empty(self) -> bool:
         return self._group is None
 
+    @property
+    def group_number(self) -> int | None:
+        return self._group.number if self._group else None
+
     async def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         """If ``following`` is of the same batch, the processes may stay for it."""
         notes: list[str] = []
@@ -129,6 +133,7 @@ class Slot:
                 attempt = await self._start(job, following, host, peers)
             else:
                 assert self._allocation is not None
+                self.on_lease()
                 peers.meet(job, self._allocation, reusing=True)
                 attempt = await self._run_in(self._group, job, following, peers)
             self._last = attempt
@@ -217,14 +222,10 @@ class Slot:
             self._allocation.lease.rename(job.nodeid)
         began = self._began = self._began or time.time()
         goes_on = following is not None and job.shares_with(following)
-        commands: list[Command] = [ListTests()] if job.goal is Goal.LISTING else []
-        start_up = 0.0
-        if job.goal is Goal.TEST:
-            commands.append(self._command(job, following if goes_on else None, group.has_peers))
-            if not group.jobs_run and any(origin.steps for origin in self._found):
-                start_up = self._context.start_up_time()
-        else:
-            commands.append(Stay() if goes_on else Quit())
+        commands = self._commands(job, following if goes_on else None, group.has_peers)
+        has_steps = not group.jobs_run and any(origin.steps for origin in self._found)
+        waits_for_them = has_steps and (job.goal is Goal.TEST or job.settings.lasts)
+        start_up = self._context.start_up_time() if waits_for_them else 0
         group.run(job, commands, goes_on or group.has_peers, start_up)
         if not goes_on and following and following.is_like(job):
             self._launcher.fork_ahead()
@@ -235,16 +236,27 @@ class Slot:
                 await group.stop(together=stay is not None)
         return self._conclude(group, job, began)
 
-    def _command(self, job: Job, following: Job | None, has_peers: bool) -> Run:
+    def _commands(self, job: Job, following: Job | None, has_peers: bool) -> list[Command]:
+        """``following``: the job that the processes are to stay for."""
+        if job.goal is Goal.TEST:
+            return [self._run_command(job, following, has_peers)]
+        if job.finish:
+            return [job.finish, Quit()]
+        commands: list[Command] = [ListTests()] if job.goal is Goal.LISTING else []
+        if following is None:
+            return [*commands, Quit()]
+        return commands if job.settings.lasts else [*commands, Stay()]
+
+    def _run_command(self, job: Job, following: Job | None, has_peers: bool) -> Run:
         settings = job.settings
         return Run(
             test=job.address,
-            then=following and following.address,
+            then=following.address if following and following.goal is Goal.TEST else None,
             tmp_path=self._context.directories.temporary() if settings.spawn else None,
             expects_exit=settings.expected_exit is not None,
             has_a_memory_limit=settings.memory_limit is not None,
             execution_count=job.execution_count,
-            waits=has_peers,
+            waits=has_peers or following is not None,
             edits=job.edits,
             earlier_results=job.earlier_results,
             prefork=tuple(fixture.key for fixture in job.prefork),
@@ -257,7 +269,11 @@ class Slot:
         if events.of(events.EndsRun, group.log) or group.failed_as_expected:
             return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
-        final = job.execution_count is not None or self._context.stops_at_failures
+        # But a lasting process has a session to finish, unless it could run ahead of pytest.
+        stays_to_finish = job.settings.lasts and self._context.options.jobs == 1
+        final = job.execution_count is not None or (
+            self._context.stops_at_failures and not stays_to_finish
+        )
         if final or group.has_peers or len(self._ranks[0]) > 1:
             judged = self._judge(group, job)
             outcome, _ = self._apply_policy(judged, group, job)
@@ -277,13 +293,13 @@ class Slot:
         assert self._allocation is not None
         if any(len(ranks) > 1 for ranks in self._ranks):  # threads race for one compile
             job = job._replace(in_baseline=None)
-        context, host, earlier = self._context, self._allocation.host, group.jobs_run - 1
+        context, host, earlier = self._context, self._allocation.host, _earlier(group, job)
         return apply_policy(
             judged, group.log, job, context.options, host, context.baseline, earlier
         )
 
     def _conclude(self, group: WorkerGroup, job: Job, began: float) -> Attempt:
-        log, earlier, children = list(group.log), group.jobs_run - 1, group.local.children
+        log, earlier, children = list(group.log), _earlier(group, job), group.local.children
         judged = self._judge(group, job)
         outcome, facts = self._apply_policy(judged, group, job)
         for index, event in log:
@@ -295,7 +311,9 @@ class Slot:
         ]
         ranks = tuple(self._ranks) if job.settings.spawn else ()
         leftovers = [] if events.of(events.Stopped, log) else children.leftovers
-        attempt = Attempt(job, outcome, facts, log, began, found, ranks, earlier, leftovers)
+        attempt = Attempt(
+            job, outcome, facts, log, began, found, ranks, earlier, leftovers, group=group.number
+        )
         attempt = self._keep_logs(attempt, group)
         if group.state is State.IDLE:
             for traces in group.local.traces:
@@ -318,3 +336,8 @@ class Slot:
         judged = decide([Finding(kind, cause)])
         outcome, facts = apply_policy(judged, [], job, self._context.options, host)
         return Attempt(job, outcome, facts, [], time.time())
+
+
+def _earlier(group: WorkerGroup, job: Job) -> int:
+    """How many tests its processes ran before that job."""
+    return group.tests_run - (job.goal is Goal.TEST)

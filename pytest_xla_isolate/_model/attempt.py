@@ -50,6 +50,7 @@ class Attempt:
     leftovers: Sequence[tuple[int, str]] = ()  # the pid and command of each that was killed
     notes: Sequence[str] = ()  # for the summary
     kept: str | None = None  # the directory with its whole output
+    group: int = 0  # equal for attempts that had the same processes. 0 if it had none
     ended: float = field(default_factory=time.time)
 
     @property

@@ -54,10 +54,17 @@ class SetEarly:
 
 
 @dataclass(frozen=True)
-class Listed:
-    """The file has been collected."""
+class Collecting:
+    """A process that collects many files is getting on, so its deadline begins anew."""
 
-    data: bytes  # a ``Listing``
+    nodeid: str  # of the collector that it is in. Empty between two
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The tests have been collected."""
+
+    data: bytes  # a file's ``Listing``, or the run's ``Collection``
 
 
 @dataclass(frozen=True)
@@ -192,6 +199,21 @@ class Gathered:
 
 
 @dataclass(frozen=True)
+class HandedOver:
+    """What plugins have gathered in a lasting process that does not finish the session."""
+
+    changes: bytes
+
+
+@dataclass(frozen=True)
+class Concluded:
+    """Plugins have finished the session in this process."""
+
+    exit_status: int
+    workeroutput: dict[str, Any]  # what they have left for xdist's controller
+
+
+@dataclass(frozen=True)
 class Noted:
     """Something for the summary of the run."""
 
@@ -291,6 +313,7 @@ Sent: TypeAlias = (
     | MemoryUsed
     | Phase
     | SetEarly
+    | Collecting
     | Listed
     | Collected
     | Stayed
@@ -303,6 +326,8 @@ Sent: TypeAlias = (
     | Recorded
     | Warned
     | Gathered
+    | HandedOver
+    | Concluded
     | Noted
     | Debugging
     | XFailing

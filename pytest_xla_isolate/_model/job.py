@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from .settings import Environment, Settings
-from .steps import Address, Build, Collect, Preload, StartPytest
+from .steps import Address, Build, Collect, CollectAll, Preload, StartPytest
 
 
 class Source(NamedTuple):
@@ -40,6 +40,20 @@ class Goal(enum.Enum):
     TEST = enum.auto()
     LISTING = enum.auto()  # of a file's tests
     LAYER = enum.auto()
+    FINISH = enum.auto()  # of the session, in a lasting process
+
+
+@dataclass(frozen=True)
+class Finish:
+    """This process is the one in which plugins finish the session. It is sent before ``Quit``."""
+
+    reports: list[tuple[dict[str, Any], bool]]  # of other processes, and whether plugins saw each
+    changes: list[tuple[str, bytes]]  # what plugins gathered there, each with its test's id
+    is_complete: bool  # no process has taken what it had gathered with it
+    tests: int
+    failures: int
+    is_interrupted: bool
+    terminal: tuple[int, bool]  # its width, and whether it has colours
 
 
 class Job(NamedTuple):
@@ -60,6 +74,8 @@ class Job(NamedTuple):
     goal: Goal = Goal.TEST
     builds: str | None = None  # the name of a layer's prefork fixture
     last_of: int = 0  # how many of its parents, from the nearest, have no test right after it
+    collection: CollectAll = CollectAll()  # how its process collects, if that is to last
+    finish: Finish | None = None
 
     @property
     def index(self) -> int:  # type: ignore[override]
@@ -142,7 +158,7 @@ class Run:
 
 @dataclass(frozen=True)
 class ListTests:
-    """Say what the collected file holds."""
+    """Say what has been collected."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +173,6 @@ class Quit:
     grace: float | None = None  # if the present one cannot pass: how long its ranks may go on
 
 
-Command: TypeAlias = (
-    Placement | Preload | StartPytest | Collect | Build | ListTests | Stay | Run | Quit
+Command: TypeAlias = (Placement | Preload | StartPytest | Collect | CollectAll | Build) | (
+    ListTests | Stay | Run | Finish | Quit
 )

@@ -36,7 +36,7 @@ class Expected(NamedTuple):
 
     exitcode: int | None = None  # that the body must end it with
     setup_only: bool = False
-    prepares: bool = False  # it lists a file or becomes a layer, in place of a test's phases
+    prepares: bool = False  # it has another goal than a test's phases
     exits: bool = True  # or it stays for another test, which will answer for its exit
 
 
@@ -120,7 +120,7 @@ class _Story:
                 self._xfail = event
             case events.Entered():
                 self._entered = True
-            case events.Listed() | events.Stayed():
+            case events.Listed() | events.Stayed() | events.Concluded():
                 self._prepared = True
             case events.Leaving(code):
                 self._leaving = code

@@ -16,7 +16,7 @@ Environment = tuple[tuple[str, str | None], ...]  # sorted; None unsets
 class Options(NamedTuple):
     """The command line and the ini file."""
 
-    isolate: Literal["marked", "all", "imports", "off"] = "marked"
+    isolate: Literal["marked", "all", "imports", "shared", "off"] = "marked"
     isolate_markers: tuple[str, ...] = ()
     rules: str | None = None  # the file
     start: Literal["auto", "fork", "fresh"] = "auto"
@@ -50,7 +50,7 @@ class Options(NamedTuple):
 
     @property
     def isolates_all(self) -> bool:
-        return self.isolate in ("all", "imports")
+        return self.isolate in ("all", "imports", "shared")
 
     @property
     def forks(self) -> bool:
@@ -88,13 +88,23 @@ class Settings(NamedTuple):
     call_timeout: float = 0  # pytest-timeout's func_only: a limit on the body alone
     env: Environment = ()
     fresh: bool = False
-    scope: Literal["function", "class", "module"] = "function"
+    scope: Literal["function", "class", "module", "session"] = "function"
     idle_ok: bool = False
     memory_limit: int | None = None  # bytes
     exitcode: int | None = None
     resets_tpu: bool = False
     script: bool = False
     args: tuple[str, ...] | None = None  # of a script, or of a module that expects to be one
+
+    @property
+    def lasts(self) -> bool:
+        """Whether the test's process goes on from file to file."""
+        return self.scope == "session" and self.expected_exit is None
+
+    @property
+    def of_the_process(self) -> "Settings":
+        """Equal for tests that can share one. Each keeps its own deadline and proofs."""
+        return self._replace(timeout=0, call_timeout=0, idle_ok=False, marked=False)
 
     @property
     def expected_exit(self) -> int | None:

@@ -2,6 +2,8 @@
 
     Interpreter -> Preload -> StartPytest -> Collect -> Build -> the test
 
+A lasting process, which runs the tests of many files, takes ``CollectAll`` as its last step.
+
 A *layer* is a process that has stopped after some step. It is only a cache: a fork of it takes
 the remaining steps, and gets the same result. So equal steps must mean equal processes, and a
 layer is known by the steps that led to it. All but the first are sent to the process as commands.
@@ -20,6 +22,9 @@ Drawn: TypeAlias = tuple[int, int, bytes]
 # A test's index in the pytest process, its file, the names that lead to it there, and its values.
 # Under an env, the cases of its function are sent instead of values to run with.
 Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None, Drawn | Cases | None]
+# What rules give a file as a whole: its env, its args, and whether it has ranks. Files that agree
+# in these are collected together.
+Part: TypeAlias = tuple[Environment, tuple[str, ...] | None, bool]
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,19 @@ class Collect:
 
 
 @dataclass(frozen=True)
+class CollectAll:
+    """Start pytest with the run's arguments, and let it collect as it would alone.
+
+    It is never cached, since its session has to end in the process that ran the tests.
+    """
+
+    part: Part | None = None  # None: every file
+    broken: tuple[tuple[str, str], ...] = ()  # collectors that crash or hang: each id, and how
+    has_ranks: bool = False
+    is_shown: bool = False  # what hooks print meanwhile. Later processes would only repeat it
+
+
+@dataclass(frozen=True)
 class PytestProcess:
     """Stands for all the steps above, as the pytest process has taken them for every file."""
 
@@ -74,5 +92,5 @@ class Build:
     keys: tuple[str, ...] = field(compare=False)  # of all that test's prefork fixtures
 
 
-Step: TypeAlias = Interpreter | Preload | StartPytest | Collect | PytestProcess | Build
+Step: TypeAlias = Interpreter | Preload | StartPytest | Collect | CollectAll | PytestProcess | Build
 Steps: TypeAlias = tuple[Step, ...]

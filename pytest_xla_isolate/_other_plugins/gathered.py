@@ -15,7 +15,7 @@ import operator
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pytest
@@ -25,6 +25,7 @@ from .._model.libraries import is_installed
 from . import copies, numbers
 
 Path: TypeAlias = tuple[Any, ...]  # the name of a root, then attributes and keys
+_Node: TypeAlias = pytest.Item | pytest.Session
 _END_HOOKS = (
     "pytest_runtestloop",
     "pytest_sessionfinish",
@@ -165,11 +166,13 @@ def _contents(holder: Any) -> Any:
 class Snapshot:
     """A shallow copy of every container and object that can be reached, taken before a test."""
 
-    def __init__(self, roots: Roots, item: pytest.Item) -> None:
+    def __init__(self, roots: Roots, item: _Node, tests: Mapping[str, pytest.Item] = {}) -> None:
+        """``tests``: more items that the data may refer to, by id."""
         self._roots = roots
         self._held: list[tuple[Path, object, Any]] = []
         self._paths: dict[int, Path] = {id(key): ("key", n) for n, key in roots.stash_keys.items()}
         self._paths |= {id(node): ("node", n) for n, node in enumerate(item.listchain()[::-1])}
+        self._paths |= {id(test): ("test", nodeid) for nodeid, test in tests.items()}
         if callspec := getattr(item, "callspec", None):
             self._paths[id(callspec.params)] = ("params", None)
         queue: deque[tuple[Path, object]] = deque(
@@ -233,7 +236,7 @@ def _differences(path: Path, holder: Any, before: Any) -> Iterator[Change]:
             yield Change(path, "create" if old is _ABSENT else "set", key, value)
 
 
-def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
+def apply(roots: Roots, item: _Node, changes: bytes, tests: Mapping[str, pytest.Item] = {}) -> None:
     """Make the changes that ``item`` made in its own process."""
 
     def follow(path: Path) -> Any:
@@ -244,6 +247,7 @@ def apply(roots: Roots, item: pytest.Item, changes: bytes) -> None:
             "key": roots.stash_keys,
             "node": item.listchain()[::-1],
             "root": roots.by_name,
+            "test": tests,
         }
         found = starts[kind][name]
         for key in keys:

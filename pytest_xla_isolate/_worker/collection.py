@@ -25,7 +25,7 @@ from .._model.settings import Environment
 from .._model.steps import Collect, Drawn
 from .finder import Finder, NotFound
 from .preload import installed_modules
-from .script import start_as_a_program
+from .script import parse_absl_flags, start_as_a_program
 
 
 class FileCollection:
@@ -68,10 +68,8 @@ class FileCollection:
         if state.imports_alone(config):
             new = (name for name in installed_modules() if name not in known)
             self.libraries = tuple(name for name in new if name.partition(".")[0] not in ahead)
-        # absltest.main() would parse them, and its cases cannot make files until somebody has.
-        flags = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
-        if step.args is not None and flags is not None and not flags.is_parsed():
-            flags(sys.argv, known_only=True)
+        if step.args is not None:
+            parse_absl_flags()
 
     @functools.cached_property
     def drawn(self) -> dict[pytest.Item, Drawn]:

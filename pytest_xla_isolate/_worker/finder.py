@@ -189,6 +189,19 @@ def _with_drawn_values(item: pytest.Item, name: str, drawn: Drawn) -> pytest.Ite
     return copy
 
 
+def marks_of(item: pytest.Item) -> bytes:
+    """What hooks have made of the marks of a real item, and of its parents from the nearest."""
+    edits: list[listing.Edit | None] = []
+    for node in reversed(item.listchain()):
+        if (collected := node.stash.get(state.COLLECTED_MARKS, None)) is None:
+            edits.append(None)  # a hook has made it
+            continue
+        keys = {id(mark): key for key, mark in listing.by_name(collected).items()}
+        marks = [keys.get(id(mark)) or listing.AddedMark.of(mark) for mark in node.own_markers]
+        edits.append(listing.Edit([*listing.by_name(collected)], marks))
+    return pickle.dumps(edits)
+
+
 def _marks(node: pytest.Item | pytest.Collector, edit: listing.Edit) -> list[pytest.Mark]:
     """Hooks have run here too, but saw only one file. The pytest process's marks are what hold."""
     collected = node.stash[state.COLLECTED_MARKS]

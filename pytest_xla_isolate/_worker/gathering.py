@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
+from .._config import state
 from .._model import events
 from .._other_plugins import allure
 from .._other_plugins.gathered import Roots, Snapshot
@@ -17,6 +18,7 @@ class Gathering:
 
     def __init__(self, session: pytest.Session, reporter: EventReporter) -> None:
         self._roots = Roots(session)
+        self._keeps_it = state.HAS_THE_PLUGINS in session.config.stash
         self._reporter = reporter
         for item in session.items[:1]:  # fills the roots' caches, so that each fork need not
             Snapshot(self._roots, item)
@@ -29,12 +31,13 @@ class Gathering:
 
     @contextlib.contextmanager
     def watching(self, item: pytest.Item) -> Iterator[None]:
-        snapshot = Snapshot(self._roots, item)
+        snapshot = None if self._keeps_it else Snapshot(self._roots, item)
         try:
             yield
         finally:
             try:
-                self._reporter.send(events.Gathered(snapshot.changes(), allure.take(item)))
+                changes = snapshot.changes() if snapshot else b""
+                self._reporter.send(events.Gathered(changes, allure.take(item)))
             except Exception as error:
                 reason = f"what plugins gathered in this test could not be copied: {error!r}"
                 self._reporter.send(events.Trouble(wire.text(reason)))

@@ -33,7 +33,7 @@ def _describe(collection: FileCollection, node: pytest.Item | pytest.Collector) 
     described = listing.Node(
         name=wire.text(node.name),
         kind=type(node).__name__,
-        role=_role(node),
+        role=role_of(node),
         marks=list(node.own_markers),
         keywords=[wire.text(keyword) for keyword in node.keywords if keyword not in inherited],
         extra_keywords=list(map(wire.text, node.extra_keyword_matches)),
@@ -57,7 +57,7 @@ def _describe(collection: FileCollection, node: pytest.Item | pytest.Collector) 
     )
 
 
-def _role(node: pytest.Item | pytest.Collector) -> Any:
+def role_of(node: pytest.Item | pytest.Collector) -> Any:
     roles = {
         "function": pytest.Function,
         "item": pytest.Item,

@@ -18,10 +18,11 @@ from .._compat import (
     subtest_label,
     traceback_text,
 )
+from .._config import state
 from .._diagnostics.known_errors import is_secondary
 from .._errors import CollectiveError, ProcessCrashed, ProcessHung
 from .._model import events
-from .._other_plugins import errors
+from .._other_plugins import errors, homes
 from .._process import wire
 from .._process.traces import Traces
 from .teardown import SharedTeardown
@@ -59,9 +60,13 @@ class EventReporter:
         self._shared_error_in: str | None = None
         self._in_place_of_a_traceback: str | None = None
         # The logging plugin only labels live logs with the phase.
-        keep = config.pluginmanager.get_plugin("logging-plugin")
+        keep = {id(config.pluginmanager.get_plugin("logging-plugin"))}
+        if state.HAS_THE_PLUGINS in config.stash:
+            plugins = config.pluginmanager.get_plugins()
+            keep |= {id(plugin) for plugin in plugins if homes.goes_with_the_tests(config, plugin)}
+            keep.add(id(config.pluginmanager.get_plugin("session")))  # which counts failures
         for hook in _REPORTING_HOOKS:
-            mute(config, hook, lambda plugin: plugin is not keep)
+            mute(config, hook, lambda plugin: id(plugin) not in keep)
         config.pluginmanager.register(self, "xla-isolate-reporter")
 
     def connect(self, channel: wire.Channel, traces: Traces) -> None:

@@ -73,6 +73,13 @@ def start_as_a_program(path: str, args: tuple[str, ...]) -> None:
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
 
 
+def parse_absl_flags() -> None:
+    """absltest.main() would, and its cases cannot make files until somebody has."""
+    flags = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
+    if flags is not None and not flags.is_parsed():
+        flags(sys.argv, known_only=True)
+
+
 def _run_as_main(path: str) -> None:
     """Unlike runpy, this leaves ``__main__`` in place for its threads and exit handlers."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -3,21 +3,30 @@
 It gets the original arguments, so options and conftest files are the same. Like an xdist worker it
 runs the session's start hooks. Of the finish hooks it runs only those that may undo a conftest's
 start: the others would act on a part of the run as on the whole.
+
+A lasting process is left to collect, and one of them to finish: see ``lasting``.
 """
 
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 
 import pytest
 
-from .._compat import capture_into, is_pytests_own_plugin, mute, terminal_descriptors
+from .._compat import (
+    capture_into,
+    is_pytests_own_plugin,
+    mute,
+    start_the_terminal_silently,
+    terminal_descriptors,
+)
 from .._config import state
 from .._model.job import Boot
-from .._model.steps import StartPytest
+from .._model.steps import CollectAll, StartPytest
 from .._other_plugins.gathered import is_an_installed_plugin
 from .._process.traces import Traces
+from .lasting import LastingSession
 
 # Plugins that tell or keep the run's results.
 _WRITERS = {"terminalreporter", "lfplugin", "nfplugin", "stepwiseplugin", "_cov"}
@@ -25,15 +34,13 @@ _MUTED = (
     "pytest_collection",
     "pytest_collectreport",
     "pytest_collection_finish",
+    "pytest_keyboard_interrupt",
     "pytest_runtestloop",
     "pytest_sessionfinish",
 )
 # The options whose effect belongs to the pytest process alone, where they exist.
 _OVERRIDES: dict[str, object] = {
-    "pyargs": False,
     "stepwise_reset": False,
-    "maxfail": 0,
-    "collectonly": False,
     # Results and state on disk.
     "cacheclear": False,
     "xmlpath": None,
@@ -50,6 +57,8 @@ _OVERRIDES: dict[str, object] = {
     "tx": [],
     "looponfail": False,
 }
+# And those that would get in the way of collecting one file.
+_FOR_ONE_FILE: dict[str, object] = {"pyargs": False, "maxfail": 0, "collectonly": False}
 
 
 def _finishes_only_the_run(plugin: object) -> bool:
@@ -83,7 +92,7 @@ class Start:
     def __init__(
         self,
         boot: Boot,
-        step: StartPytest,
+        step: StartPytest | CollectAll,
         traces: Traces,
         terminal: tuple[int, int],
         go_on: Callable[[pytest.Session], int],
@@ -94,17 +103,23 @@ class Start:
         self._traces = traces
         self._terminal = terminal
         self._go_on = go_on
+        self._collects_all = isinstance(step, CollectAll)
         self._has_started = False
         self._exit_code: int | None = None
+        self.lasting: LastingSession | None = None
 
-    def run(self, before_conftests: Callable[[], None]) -> int:
+    def run(self, before_conftests: Callable[[], None], *plugins: object) -> int:
         self._before_conftests = before_conftests
-        code = pytest.main(self._boot.args, [*self._boot.plugins, self])
+        code = pytest.main(self._boot.args, [*self._boot.plugins, *plugins, self])
         self._traces.record_stacks()  # pytest has switched faulthandler off
+        if self.lasting and self.lasting.is_finishing:
+            self.lasting.conclude(int(code))
+            return 0
         return int(code if self._exit_code is None else self._exit_code)
 
     def _override(self, namespace: object) -> None:
-        for name, value in (_OVERRIDES | self._boot.seeds).items():
+        overrides = _OVERRIDES if self._collects_all else _OVERRIDES | _FOR_ONE_FILE
+        for name, value in (overrides | self._boot.seeds).items():
             if hasattr(namespace, name):
                 setattr(namespace, name, value)
 
@@ -113,7 +128,7 @@ class Start:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config
     ) -> Generator[None, object, object]:
-        state.become_a_test_process(early_config, self._step.imports_alone)
+        state.become_a_test_process(early_config, getattr(self._step, "imports_alone", False))
         self._override(early_config.known_args_namespace)
         capture_into(early_config, self._traces.stdout, self._traces.stderr)
         self._before_conftests()
@@ -130,8 +145,21 @@ class Start:
         config = session.config
         self._traces.record_stacks()  # pytest has pointed faulthandler at stderr
         manager = config.pluginmanager
+        writers = _WRITERS
+        is_shared = config.stash[state.OPTIONS].isolate == "shared"
+        if is_shared and isinstance(self._step, CollectAll) and not self._step.has_ranks:
+            config.stash[state.HAS_THE_PLUGINS] = True
+            writers = _WRITERS - {"nfplugin"}  # which learns from the collection
         for hook in _MUTED:
-            mute(config, hook, lambda plugin: manager.get_name(plugin) in _WRITERS)
+            mute(config, hook, lambda plugin: manager.get_name(plugin) in writers)
+        if isinstance(self._step, CollectAll):
+            start_the_terminal_silently(session)
+            if self._step.is_shown:
+                self._point_output_at(config, self._terminal)
+            with self._ending_on_an_error(config):
+                result = yield
+            self._begin(config)
+            return result
         # We collect inside the test loop, whose handlers this would take off as it ends.
         mute(
             config, "pytest_collection", lambda plugin: manager.get_name(plugin) == "logging-plugin"
@@ -142,23 +170,53 @@ class Start:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
-        """That is the next step."""
+        """Unless it is to collect everything, that is the next step."""
         return None if self._has_started else True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
+    def pytest_collection_of_all(self, session: pytest.Session) -> Generator[None, object, object]:
+        with (
+            self._ending_on_an_error(session.config)
+            if self._collects_all
+            else contextlib.nullcontext()
+        ):
+            return (yield)
+
+    @contextlib.contextmanager
+    def _ending_on_an_error(self, config: pytest.Config) -> Iterator[None]:
+        """The pytest process will say what it was."""
+        try:
+            yield
+        except BaseException:
+            self._end(config)
+            raise
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        config, self._has_started = session.config, True
-        if self._boot.workerinput is not None:
-            # For the worker_id fixture. Any earlier, plugins would look for xdist's controller.
-            vars(config).update(workerinput=self._boot.workerinput, workeroutput={})
+        config = session.config
+        if not self._has_started:
+            self._begin(config)
         self._point_output_at(config, self._terminal)
         for path in (self._traces.stdout, self._traces.stderr):
             os.truncate(path, 0)  # pytest's header is not the test's output
-        self._exit_code = self._go_on(session)
-        mute(config, "pytest_sessionfinish", _finishes_only_the_run)
+        config.option.maxfail, session.shouldfail = 0, False
+        try:
+            self._exit_code = self._go_on(session)
+        finally:
+            self._end(config)
+        return True
+
+    def _begin(self, config: pytest.Config) -> None:
+        self._has_started = True
+        if self._boot.workerinput is not None:
+            # For the worker_id fixture. Any earlier, plugins would look for xdist's controller.
+            vars(config).update(workerinput=self._boot.workerinput, workeroutput={})
+
+    def _end(self, config: pytest.Config) -> None:
+        if not (self.lasting and self.lasting.is_finishing):
+            mute(config, "pytest_sessionfinish", _finishes_only_the_run)
         with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
             self._point_output_at(config, (stdout.fileno(), stderr.fileno()))
-        return True
 
     def _point_output_at(self, config: pytest.Config, targets: tuple[int, int]) -> None:
         """Choose where the output goes that pytest does not capture."""

@@ -5,12 +5,13 @@ are behind them. See ``_model/steps.py``.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import pytest
 
@@ -19,9 +20,9 @@ from .._compat import capture_into, release_logging
 from .._config import state
 from .._fork_safety import ForkSafety
 from .._model import events
-from .._model.job import Boot, Command, ListTests, Placement, Quit, Run, Stay
+from .._model.job import Boot, Command, Finish, ListTests, Placement, Quit, Run, Stay
 from .._model.settings import Environment
-from .._model.steps import Build, Collect, Preload, StartPytest
+from .._model.steps import Build, Collect, CollectAll, Preload, StartPytest
 from .._process import forking, libc, line_coverage, wire
 from .._process.fork_server import Changes, Work, change_environment
 from .._process.forking import InheritedState
@@ -31,10 +32,13 @@ from .._process.traces import STOP_SIGNAL, Traces
 from . import session as sessions
 from .collection import FileCollection
 from .finder import InheritedItems, NotFound
+from .lasting import LastingSession
 from .lister import listing_of
 from .preload import Preloaded
 from .reporter import Stop
 from .runner import Runner
+from .whole_collection import WholeCollection
+from .whole_lister import listing_of_the_run
 
 
 class Worker:
@@ -50,13 +54,14 @@ class Worker:
         self._is_a_fork = self._is_a_rank = False
         self._preloaded = Preloaded(boot.early, self._give_up_preloaded)
         self._session: pytest.Session | None = None
-        self._collection: FileCollection | None = None
+        self._listing: Callable[[], Sequence[events.Sent]] = list
+        self._finish: Finish | None = None
         self._runner: Runner | None = None
 
     def serve(self, channel: wire.Channel, traces: Traces) -> int:
         """Return the code that the process is to exit with."""
         self._channel, self._traces, self._pid = channel, traces, os.getpid()
-        commands = iter(channel)
+        commands = self._commands(channel)
         if (placement := next(commands, None)) is None:
             return 0  # a fork that was made ahead, and then not needed
         self._placement: Placement = placement
@@ -75,6 +80,13 @@ class Worker:
             self._runner.watch_for_late_errors()
         return code
 
+    def _commands(self, channel: wire.Channel) -> Iterator[Any]:
+        for command in channel:
+            if isinstance(command, Finish):
+                self._finish = command  # for when the tests have been torn down
+            else:
+                yield command
+
     def _obey(self, commands: Iterator[Command]) -> int:
         code = 0
         try:
@@ -84,13 +96,14 @@ class Worker:
                         self._preload(command)
                     case StartPytest():
                         return self._start_pytest(command, lambda: self._obey(commands))
+                    case CollectAll():
+                        return self._collect_all(command, lambda: self._obey(commands))
                     case Collect():
                         self._collect(command)
                     case Build():
                         self._connected().build(command, self._placement)
                     case ListTests():
-                        assert self._collection is not None
-                        for event in listing_of(self._collection):
+                        for event in self._listing():
                             self._channel.send(event)
                     case Stay():
                         self._stay(commands)
@@ -144,10 +157,33 @@ class Worker:
         start = sessions.Start(self._boot, step, self._traces, self._terminal, in_the_session)
         return start.run(before_conftests=self._preloaded.hide)
 
+    def _collect_all(self, step: CollectAll, go_on: Callable[[], int]) -> int:
+        send = self._channel.send
+        collection = WholeCollection(step, send)
+        collection.finder.may_differ = bool(self._boot.env or self._placement.devices)
+        collection.finder.is_a_rank = step.has_ranks
+
+        def in_the_session(session: pytest.Session) -> int:
+            self._session = session
+            self._listing = functools.partial(listing_of_the_run, session, collection)
+            self._runner = Runner(session, collection.finder)
+            has_the_plugins = state.HAS_THE_PLUGINS in session.config.stash
+            lasting = start.lasting = LastingSession(session, send) if has_the_plugins else None
+            code = go_on()
+            if lasting and self._finish:
+                lasting.finish(self._finish)
+            elif lasting:
+                lasting.hand_over()
+            return code
+
+        start = sessions.Start(self._boot, step, self._traces, self._terminal, in_the_session)
+        return start.run(self._preloaded.hide, collection)
+
     def _collect(self, step: Collect) -> None:
         assert self._session is not None
         self._channel.send(events.Phase("import"))
-        collection = self._collection = FileCollection(self._session)
+        collection = FileCollection(self._session)
+        self._listing = functools.partial(listing_of, collection)
         collection.finder.may_differ = bool(self._boot.env or step.devices)
         collection.finder.is_a_rank = self._is_a_rank
         collection.collect(step)

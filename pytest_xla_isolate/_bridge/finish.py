@@ -1,0 +1,138 @@
+"""The pytest process under ``--xla-isolate=shared``: has plugins finish their session.
+
+They do it in a lasting process: the one that ran the last test, or else a new one. That is told
+what happened in the others. What they print, and the exit code that they choose, become the run's.
+"""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import pytest
+
+from .._config import state
+from .._controller.scheduler import Scheduler
+from .._diagnostics.report import failure_text
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.job import Finish, Goal, Job
+from .._process import wire
+from . import summary
+from .plugins import OtherPlugins, is_incomplete
+from .shared import SharedCollection
+
+
+class PluginsElsewhere(OtherPlugins):
+    """A plugin that keeps each test's reports, for the process that will finish the session."""
+
+    def __init__(
+        self, session: pytest.Session, scheduler: Scheduler, collection: SharedCollection
+    ) -> None:
+        super().__init__(session)
+        self._scheduler = scheduler
+        self._collection = collection
+        self._reports: list[tuple[int, Sequence[pytest.TestReport]]] = []  # by group
+        self._lasting: set[int] = set()  # groups
+        self._handed_over: dict[int, bytes] = {}
+        self._last: Job | None = None
+        self._is_complete = len(collection.listings) == 1
+        self._output = ""
+        self._change_of_status: tuple[int, int] | None = None
+        session.config.pluginmanager.register(self, "xla-isolate-finish")
+
+    def add(
+        self, item: pytest.Item, attempt: Attempt, reports: Sequence[pytest.TestReport]
+    ) -> None:
+        super().add(item, attempt, reports)
+        self._reports.append((attempt.group, reports))
+        self._is_complete &= not is_incomplete(attempt)
+        self._last = attempt.job
+        if _has_the_plugins(attempt.job):
+            self._lasting.add(attempt.group)
+
+    def keep(self, item: pytest.Item, attempt: Attempt) -> None:
+        super().keep(item, attempt)
+        for event in events.of(events.HandedOver, attempt.log):
+            self._handed_over[attempt.group] = event.changes
+
+    def job_after(self, last: Job | None) -> Job | None:
+        """That finishes the session: in the process of ``last``, if that can."""
+        if not self._collection.has_a_finish:
+            return None
+        like = last if last and _has_the_plugins(last) else self._collection.listings[-1]
+        timeout = self._collection.listings[-1].settings.timeout
+        return Job(
+            "the end of the session",
+            like.address,
+            like.settings._replace(timeout=timeout, call_timeout=0),
+            like.batch,
+            goal=Goal.FINISH,
+            collection=like.collection,
+        )
+
+    def hand_over(self) -> None:
+        session, scheduler = self._session, self._scheduler
+        job = self.job_after(self._last)
+        if job is None or scheduler.context.interrupted.is_set():
+            return
+        command = self._command(here=scheduler.staying_group)
+        attempt = scheduler.run_alone(job._replace(finish=command), None)
+        if attempt.outcome.failures:
+            how = failure_text(attempt, scheduler.context.style)
+            summary.fail_the_run(session, f"plugins could not finish their session: {how}")
+            return
+        [concluded], [evidence] = events.of(events.Concluded, attempt.log), attempt.evidence
+        notes = [f"xla-isolate: {note.text}\n" for note in events.of(events.Noted, attempt.log)]
+        self._output = "".join([evidence.stdout, evidence.stderr, *notes])
+        self._change_of_status = _usual_status(command), concluded.exit_status
+        getattr(session.config, "workeroutput", {}).update(concluded.workeroutput)
+
+    def _command(self, here: int | None) -> Finish:
+        """``here``: the group that is to finish, if it is there already."""
+        session, config = self._session, self._session.config
+        lost = self._lasting - {here, *self._handed_over}
+        serialize = config.hook.pytest_report_to_serializable
+        has_a_terminal = config.pluginmanager.has_plugin("terminalreporter")
+        writer = config.get_terminal_writer() if has_a_terminal else None
+        return Finish(
+            reports=[
+                (wire.plain(serialize(config=config, report=report)), group in self._handed_over)
+                for group, reports in self._reports
+                if group != here
+                for report in reports
+            ],
+            changes=[
+                *(("", changes) for changes in self._handed_over.values() if changes),
+                *((item.nodeid, changes) for item, _, changes in self._changes),
+            ],
+            is_complete=self._is_complete and not lost,
+            tests=session.testscollected,
+            failures=session.testsfailed,
+            is_interrupted=self.is_interrupted,
+            terminal=(writer.fullwidth, writer.hasmarkup) if writer else (80, False),
+        )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self._change_of_status and len({*self._change_of_status}) > 1:
+            usual, chosen = self._change_of_status
+            if session.exitstatus == usual:  # or something has gone wrong since
+                session.exitstatus = chosen
+                if state.is_an_xdist_worker(session.config) and chosen:
+                    summary.fail_the_run(session, f"a plugin chose exit code {chosen}")
+        return (yield)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._output.strip():
+            terminalreporter.write_line(self._output.strip("\n"))
+
+
+def _has_the_plugins(job: Job) -> bool:
+    return job.settings.lasts and not job.settings.spawn
+
+
+def _usual_status(command: Finish) -> int:
+    if command.is_interrupted:
+        return pytest.ExitCode.INTERRUPTED
+    if command.failures:
+        return pytest.ExitCode.TESTS_FAILED
+    return pytest.ExitCode.OK if command.tests else pytest.ExitCode.NO_TESTS_COLLECTED

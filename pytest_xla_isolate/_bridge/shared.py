@@ -1,0 +1,158 @@
+"""The pytest process under ``--xla-isolate=shared``: has a lasting process collect the run.
+
+Every hook that selects, marks or changes tests runs there, on real items. Here there are only
+names to report under. That process then stays to run the tests, if its settings suit them.
+"""
+
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from .._compat import count_as_collected, load_report
+from .._config import state
+from .._config.markers import parts_of, settings_for_the_collection
+from .._config.selection import Selection
+from .._devices import discovery
+from .._diagnostics.report import Style, failure_text
+from .._model import events
+from .._model.attempt import Attempt
+from .._model.collection import Collection
+from .._model.facts import Facts
+from .._model.job import Goal, Job, Source
+from .._model.steps import CollectAll, Part
+from .._other_plugins import homes
+from . import replay, summary
+from .controller import scheduler_of
+from .jobs import in_running_order, lasting_batch
+from .shared_item import SharedItem
+from .stand_ins import ListedCollector, look_alike
+
+PLUGIN = "xla-isolate-shared"
+
+
+class SharedCollection:
+    """A plugin that takes the place of pytest's collection."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self.selection = Selection({}, {})
+        self.listings: list[Job] = []  # one for each part, as it went through
+        self.has_a_finish = False
+        self._session = session
+        self._config = config = session.config
+        self._lines: dict[str, None] = {}
+        self._was_cut_short = False
+        homes.send_away(config)  # also those that have come since
+        homes.unconfigure(config)
+        self._reported: set[tuple[str, str]] = set()
+        self._hung: set[str] = set()
+
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        rules = self._config.stash.get(state.RULES, None)
+        parts = parts_of(rules.keywords_for_all() if rules else None)
+        items: list[SharedItem] = []
+        for part in parts:  # which grow
+            job, found = self._list(part)
+            parts += [other for other in found.other_parts if other not in parts]
+            self.listings.append(job)
+            self._take(found)
+            known = {item.nodeid for item in items}  # a file with a list of env has several parts
+            items += (new for new in self._items(found, job.collection) if new.nodeid not in known)
+        self._config.stash[state.COLLECTED] = list[pytest.Item](items)
+        for item in items:
+            settings = item.test.settings
+            if isinstance(settings, str):
+                self.selection.refused[item] = settings
+            else:
+                self.selection.isolated[item] = settings
+        session.items = in_running_order(items, self.selection.isolated, others_last=True)
+        hook = self._config.hook
+        hook.pytest_collection_modifyitems(
+            session=session, config=self._config, items=session.items
+        )
+        hook.pytest_collection_finish(session=session)
+        session.testscollected = len(session.items)
+        if self._was_cut_short:
+            raise session.Failed(session.shouldfail)
+        return True
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        return [*self._lines]
+
+    def _list(self, part: Part) -> tuple[Job, Collection]:
+        """A collector that ends the process gets the error, and the next process leaves it out."""
+        scheduler = scheduler_of(self._session)
+        settings = settings_for_the_collection(self._session, part)
+        # xdist starts no test until every worker has collected, for which each needs the device.
+        takes_turns = state.is_an_xdist_worker(self._config) and discovery.host().is_exclusive
+        broken: dict[str, str] = {}
+        while True:
+            if (late := scheduler.end_batch()) and late.outcome.failures:
+                _give_up(late, scheduler.context.style)
+            collection = CollectAll(part, tuple(broken.items()))
+            job = Job(
+                "the collection",
+                (0, "", (), None, None),
+                settings,
+                lasting_batch(settings, collection),
+                goal=Goal.LISTING,
+                collection=collection,
+            )
+            attempt = scheduler.run_alone(job, None if takes_turns else job)
+            if not attempt.outcome.failures:
+                replay.replay_warnings(self._session, attempt)
+                return job, pickle.loads(events.of(events.Listed, attempt.log)[0].data)
+            *_, last = [events.Collecting(""), *events.of(events.Collecting, attempt.log)]
+            if last.nodeid in ("", *broken) or events.of(events.EndsRun, attempt.log):
+                _give_up(attempt, scheduler.context.style)
+            broken[last.nodeid] = failure_text(attempt, scheduler.context.style)
+            if attempt.facts.hung:
+                self._hung.add(last.nodeid)
+
+    def _take(self, found: Collection) -> None:
+        config = self._config
+        self._lines |= dict.fromkeys(found.lines)
+        self._was_cut_short |= found.was_cut_short
+        self.has_a_finish |= found.has_a_finish
+        known = config.stash.get(state.IMPORTED, Source())
+        config.stash[state.IMPORTED] = known if known.framework else found.imported
+        count_as_collected(config, found.collected, found.deselected)
+        for data in found.reports:
+            report: Any = load_report(config, data)
+            # Each part passes the same directories.
+            if (report.nodeid, report.outcome) not in self._reported:
+                self._reported.add((report.nodeid, report.outcome))
+                if report.nodeid in self._hung:
+                    summary.attach(Facts(hung=True), report)
+                config.hook.pytest_collectreport(report=report)
+
+    def _items(self, found: Collection, step: CollectAll) -> Iterator[SharedItem]:
+        parents: list[pytest.Collector] = []
+        for node in found.collectors:
+            parents.append(
+                look_alike(ListedCollector, node.kind, node.role).from_parent(
+                    parents[node.parent] if node.parent >= 0 else self._session,
+                    name=node.name,
+                    nodeid=node.nodeid,
+                    path=Path(node.path),
+                )
+            )
+        for test in found.tests:
+            yield look_alike(SharedItem, test.kind, test.role).from_parent(
+                parents[test.parent] if test.parent >= 0 else self._session,
+                name=test.name,
+                nodeid=test.nodeid,
+                test=test,
+                collection=step,
+            )
+
+
+def _give_up(attempt: Attempt, style: Style) -> NoReturn:
+    for ending in events.of(events.EndsRun, attempt.log):
+        if ending.returncode == pytest.ExitCode.USAGE_ERROR:
+            raise pytest.UsageError(ending.reason)
+        pytest.exit(ending.reason, ending.returncode)
+    text = f"the process that collects the tests failed: {failure_text(attempt, style)}"
+    pytest.exit(text, pytest.ExitCode.INTERNAL_ERROR)

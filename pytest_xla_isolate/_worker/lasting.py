@@ -1,0 +1,93 @@
+"""A lasting process under ``--xla-isolate=shared``: plugins work in it as in plain pytest.
+
+They finish their session once, in one such process. Every other hands over what they have gathered
+in it. So the one that finishes is first told of the tests that ran elsewhere, which in a run
+without crashes or processes of their own are none.
+"""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from .._compat import load_report, mute, resize_the_terminal
+from .._config import state
+from .._model import events
+from .._model.job import Finish
+from .._other_plugins import gathered, homes, snapshots
+from .._process import wire
+
+_SUMMARIZED = (0, 1, 2, 4, 5)  # the exit codes for which pytest writes a summary
+
+
+class LastingSession:
+    """A plugin that lets the other plugins finish, or hands over what they have."""
+
+    def __init__(self, session: pytest.Session, send: Callable[[events.Sent], None]) -> None:
+        """Make it after the collection."""
+        self.is_finishing = False
+        self._session = session
+        self._config = config = session.config
+        self._send = send
+        self._items = {item.nodeid: item for item in config.stash.get(state.COLLECTED, ())}
+        self._items |= {item.nodeid: item for item in session.items}
+        self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+        self._snapshot = gathered.Snapshot(gathered.Roots(session), session, self._items)
+        self._has_run_a_test = False
+        config.pluginmanager.register(self, "xla-isolate-lasting")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Summary hooks read the terminal's lists."""
+        self._has_run_a_test = True
+        if self._terminal:
+            config = self._config
+            category = config.hook.pytest_report_teststatus(report=report, config=config)[0]
+            self._terminal.stats.setdefault(category, []).append(report)
+
+    def hand_over(self) -> None:
+        if self._has_run_a_test:
+            self._send(events.HandedOver(self._snapshot.changes()))
+
+    def finish(self, command: Finish) -> None:
+        """Set the session up for its end. Raises Interrupted if the run was."""
+        session, config = self._session, self._config
+        roots = gathered.Roots(session)
+        for nodeid, changes in command.changes:
+            gathered.apply(roots, self._items.get(nodeid, session), changes, self._items)
+        hook = config.pluginmanager.subset_hook_caller(
+            "pytest_runtest_logreport", homes.those_that_stay(config)
+        )
+        for data, was_seen in command.reports:
+            self.pytest_runtest_logreport(report := load_report(config, data))
+            if not was_seen:
+                hook(report=report)
+        for note in snapshots.missing_extensions(config):
+            raise pytest.UsageError(note)
+        for note in () if command.is_complete else snapshots.keep_unused(config):
+            self._send(events.Noted(note))
+        if self._terminal:
+            resize_the_terminal(config, *command.terminal)
+        mute(config, "pytest_runtest_logreport", lambda plugin: plugin is self)
+        self.is_finishing = True
+        session.testscollected, session.testsfailed = command.tests, command.failures
+        if command.is_interrupted:
+            raise session.Interrupted
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> Generator[None, object, object]:
+        result = yield
+        config = self._config
+        if self.is_finishing and self._terminal and exitstatus in _SUMMARIZED:
+            hook = config.pluginmanager.subset_hook_caller(
+                "pytest_terminal_summary", homes.those_that_stay(config)
+            )
+            hook(terminalreporter=self._terminal, exitstatus=exitstatus, config=config)
+        return result
+
+    def conclude(self, exit_status: int) -> None:
+        """Call this once pytest has returned."""
+        if self.is_finishing:
+            output = wire.plain(getattr(self._config, "workeroutput", {}))
+            self._send(events.Concluded(exit_status, output))
+            self._send(events.Finished())

@@ -1,0 +1,166 @@
+"""A lasting process: watches pytest collect the run, with its own arguments, hooks and order.
+
+It only leaves out the files of other parts, and the collectors that have crashed or hung before.
+"""
+
+import contextlib
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .._compat import failure_repr, path_of_an_argument
+from .._config import state
+from .._config.markers import parts_of
+from .._model import events
+from .._model.steps import CollectAll, Part
+from .._process import wire
+from .finder import Finder
+from .script import parse_absl_flags
+
+_BETWEEN_SIGNS_OF_LIFE = 0.25
+
+
+class WholeCollection:
+    """A plugin that keeps all that the collection finds, and says how far it has got."""
+
+    def __init__(self, step: CollectAll, send: Callable[[events.Sent], None]) -> None:
+        self.finder = Finder()
+        self.items: list[pytest.Item] = []  # before any hook left some out
+        self.reports: list[pytest.CollectReport] = []
+        self.warnings: list[warnings.WarningMessage] = []
+        self.deselected = 0
+        self.was_cut_short = False
+        self.other_parts: dict[Part, None] = {}
+        self.step = step
+        self._send = send
+        self._broken = dict(step.broken)
+        self._progress = _Progress(send)
+
+    @contextlib.contextmanager
+    def _telling_why_it_ends(self) -> Iterator[None]:
+        """What would end plain pytest ends the whole run, in the same words."""
+        try:
+            yield
+            return
+        except pytest.UsageError as error:
+            reason, code = "\n".join(map(str, error.args)), int(pytest.ExitCode.USAGE_ERROR)
+        except pytest.exit.Exception as error:
+            given = pytest.ExitCode.INTERRUPTED if error.returncode is None else error.returncode
+            reason, code = error.msg, int(given)
+        except Exception:
+            reason, code = traceback.format_exc(), int(pytest.ExitCode.INTERNAL_ERROR)
+        self._send(events.EndsRun("exit", wire.text(reason), code))
+        raise pytest.exit.Exception("", code)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self) -> Generator[None, object, object]:
+        with self._telling_why_it_ends():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        config, given = session.config, session.config.args
+        self._send(events.Phase("import"))
+        if state.RULES in config.stash:
+            files = {argument: path_of_an_argument(config, argument) for argument in given}
+            config.args = [name for name in given if self._is_ours(config, files[name])]
+        if (part := self.step.part) and part[1] is not None:
+            sys.argv[1:] = part[1]
+        with self._telling_why_it_ends(), self._progress.watching():
+            try:
+                yield
+            except session.Failed:
+                self.was_cut_short = True
+            if part and part[1] is not None:
+                parse_absl_flags()
+        config.args = given
+        return True
+
+    def _is_ours(self, config: pytest.Config, file: Path | None) -> bool:
+        if self.step.part is None or file is None or not file.is_file():
+            return True
+        rules = config.stash.get(state.RULES, None)
+        parts = parts_of(rules.keywords_for(file) if rules else None)
+        self.other_parts |= {part: None for part in parts if part != self.step.part}
+        return self.step.part in parts
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, list[Any], list[Any]]:
+        nodes = yield
+        return nodes if nodes and self._is_ours(parent.config, file_path) else []
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_make_collect_report_if_broken(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        if (how := self._broken.get(collector.nodeid)) is None:
+            return None
+        return pytest.CollectReport(collector.nodeid, "failed", failure_repr(collector, how), [])
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        outer = self._progress.nodeid
+        self._progress.enter(wire.text(collector.nodeid))
+        report = yield  # after an exception, such as SystemExit, that collector is to blame
+        self._progress.enter(outer)
+        if not report.passed:
+            self.finder.problems.append(
+                f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}"
+            )
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.reports.append(report)
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self.deselected += len(items)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, object, object]:
+        self.items = list(items)
+        result = yield
+        self.finder.add(self.items + items)
+        return result
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "collect":
+            self.warnings.append(warning_message)
+
+
+class _Progress:
+    """An import finder that finds nothing. An import that keeps loading modules does not hang."""
+
+    def __init__(self, send: Callable[[events.Sent], None]) -> None:
+        self.nodeid = ""
+        self._send = send
+        self._modules, self._when = 0, 0.0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):
+                sys.meta_path.remove(self)
+
+    def enter(self, nodeid: str) -> None:
+        self.nodeid, self._modules, self._when = nodeid, len(sys.modules), time.monotonic()
+        self._send(events.Collecting(nodeid))
+
+    def find_spec(self, *_: object) -> None:
+        is_due = time.monotonic() > self._when + _BETWEEN_SIGNS_OF_LIFE
+        if is_due and len(sys.modules) > self._modules:
+            self.enter(self.nodeid)
