@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import pytest
 
 from .._compat import exact_id, is_pytests_own, settled_skip
-from .._model.job import Source
+from .._model.job import Skip, Source
 from .._model.listing import Edit, Node, Outline, by_name
 from .._model.settings import Environment
 from .._other_plugins.copies import loaded
@@ -337,8 +337,10 @@ class ListedItem(_StandIn, pytest.Item):
         copy.keywords.update({mark.name: mark for mark in self.own_markers})
         return copy
 
-    def settled_skip(self, env: Environment) -> str | None:
-        return self.skipped_at_import or (settled_skip(self) if env == self.env else None)
+    def settled_skip(self, env: Environment) -> Skip | None:
+        if self.skipped_at_import:
+            return Skip(self.skipped_at_import)
+        return settled_skip(self) if env == self.env else None
 
     def reportinfo(self) -> tuple[Path, int | None, str]:
         path, line, domain = self.node.attributes["reportinfo"]

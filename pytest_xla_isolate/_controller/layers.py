@@ -133,9 +133,8 @@ class Layers(Origins):
 
     async def find(self, job: Job, processes: int, user: Slot) -> list[Origin]:
         await self._forget_the_dead()
-        if job.index in self._stacks and (
-            origin := await self._with_fixtures(job, processes, user)
-        ):
+        has_fixtures = job.index in self._stacks and not job.skip
+        if has_fixtures and (origin := await self._with_fixtures(job, processes, user)):
             return [origin] * processes
         if processes == 1:
             return [await self._origin(job, None, user)]

@@ -96,6 +96,10 @@ class Slot:
                 if self._would_start_otherwise(job, attempt, peers):
                     self._release()
                     continue
+                if job.skip and not (attempt.earlier or _has_begun(attempt)):
+                    # The mark may be there because the test cannot start on this host.
+                    host = self._allocator.host_for(job.settings)
+                    attempt = self._not_started(job, host, Kind.SKIP, Skipped(job.skip.reason))
                 was_busy = not attempt.earlier and diagnosis.was_busy(attempt)
                 if agreed := peers.agree(attempt, was_busy and self._may_be_busy(began)):
                     self._stays_busy = was_busy and (bool(notes) or self._stays_busy)
@@ -192,8 +196,8 @@ class Slot:
         self._origins.release(self)
 
     async def _start(self, job: Job, following: Job | None, host: Host, peers: Peers) -> Attempt:
-        if job.skip is not None:  # it should wait for no device
-            return self._not_started(job, host, Kind.SKIP, Skipped(job.skip))
+        if job.skip and not job.skip.is_watched:  # it should wait for no device
+            return self._not_started(job, host, Kind.SKIP, Skipped(job.skip.reason))
         if job.goal is Goal.TEST and (refusal := self._context.options.refuse_host(host)):
             return self._not_started(job, host, Kind.FAILURE, Refused(refusal))
         if self._allocation is None:  # or this is another try
@@ -341,3 +345,7 @@ class Slot:
 def _earlier(group: WorkerGroup, job: Job) -> int:
     """How many tests its processes ran before that job."""
     return group.tests_run - (job.goal is Goal.TEST)
+
+
+def _has_begun(attempt: Attempt) -> bool:
+    return any(phase.name == "setup" for phase in events.of(events.Phase, attempt.log))

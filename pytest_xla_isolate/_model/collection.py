@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .job import Fixture, Source
+from .job import Fixture, Skip, Source
 from .settings import Settings
 from .steps import Drawn, Fingerprint, Part
 
@@ -36,7 +36,7 @@ class Test(NamedTuple):
     drawn: Drawn | None
     # The rest is only for a test with a process of its own.
     prefork: tuple[Fixture, ...] = ()
-    skip: str | None = None
+    skip: Skip | None = None
     edits: bytes | None = None
 
 

@@ -34,6 +34,13 @@ class Fixture(NamedTuple):
         return self.owner in ("", ".") or nodeid.startswith((f"{self.owner}/", f"{self.owner}::"))
 
 
+class Skip(NamedTuple):
+    """A mark is known to skip the test. Its process starts only if a hook would see that."""
+
+    reason: str
+    is_watched: bool = False
+
+
 class Goal(enum.Enum):
     """What a job's processes are started for."""
 
@@ -63,7 +70,7 @@ class Job(NamedTuple):
     address: Address
     settings: Settings
     batch: Hashable = None  # consecutive jobs share their processes if this is equal, and not None
-    skip: str | None = None  # the reason, if a mark is known to skip it
+    skip: Skip | None = None
     execution_count: int | None = None  # which try this is, where a plugin reruns tests
     source: Source | None = None
     in_baseline: str | None = None  # its id there, unless it shares its process

@@ -149,8 +149,7 @@ HOOKS = {
                 metafunc.parametrize('extra', ['x', 'y'])""",
     "name parameters": "def pytest_make_parametrize_id(val, argname): return f'{argname}-{type(val).__name__}'",
     "hook reads the selection": """
-        @pytest.hookimpl(specname='pytest_runtest_call', tryfirst=True)
-        def pytest_reads_the_selection(item):
+        def pytest_runtest_teardown(item):
             note('selection', item.config.option.keyword, item.config.option.markexpr)""",
 }
 ITEM = """
