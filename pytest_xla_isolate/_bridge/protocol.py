@@ -76,7 +76,8 @@ def _fail_for_unseen_tests(
     unseen = cast(Unseen, session.config.pluginmanager.get_plugin(PLUGIN))
     listings = [list_file(file, env) for file, env in unseen.to_list()]
     texts = [node.error for found in listings for node in found.collectors]
-    texts.append(unseen.failure([*scheduler.layers.collected, *collected]))
+    collected = [*scheduler.layers.collected, *collected]
+    texts += [*unseen.errors(collected), unseen.failure(collected)]
     if any(texts):
         summary.fail_the_run(session, "\n\n".join(filter(None, texts)))
 

@@ -142,6 +142,23 @@ class Unseen:
             found += [(file, env) for env in envs if env not in seen]
         return found
 
+    def errors(self, collected: Sequence[events.Collected]) -> list[str]:
+        """Those of classes that cannot be collected under an env, and so may hide tests."""
+        directory, asked = (
+            self._config.invocation_params.dir,
+            self._asked_for() if collected else {},
+        )
+        texts = {
+            "::".join((os.path.relpath(found.file, directory), *names)): text
+            for found in collected
+            for names, text in found.errors.items()
+            if _is_among(names, asked.get(Path(found.file), []))
+        }
+        return [
+            f"{name} could not be collected under an env of its file:\n\n{text}"
+            for name, text in texts.items()
+        ]
+
     def failure(self, collected: Sequence[events.Collected]) -> str | None:
         """The text of the run's failure, if there are such tests."""
         if not collected:

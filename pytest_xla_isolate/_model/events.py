@@ -74,6 +74,7 @@ class Collected:
     file: str
     tests: tuple[tuple[str, ...], ...]  # the names that lead to each
     cases: dict[Names, Cases]  # of each parametrized function, selected or not
+    errors: dict[Names, str]  # of the classes that could not be collected
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,12 @@ from .. import _frameworks
 from .._compat import mute
 from .._config import state
 from .._config.fingerprints import as_drawn
-from .._config.markers import merged_keywords, original_names
+from .._config.markers import merged_keywords, names_in_file, original_names
 from .._config.values import SettingsError
+from .._model import events
 from .._model.settings import Environment
 from .._model.steps import Collect, Drawn
+from .._process import wire
 from .finder import Finder, NotFound
 from .preload import installed_modules
 from .script import parse_absl_flags, start_as_a_program
@@ -75,15 +77,20 @@ class FileCollection:
     def drawn(self) -> dict[pytest.Item, Drawn]:
         return as_drawn(self._items)
 
-    def tests_for(self, env: Environment) -> tuple[tuple[str, ...], ...]:
-        """The selected tests whose settings ask for that environment."""
+    def found_under(self, env: Environment) -> events.Collected:
+        """The selected tests that ask for that environment, and the errors that may hide more."""
         found = []
         for item in self._session.items:
             with contextlib.suppress(SettingsError):
                 own = merged_keywords(item).get("env", ())
                 if env in (own if isinstance(own, list) else [own]):
                     found.append(original_names(item))
-        return tuple(found)
+        errors = {
+            names: wire.text(report.longreprtext)
+            for node, report in self.reports.items()
+            if report.failed and (names := names_in_file(node))
+        }
+        return events.Collected(str(self._file), tuple(found), self.finder.cases, errors)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         file = getattr(plugin, "__dict__", {}).get("__file__") or ""

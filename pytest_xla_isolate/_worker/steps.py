@@ -189,8 +189,7 @@ class Worker:
         collection.collect(step)
         self._preloaded.check()
         if self._boot.env:
-            tests = collection.tests_for(self._boot.env)
-            self._channel.send(events.Collected(step.file, tests, collection.finder.cases))
+            self._channel.send(collection.found_under(self._boot.env))
         self._runner = Runner(self._session, collection.finder)
 
     def _give_up_preloaded(self, variables: Environment) -> NoReturn:

@@ -103,3 +103,21 @@ def test_what_the_run_does_not_ask_for_is_not_missed(suite, mode):
     (suite.path / "broken").unlink()
     assert suite.run(mode, "--lf").expect(test_plain="passed").code == 0
     assert suite.run(mode, "test_it.py::TestIt::test_seen").code == 0
+
+
+@MODES
+def test_a_class_that_cannot_be_collected_under_its_env(suite, mode):
+    suite.write(f"""
+        @{MARKER}
+        def test_seen(): pass
+        if "A" in os.environ:
+            class TestHidden:
+                @{MARKER}
+                @pytest.mark.parametrize("misspelt", [1])
+                def test_it(self): pass
+    """)
+    run = suite.run(mode)
+    run.expect(test_seen="passed", run="failed")
+    assert "test_it.py::TestHidden could not be collected" in run.output
+    assert "misspelt" in run.output
+    suite.run(mode, "test_it.py::test_seen").expect(test_seen="passed")
