@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .._model.settings import Environment
 from .._model.steps import Interpreter
 from .._process import forking, wire
 from .._process.children import Request
@@ -27,7 +28,11 @@ class Interpreters:
     def request(self, step: Interpreter) -> Request:
         given = (self._context.environment | dict(step.env)).get("PYTHONHASHSEED")
         boot = dataclasses.replace(
-            self._context.boot, early=step.early, env=step.env, hash_seed=given
+            self._context.boot,
+            early=step.early,
+            env=step.env,
+            hash_seed=given,
+            sys_path=self._sys_path(step.env),
         )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         package = Path(__file__).parents[1]
@@ -40,6 +45,24 @@ class Interpreters:
         }
         program = Program(command, wire.encode(boot), changes, self._context.terminal)
         return Request(self._executors, program)
+
+    def _sys_path(self, env: Environment) -> list[str]:
+        """The run's, with that environment's PYTHONPATH in the place of its own."""
+        boot = self._context.boot
+        if "PYTHONPATH" not in dict(env):
+            return boot.sys_path
+
+        def entries(value: str | None) -> list[str]:
+            parts = value.split(os.pathsep) if value else []
+            return [*dict.fromkeys(os.path.normpath(Path(boot.directory, part)) for part in parts)]
+
+        # Python puts them right before its standard library, which begins with an archive.
+        archive = "python{}{}.zip".format(*sys.version_info)
+        end = next((n for n, entry in enumerate(boot.sys_path) if entry.endswith(archive)), 0)
+        before = boot.sys_path[:end]
+        for entry in {*entries(self._context.environment.get("PYTHONPATH"))} & {*before}:
+            before.remove(entry)
+        return [*before, *entries(dict(env)["PYTHONPATH"]), *boot.sys_path[end:]]
 
     def _start_an_executor(self) -> ForkServer:
         # By now this process may have run tests, so a copy of it is good for nothing more.
