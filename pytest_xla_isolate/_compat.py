@@ -21,6 +21,8 @@ from _pytest.debugging import pytestPDB
 from _pytest.fixtures import FixtureDef, resolve_fixture_function
 from _pytest.junitxml import xml_key
 from _pytest.main import resolve_collection_argument
+from _pytest.mark import MarkMatcher
+from _pytest.mark.expression import IDENT_PREFIX, Expression
 from _pytest.scope import Scope
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
 from _pytest.unittest import TestCaseFunction
@@ -45,6 +47,31 @@ def exempt_from_rewriting(package: str) -> None:
 def make_mark(name: str, *args: object, **kwargs: object) -> pytest.Mark:
     """``pytest.mark.<name>`` warns of an unknown marker if it is read before we register it."""
     return pytest.Mark(name, args, kwargs, _ispytest=True)
+
+
+class MarkExpression:
+    """What ``-m`` takes. pytest has no public way to evaluate one."""
+
+    def __init__(self, text: str) -> None:
+        """Raises ValueError."""
+        try:
+            self._compiled = cast(Any, Expression.compile(text))
+        except Exception as error:  # a SyntaxError, or before pytest 9 a class of its own
+            is_new = isinstance(error, SyntaxError)
+            raise ValueError(
+                f"at column {error.offset}: {error.msg}" if is_new else str(error)  # type: ignore[attr-defined]
+            ) from None
+        program = getattr(self._compiled, "_code", None) or self._compiled.code
+        self.names = {name.removeprefix(IDENT_PREFIX) for name in program.co_names}
+
+    def selects(self, item: pytest.Item | None) -> bool:
+        """None stands for a test without marks."""
+        matcher: Any = MarkMatcher
+        if item is None:
+            return bool(self._compiled.evaluate(lambda *_, **__: False))
+        if hasattr(matcher, "from_item"):  # pytest 8.2
+            return bool(self._compiled.evaluate(matcher.from_item(item)))
+        return bool(self._compiled.evaluate(matcher.from_markers(item.iter_markers())))
 
 
 def ini_value(config: pytest.Config, name: str) -> object:

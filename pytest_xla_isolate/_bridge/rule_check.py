@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from .._config import state
-from .._config.markers import names_for_rules
+from .._config.markers import known_marks, names_for_rules
 from .._config.rules import Names
 
 _ERROR = "xla_isolate_rules"  # in what an xdist worker hands to its controller
@@ -22,6 +22,7 @@ class RuleCheck:
         self._files: dict[str, Path] = {}  # by id
         self._reported: set[Path] = set()
         self._incomplete: set[Path] = set()
+        self._has_errors = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(
@@ -36,6 +37,7 @@ class RuleCheck:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """pytest reports no file that it only searched for a node id."""
+        self._has_errors |= report.failed
         if path := self._files.get(report.nodeid):
             self._reported.add(path)
 
@@ -46,11 +48,18 @@ class RuleCheck:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, object, object]:
+        collected = list(items)
         result = yield
         if config.getoption("lf", False):  # it collects less
             return result
         whole = {path: self._tests[path] for path in self._reported - self._incomplete}
-        if error := config.stash[state.RULES].misspelt(whole, config.getini("python_files")):
+        rules = config.stash[state.RULES]
+        error = rules.misspelt(whole, config.getini("python_files"))
+        # A lasting process has only a part of the run, and a broken module may have had the mark.
+        if not (error or state.is_a_test_process(config) or self._has_errors):
+            elsewhere = config.stash.get(state.MARKS_ELSEWHERE, set())
+            error = rules.unknown_marks(known_marks(config, collected) | elsewhere)
+        if error:
             items.clear()
             if state.is_a_test_process(config) or not state.is_an_xdist_worker(config):
                 raise pytest.UsageError(error)

@@ -118,6 +118,7 @@ class SharedCollection:
         self.has_a_finish |= found.has_a_finish
         known = config.stash.get(state.IMPORTED, Source())
         config.stash[state.IMPORTED] = known if known.framework else found.imported
+        config.stash.setdefault(state.MARKS_ELSEWHERE, set()).update(found.marks)
         count_as_collected(config, found.collected, found.deselected)
         for data in found.reports:
             report: Any = load_report(config, data)

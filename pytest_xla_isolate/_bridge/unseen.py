@@ -133,6 +133,8 @@ class Unseen:
         for path, asked in self._asked_for().items():
             file = self._roots[path]
             written = _written_in(path, asked, path in self._skipped)
+            if rules := config.stash.get(state.RULES, None):
+                written += rules.environments_by_marks(path)
             envs = dict.fromkeys(filter(None, given[path] + written))
             if not envs or f"{file.nodeid}::".startswith(deselected):
                 continue

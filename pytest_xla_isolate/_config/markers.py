@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
@@ -155,6 +157,12 @@ def merged_keywords(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
     }
 
 
+def known_marks(config: pytest.Config, items: Iterable[pytest.Item] = ()) -> set[str]:
+    """The names of the registered markers, and of those on these tests."""
+    registered = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
+    return registered | {mark.name for item in items for mark in item.iter_markers()}
+
+
 def names_in_file(node: pytest.Item | pytest.Collector) -> tuple[str, ...]:
     """Unlike the node id, these do not depend on the command line's paths."""
     containers = pytest.Session | pytest.Directory | pytest.File
@@ -177,7 +185,8 @@ def names_for_rules(node: pytest.Item | pytest.Collector) -> set[tuple[str, ...]
 
 def _ruled(node: pytest.Item | pytest.Collector) -> dict[str, Any] | None:
     rules = node.config.stash.get(state.RULES, None)
-    return rules.keywords_for(node.path, *names_for_rules(node)) if rules else None
+    item = node if isinstance(node, pytest.Item) else None
+    return rules.keywords_for(node.path, *names_for_rules(node), item=item) if rules else None
 
 
 def _keywords(mark: pytest.Mark) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Any process: the rules file, which gives settings to tests whose own files stay unedited."""
 
+import contextlib
 import difflib
 import fnmatch
 import os
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from .._model.settings import selector
+from .._compat import MarkExpression
+from .._model.settings import Environment, selector
 from . import keywords
 
 _PARSERS = keywords.OF_ISOLATED | keywords.OF_SPAWN | keywords.OF_RULES_ALONE
@@ -26,6 +28,19 @@ class _Rule(NamedTuple):
     files: re.Pattern[str]  # the same, without what follows '::'
     keywords: dict[str, Any]
     is_for_all: bool
+    marks: MarkExpression | None
+
+    def allows(self, item: pytest.Item | None) -> bool:
+        """A rule with marks is for tests alone, and never for a file or a class as a whole."""
+        return self.marks is None or (item is not None and self.marks.selects(item))
+
+    def may_allow_one_in(self, file: Path) -> bool:
+        """By its text, which also has the tests that an import did not define."""
+        if self.marks is None or self.marks.selects(None) or file.is_dir():
+            return True
+        with contextlib.suppress(OSError):
+            return not self.marks.names.isdisjoint(re.findall(r"\w+", file.read_text("latin-1")))
+        return False
 
 
 class Rules:
@@ -47,13 +62,17 @@ class Rules:
         except (OSError, ValueError) as error:
             raise pytest.UsageError(f"{where}: {error}") from None
 
-    def keywords_for(self, file: Path, *names: Names) -> dict[str, Any] | None:
+    def keywords_for(
+        self, file: Path, *names: Names, item: pytest.Item | None = None
+    ) -> dict[str, Any] | None:
         """Those of every rule that matches a test by any of its names, or a whole file.
 
         None if no rule does.
         """
         ids = ["::".join([path, *name]) for path in self._relative(file) for name in names or [()]]
-        found = [rule for rule in self._rules if any(map(rule.pattern.match, ids))]
+        found = [
+            rule for rule in self._rules if any(map(rule.pattern.match, ids)) and rule.allows(item)
+        ]
         return {k: v for rule in found for k, v in rule.keywords.items()} if found else None
 
     def keywords_for_all(self) -> dict[str, Any]:
@@ -64,7 +83,31 @@ class Rules:
         return given
 
     def may_match_in(self, file: Path) -> bool:
-        return any(rule.files.match(path) for rule in self._rules for path in self._relative(file))
+        return any(self._that_may_match_in(file))
+
+    def environments_by_marks(self, file: Path) -> Iterator[Environment]:
+        """Those that rules with marks may give tests of that file."""
+        for rule in self._that_may_match_in(file):
+            if rule.marks and (env := rule.keywords.get("env")):
+                yield from env if isinstance(env, list) else [env]
+
+    def _that_may_match_in(self, file: Path) -> Iterator[_Rule]:
+        for rule in self._rules:
+            if any(map(rule.files.match, self._relative(file))) and rule.may_allow_one_in(file):
+                yield rule
+
+    def unknown_marks(self, known: Collection[str]) -> str | None:
+        """The error for names in ``marks`` that are not among those."""
+        lines = []
+        for number, rule in enumerate(self._rules, start=1):
+            for name in sorted(rule.marks.names.difference(known) if rule.marks else ()):
+                close = difflib.get_close_matches(name, known, 1, 0.8)
+                hint = f"the nearest is {close[0]!r}" if close else "add it to pytest's `markers`"
+                lines.append(
+                    f"--xla-rules: {self._path}, rule {number}: marks names {name!r}, which is"
+                    f" neither registered nor on a collected test; {hint}"
+                )
+        return "\n".join(lines) or None
 
     def misspelt(
         self, whole: Mapping[Path, Collection[Names]], python_files: Sequence[str]
@@ -101,11 +144,16 @@ class Rules:
 
     def _parse(self, table: dict[str, Any]) -> _Rule:
         given = dict(table)
-        match = given.pop("match", None)
+        marks = _parse_marks(given.pop("marks")) if "marks" in given else None
+        match = given.pop("match", "*" if marks else None)
         parsed = {name: _parse_keyword(name, value) for name, value in given.items()}
         globs = [match] if isinstance(match, str) else match
         if not (isinstance(globs, list) and globs and all(type(glob) is str for glob in globs)):
-            raise ValueError("it needs a match: a glob on the test's id, or a list of them")
+            raise ValueError(
+                "it needs a match: a glob on the test's id, or a list of them. Or marks, as for -m"
+            )
+        if marks and (of_a_file := parsed.keys() & keywords.OF_RULES_ALONE):
+            raise ValueError(f"{min(of_a_file)} is for a whole file, so it cannot go with marks")
         others = parsed.keys() - keywords.OF_SPAWN.keys() - keywords.OF_RULES_ALONE.keys()
         if "devices" in parsed and not keywords.ranks_take_devices(parsed):
             others.add("devices")
@@ -118,7 +166,8 @@ class Rules:
         globs = list(map(self._checked, globs))
         self._of_tests += [(len(self._rules) + 1, glob) for glob in globs if "::" in glob]
         files = selector(glob.partition("::")[0] for glob in globs)
-        return _Rule(selector(globs), files, parsed, bool({"*", "*.py"} & {*globs}))
+        is_for_all = not marks and bool({"*", "*.py"} & {*globs})
+        return _Rule(selector(globs), files, parsed, is_for_all, marks)
 
     def _checked(self, glob: str) -> str:
         file, separator, test = glob.strip().partition("::")
@@ -160,9 +209,18 @@ def _read(path: str) -> list[dict[str, Any]]:
     return rules
 
 
+def _parse_marks(text: Any) -> MarkExpression:
+    try:
+        if not (isinstance(text, str) and text.strip()):
+            raise ValueError('expected an expression as for -m, such as "big and not slow"')
+        return MarkExpression(text)
+    except ValueError as error:
+        raise ValueError(f"marks = {text!r}: {error}") from None
+
+
 def _parse_keyword(name: str, value: Any) -> Any:
     if name not in _PARSERS:
-        raise ValueError(f"unknown key {name!r}; a rule takes match, {', '.join(_PARSERS)}")
+        raise ValueError(f"unknown key {name!r}; a rule takes match, marks, {', '.join(_PARSERS)}")
     try:
         return _PARSERS[name](_with_unsets(value) if name == "env" else value)
     except ValueError as error:

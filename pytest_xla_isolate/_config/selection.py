@@ -1,7 +1,6 @@
 """The process that collects: which tests are isolated, and with what settings."""
 
 import difflib
-import re
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import pytest
 from .. import _frameworks
 from .._errors import Unsupported
 from .._model.settings import Settings
-from .markers import ISOLATED, SPAWN, is_marked, settings_for
+from .markers import ISOLATED, SPAWN, is_marked, known_marks, settings_for
 from .state import OPTIONS
 from .values import SettingsError
 
@@ -56,10 +55,9 @@ def refuse_other_systems(error: type[Exception]) -> None:
 
 def _misspellings(names: Iterable[str], config: pytest.Config) -> dict[str, str]:
     """The unregistered markers that nearly spell one of ours, each with the right spelling."""
-    registered = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
     return {
         name: close[0]
-        for name in set(names) - registered
+        for name in set(names) - known_marks(config)
         # Without the "x", it is more likely the suite's own: "isolated", "spawned".
         if "x" in name.lower()
         and (close := difflib.get_close_matches(name.lower(), (ISOLATED, SPAWN), 1, 0.8))

@@ -9,6 +9,7 @@ from .._model.settings import Options
 from .rules import Rules
 
 OPTIONS = pytest.StashKey[Options]()
+MARKS_ELSEWHERE = pytest.StashKey[set[str]]()  # that the processes which collect for us know
 RULES = pytest.StashKey[Rules]()  # if there is a file
 BASELINE = pytest.StashKey[Baseline]()  # if tests are to be held to one
 FORK_SAFETY = pytest.StashKey[ForkSafety]()

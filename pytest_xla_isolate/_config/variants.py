@@ -6,30 +6,32 @@ collected item is copied instead.
 
 import contextlib
 import itertools
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import pytest
 
 from .._compat import copy_function
 from .._model.settings import Environment
 from . import state
-from .markers import CHOSEN, COPIED_FROM, ISOLATED, SPAWN, merged_keywords
+from .markers import CHOSEN, COPIED_FROM, ISOLATED, SPAWN, merged_keywords, original_names
 from .values import SettingsError
 
 Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 
 # On a copy that is to share its process: the index of its env in the list.
 _ENV_PLACE = pytest.StashKey[int]()
+# On every copy: the lists and values that the rules gave its original.
+_RULED = pytest.StashKey[list[object]]()
 
 
 def one_per_value(nodes: Sequence[Node]) -> list[Node]:
     result: list[Any] = []
-    for node in nodes:
+    for node in _without_outdated_copies(nodes):
         may_have_lists = isinstance(node, pytest.Item) and (
             SPAWN in node.keywords or ISOLATED in node.keywords or state.RULES in node.config.stash
         )
-        result += (may_have_lists and _copies(node)) or [node]  # type: ignore[arg-type]
+        result += (may_have_lists and _copies(node)) or [node]
     return result
 
 
@@ -60,6 +62,24 @@ def describe_env(env: Environment) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text) or "default"
 
 
+def _ruled(item: pytest.Item) -> list[object]:
+    rules = item.config.stash.get(state.RULES, None)
+    given = rules.keywords_for(item.path, original_names(item), item=item) if rules else None
+    return [(given or {}).get(name) for name in ("nprocs", "env")]
+
+
+def _without_outdated_copies(nodes: Sequence[Node]) -> Iterator[Any]:
+    """Where a hook's mark has changed which rules apply, the copies become one test again."""
+    restored = set()
+    for node in nodes:
+        is_a_copy = isinstance(node, pytest.Item) and _RULED in node.stash
+        if not is_a_copy or node.stash[_RULED] == _ruled(cast(pytest.Item, node)):
+            yield node
+        elif (key := (node.parent, node.stash[COPIED_FROM])) not in restored:
+            restored.add(key)
+            yield renamed(cast(pytest.Item, node), key[1])
+
+
 def _copies(item: pytest.Item) -> list[pytest.Item]:
     given = {}
     with contextlib.suppress(SettingsError):  # the test will fail with it
@@ -74,6 +94,7 @@ def _copies(item: pytest.Item) -> list[pytest.Item]:
             return []
         copy.stash[CHOSEN] = item.stash.get(CHOSEN, {}) | chosen
         copy.stash[COPIED_FROM] = item.stash.get(COPIED_FROM, item.name)
+        copy.stash[_RULED] = _ruled(item)
         if "env" in chosen and given.get("scope", "function") != "function":
             copy.stash[_ENV_PLACE] = lists["env"].index(chosen["env"])
         copies.append(copy)

@@ -51,5 +51,6 @@ class Collection(NamedTuple):
     was_cut_short: bool  # by --maxfail
     lines: list[str]  # that plugins add to the header
     other_parts: list[Part]
+    marks: set[str]  # registered, or on a collected test
     imported: Source
     has_a_finish: bool  # some plugin or conftest.py acts at the session's end

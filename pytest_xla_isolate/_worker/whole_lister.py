@@ -9,7 +9,7 @@ import pytest
 from .. import _frameworks
 from .._compat import settled_skip
 from .._config.fingerprints import as_drawn
-from .._config.markers import environments_of, names_in_file
+from .._config.markers import environments_of, known_marks, names_in_file
 from .._config.prefork import fixtures_of
 from .._config.selection import select
 from .._model import events
@@ -51,6 +51,7 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         was_cut_short=found.was_cut_short,
         lines=[*map(wire.text, _header(session))],
         other_parts=[*found.other_parts],
+        marks=known_marks(config, found.items),
         imported=Source(framework, at_import=True, libraries=installed_modules()),
         has_a_finish=any(
             homes.goes_with_the_tests(config, impl.plugin) for impls in at_the_end for impl in impls
