@@ -106,7 +106,7 @@ def stash_contents(stash: pytest.Stash) -> dict[Any, Any]:
 
 def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> None:
     """pluggy can unregister a whole plugin, but not one of its hooks."""
-    caller = getattr(config.hook, hook)
+    caller = getattr(config.pluginmanager.hook, hook)  # pytest 8 wraps some in config.hook
     for plugin in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
         if which(plugin):
             caller._remove_plugin(plugin)
