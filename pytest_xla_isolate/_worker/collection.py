@@ -61,9 +61,7 @@ class FileCollection:
         try:
             config.hook.pytest_collection(session=self._session)
         except SystemExit as error:
-            code = error.code if isinstance(error.code, int) else int(error.code is not None)
-            said = "" if isinstance(error.code, int | None) else f"\n\n{error.code}"
-            raise NotFound(f"exit code {code}: the module called sys.exit{said}") from None
+            raise NotFound(why_it_left(error)) from None
         config.args = given
         config.pluginmanager.unregister(self)
         ahead = {package for framework in _frameworks.ALL for package in framework.packages}
@@ -143,3 +141,9 @@ class FileCollection:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "collect":
             self.warnings.append(warning_message)
+
+
+def why_it_left(error: SystemExit) -> str:
+    code = error.code if isinstance(error.code, int) else int(error.code is not None)
+    said = "" if isinstance(error.code, int | None) else f"\n\n{error.code}"
+    return f"exit code {code}: the module called sys.exit{said}"

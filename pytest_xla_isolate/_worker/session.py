@@ -199,7 +199,7 @@ class Start:
         self._point_output_at(config, self._terminal)
         for path in (self._traces.stdout, self._traces.stderr):
             os.truncate(path, 0)  # pytest's header is not the test's output
-        config.option.maxfail, session.shouldfail = 0, False
+        config.option.maxfail = 0  # the pytest process stops the run
         try:
             self._exit_code = self._go_on(session)
         finally:

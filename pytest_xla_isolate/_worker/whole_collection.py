@@ -20,6 +20,7 @@ from .._config.markers import parts_of
 from .._model import events
 from .._model.steps import CollectAll, Part
 from .._process import wire
+from .collection import why_it_left
 from .finder import Finder
 from .script import parse_absl_flags
 
@@ -49,7 +50,9 @@ class WholeCollection:
             yield
             return
         except pytest.UsageError as error:
-            reason, code = "\n".join(map(str, error.args)), int(pytest.ExitCode.USAGE_ERROR)
+            # "Not found" is all that pytest says of a test in a module that has an error.
+            reason = "\n\n".join([*map(str, error.args), *self.finder.problems])
+            code = int(pytest.ExitCode.USAGE_ERROR)
         except pytest.exit.Exception as error:
             given = pytest.ExitCode.INTERRUPTED if error.returncode is None else error.returncode
             reason, code = error.msg, int(given)
@@ -101,9 +104,8 @@ class WholeCollection:
     def pytest_make_collect_report_if_broken(
         self, collector: pytest.Collector
     ) -> pytest.CollectReport | None:
-        if (how := self._broken.get(collector.nodeid)) is None:
-            return None
-        return pytest.CollectReport(collector.nodeid, "failed", failure_repr(collector, how), [])
+        how = self._broken.get(collector.nodeid)
+        return None if how is None else _error(collector, how)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(
@@ -111,7 +113,10 @@ class WholeCollection:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         outer = self._progress.nodeid
         self._progress.enter(wire.text(collector.nodeid))
-        report = yield  # after an exception, such as SystemExit, that collector is to blame
+        try:
+            report = yield
+        except SystemExit as error:  # which would end plain pytest
+            report = _error(collector, why_it_left(error))
         self._progress.enter(outer)
         if not report.passed:
             self.finder.problems.append(
@@ -137,6 +142,10 @@ class WholeCollection:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "collect":
             self.warnings.append(warning_message)
+
+
+def _error(collector: pytest.Collector, text: str) -> pytest.CollectReport:
+    return pytest.CollectReport(collector.nodeid, "failed", failure_repr(collector, text), [])
 
 
 class _Progress:
