@@ -374,16 +374,17 @@ def uncollected_thread_errors(config: pytest.Config) -> Iterator[BaseException]:
         yield getattr(found, "exc_value", None) or found
 
 
-def around_fixture_teardowns(
-    watch: Callable[[Any], contextlib.AbstractContextManager[None]],
-) -> None:
+def on_fixture_teardown_error(on_error: Callable[[Any], None]) -> None:
     """No hook is told which fixture's teardown has raised."""
     finish = FixtureDef.finish
 
     def watched(fixturedef: Any, request: Any) -> None:
         __tracebackhide__ = True
-        with watch(fixturedef):
+        try:
             finish(fixturedef, request)
+        except BaseException:
+            on_error(fixturedef)
+            raise
 
     FixtureDef.finish = watched  # type: ignore[method-assign,assignment]
 

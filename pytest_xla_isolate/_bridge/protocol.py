@@ -101,6 +101,20 @@ def _in_a_pod(session: pytest.Session, scheduler: Scheduler, jobs: list[Job]) ->
         pod.close(str(session.shouldfail or session.shouldstop or ""))
 
 
+def _may_overlap(config: pytest.Config) -> bool:
+    """Whether no other plugin acts between two tests here, and no test writes to the terminal."""
+    live_logs = config.pluginmanager.has_plugin("logging-plugin") and (
+        config.getini("log_cli") or config.getoption("log_cli_level") is not None
+    )
+    return (
+        config.pluginmanager.has_plugin(SHARED)
+        and not state.is_an_xdist_worker(config)
+        and config.getoption("capture", "no") == "fd"
+        and not live_logs
+        and not any(config.getoption(name, False) for name in ("usepdb", "trace", "setupshow"))
+    )
+
+
 class IsolatedProtocol:
     """A plugin that runs each isolated item as a job, and publishes its reports."""
 
@@ -119,6 +133,7 @@ class IsolatedProtocol:
         self._current: pytest.Item | None = None  # or the last
         self._scheduler = scheduler
         self._style = scheduler.context.style
+        self._overlaps = _may_overlap(session.config)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -200,8 +215,16 @@ class IsolatedProtocol:
 
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
         job = as_it_stands(self._jobs[item], item, getattr(item, "execution_count", None))
-        following = self._jobs.get(nextitem) if nextitem else self.plugins.job_after(job)
-        return self._scheduler.run(job, following)
+        attempt = self._scheduler.run(job, self._job_after(job, nextitem))
+        # Only a failure stops the run, so the next test can run while this one is reported.
+        if self._overlaps and nextitem in self._jobs and not attempt.outcome.failures:
+            job = as_it_stands(self._jobs[nextitem], nextitem, first_try(nextitem))
+            then = self._items[job.index + 1] if job.index + 1 < len(self._items) else None
+            self._scheduler.begin_early(job, self._job_after(job, then))
+        return attempt
+
+    def _job_after(self, job: Job, nextitem: pytest.Item | None) -> Job | None:
+        return self._jobs.get(nextitem) if nextitem else self.plugins.job_after(job)
 
     def _reports(
         self, item: pytest.Item, nextitem: pytest.Item | None, attempt: Attempt, notes: list[str]

@@ -125,12 +125,12 @@ class WorkerGroup:
         self._may_crash: set[int] = set()  # as an xfail mark expects
         self._at_the_prompt: int | None = None
         self._given_up = self.failed_as_expected = False
-        self._start_timers()
         self.local.begin()
         self.local.send(*commands)
 
     async def wait(self) -> None:
         """Return once the group is IDLE, or is STOPPING with no process left."""
+        self._start_timers()  # only now: a process can be held up until we read what it sends
         await self._follow(lambda: self._stays and self._all_have_finished())
         if self._stays and not self._given_up and len(self.local.running()) == self.local.size:
             self._enter(State.IDLE)
@@ -152,6 +152,11 @@ class WorkerGroup:
         if not together:
             self.local.send(Quit(grace=math.inf))
         await self._stop()
+
+    async def interrupt(self) -> None:
+        """End the job, which gets the time to tear down. Another Ctrl-C cuts that short."""
+        self._give_up()
+        await self._terminate()
 
     def close(self) -> None:
         """From any state. No process is left afterwards, and none of their files."""
@@ -179,8 +184,7 @@ class WorkerGroup:
                 if self.local.running():
                     self._timers.fire(due)
         except KeyboardInterrupt:
-            self._give_up()
-            await self._terminate()  # for teardown's sake; a second Ctrl-C cuts this short
+            await self.interrupt()
             raise
 
     async def _receive(self, timeout: float) -> None:

@@ -81,6 +81,11 @@ class Scheduler:
         notes = self.layers.notes
         return replace(attempt, notes=[*attempt.notes, *notes]) if notes else attempt
 
+    def begin_early(self, job: Job, following: Job | None) -> None:
+        """See ``Slot.begin_early``."""
+        if not self._dispatcher:
+            self._slot.begin_early(job, following)
+
     def run_alone(self, job: Job, following: Job | None) -> Attempt:
         """Before the first test, or after the last."""
         return self.context.loop.run(self._slot.run(job, following, self._alone))

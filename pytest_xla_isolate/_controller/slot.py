@@ -75,6 +75,7 @@ class Slot:
         self._found: list[Origin] = []  # of each of the group's processes
         self._began: float | None = None  # the job's first try, after any wait for devices
         self._stays_busy = False
+        self._early: Job | None = None  # that has begun before ``run`` was called for it
 
     @property
     def is_empty(self) -> bool:
@@ -84,11 +85,20 @@ class Slot:
     def group_number(self) -> int | None:
         return self._group.number if self._group else None
 
+    def begin_early(self, job: Job, following: Job | None) -> None:
+        """If a lone process waits for that job, it begins now. ``run`` must be the next call."""
+        group, last = self._group, self._last
+        if group and last and last.job.shares_with(job) and not job.settings.spawn:
+            assert self._allocation is not None
+            self._early, self._began = job, time.time()
+            self._begin(group, job, following)
+            self._allocation.lease.rename(job.nodeid)
+
     async def run(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         """If ``following`` is of the same batch, the processes may stay for it."""
         notes: list[str] = []
         retries = itertools.count(1)
-        self._began = None
+        self._began = self._began if self._early else None
         try:
             while True:
                 began = time.monotonic()
@@ -162,6 +172,12 @@ class Slot:
         It has only the failures that are new, since the others have been reported.
         """
         group, last = self._group, self._last
+        if group and self._early and not (unless_for and unless_for.nodeid == self._early.nodeid):
+            try:
+                await group.interrupt()
+            finally:
+                self._release()
+            return None
         if group is None or last is None or last.job.shares_with(unless_for):
             return None
         try:
@@ -184,7 +200,7 @@ class Slot:
             self._release()
 
     def _close_group(self) -> None:
-        group, self._group = self._group, None
+        group, self._group, self._early = self._group, None, None
         if group is not None:
             group.close()
 
@@ -222,10 +238,22 @@ class Slot:
         self, group: WorkerGroup, job: Job, following: Job | None, peers: Peers
     ) -> Attempt:
         assert self._allocation is not None
-        if group.jobs_run:
-            self._allocation.lease.rename(job.nodeid)
         began = self._began = self._began or time.time()
-        goes_on = following is not None and job.shares_with(following)
+        early, self._early = self._early, None
+        assert early is None or early.index == job.index
+        if early is None:
+            if group.jobs_run:
+                self._allocation.lease.rename(job.nodeid)
+            self._begin(group, job, following)
+        await group.wait()
+        if group.state is State.IDLE:
+            goes_on = job.shares_with(following) and self._may_stay(group, job)
+            if not (stay := peers.finish(job, goes_on, group.watch)):
+                await group.stop(together=stay is not None)
+        return self._conclude(group, job, began)
+
+    def _begin(self, group: WorkerGroup, job: Job, following: Job | None) -> None:
+        goes_on = job.shares_with(following)
         commands = self._commands(job, following if goes_on else None, group.has_peers)
         has_steps = not group.jobs_run and any(origin.steps for origin in self._found)
         waits_for_them = has_steps and (job.goal is Goal.TEST or job.settings.lasts)
@@ -233,12 +261,6 @@ class Slot:
         group.run(job, commands, goes_on or group.has_peers, start_up)
         if not goes_on and following and following.is_like(job):
             self._launcher.fork_ahead()
-        await group.wait()
-        if group.state is State.IDLE:
-            stay = peers.finish(job, goes_on and self._may_stay(group, job), group.watch)
-            if not stay:
-                await group.stop(together=stay is not None)
-        return self._conclude(group, job, began)
 
     def _commands(self, job: Job, following: Job | None, has_peers: bool) -> list[Command]:
         """``following``: the job that the processes are to stay for."""
@@ -265,6 +287,7 @@ class Slot:
             earlier_results=job.earlier_results,
             prefork=tuple(fixture.key for fixture in job.prefork),
             last_of=job.last_of,
+            may_be_called_idle=settings.marked or settings.spawn or not settings.lasts,
         )
 
     def _may_stay(self, group: WorkerGroup, job: Job) -> bool:

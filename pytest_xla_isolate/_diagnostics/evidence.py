@@ -34,8 +34,9 @@ def _dump(traces: Traces, pid: int) -> Dump:
 def _ends(path: str | os.PathLike[str]) -> str | None:
     """A file's text. Of a long one, its beginning and its end."""
     try:
+        if not (size := os.stat(path).st_size):
+            return ""
         with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
             data = file.read(_MAX_BYTES)
             if size > 2 * _MAX_BYTES:
                 data += f"\n... {size - 2 * _MAX_BYTES:,} bytes left out ...\n".encode()

@@ -1,7 +1,7 @@
 """The counts of what makes XLA slow."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Costs(NamedTuple):
@@ -34,8 +34,10 @@ UNKNOWN = Costs(None, None, None, None, None)
 
 
 def _each(parts: list[Costs], function: Callable[[list[int]], int]) -> Costs:
-    columns = ([n for n in column if n is not None] for column in zip(*parts, strict=True))
-    return Costs(*(function(known) if len(known) == len(parts) else None for known in columns))
+    if len(parts) == 1:
+        return parts[0]
+    columns: Iterable[Any] = zip(*parts, strict=True)
+    return Costs(*[None if None in column else function(column) for column in columns])
 
 
 def counted(number: int, name: str) -> str:

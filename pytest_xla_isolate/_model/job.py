@@ -161,6 +161,7 @@ class Run:
     earlier_results: dict[str, Any] | None = None
     prefork: tuple[str, ...] = ()  # the keys of its fixtures
     last_of: int = 0  # as in ``Job``
+    may_be_called_idle: bool = True  # so every way to use the device must be watched
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _MAGIC = b"xla\x01"
 _HEADER = struct.Struct("<4sQI")
 _MAX_DESCRIPTORS = 253  # the kernel's limit for one message
 _MAX_DEPTH = 40
+_ATOMS = (int, float, type(None), bool, bytes)
 
 
 class Garbled(Exception):
@@ -28,16 +29,21 @@ class Garbled(Exception):
 
 def plain(value: object, outer: tuple[int, ...] = ()) -> Any:
     """Keep the builtins in ``value``, and make text of everything else."""
-    if value is None or type(value) in (bool, int, float, bytes):
+    if type(value) in _ATOMS or (type(value) is str and value.isascii()):
         return value
     if (
-        isinstance(value, dict | list | tuple)
+        isinstance(value, (dict, list, tuple))
         and len(outer) < _MAX_DEPTH
         and id(value) not in outer
     ):
         outer += (id(value),)
         if isinstance(value, dict):
-            return {plain(key, outer): plain(part, outer) for key, part in value.items()}
+            return {  # every report comes through here, so what is plain already costs no call
+                (key if type(key) is str and key.isascii() else plain(key, outer)): (
+                    part if type(part) in _ATOMS else plain(part, outer)
+                )
+                for key, part in value.items()
+            }
         parts = [plain(part, outer) for part in value]
         return parts if isinstance(value, list) else tuple(parts)
     return text(value)

@@ -79,8 +79,10 @@ class EventReporter:
     def send(self, event: events.Sent) -> None:
         if self._channel is None or self.is_a_copy():
             return
-        if isinstance(event, events.Debugging | events.Phase):
-            self.at_the_prompt = event == events.Debugging()
+        if isinstance(event, events.Phase):
+            self.at_the_prompt = False
+        elif isinstance(event, events.Debugging):
+            self.at_the_prompt = event.at_the_prompt
         if _is_followed_at_once(event):
             self._channel.send_with_the_next(event)
             return

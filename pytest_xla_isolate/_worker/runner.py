@@ -145,6 +145,8 @@ class Runner:
                 dependency.restore(item, command.earlier_results)
             if command.tmp_path:
                 set_tmp_path(self._config, command.tmp_path)
+            if command.may_be_called_idle:
+                meter.look_for_hidden_use()
             meter.begin()
             self.prefork.wanted = command.prefork
             self._reporter.begin(item)

@@ -5,13 +5,12 @@ mark or a rerun of that test would then hide an error that belongs to the tests 
 process may end before its module does, so the mark would hide one that pytest gives a later test.
 """
 
-import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
-from .._compat import around_fixture_teardowns, finalizers_by_node
+from .._compat import finalizers_by_node, on_fixture_teardown_error
 from .._errors import CollectiveError
 
 # Found only once a phase is over, so no fixture raises them. A thread's error is a warning.
@@ -48,7 +47,7 @@ class SharedTeardown:
     def begin(self, item: pytest.Item, following: pytest.Item | None, last_of: int) -> None:
         """``last_of``: as in ``Job``."""
         if self._tests == 0 and following:  # before pytest holds on to any finalizer
-            around_fixture_teardowns(self._watch)
+            on_fixture_teardown_error(lambda fixturedef: self._failed.add(fixturedef))
         self._tests += 1
         self._ends_a_scope = following is None or following.parent is not item.parent
         self._outlasting = [*item.listchain()[: -1 - last_of]]
@@ -89,12 +88,3 @@ class SharedTeardown:
         __tracebackhide__ = True
         self._own.add(fixturedef)
         return (yield)
-
-    @contextlib.contextmanager
-    def _watch(self, fixturedef: Any) -> Iterator[None]:
-        __tracebackhide__ = True
-        try:
-            yield
-        except BaseException:
-            self._failed.add(fixturedef)
-            raise

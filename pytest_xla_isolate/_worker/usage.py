@@ -21,6 +21,9 @@ from .._process.tree import may_run_python
 
 _KNOWN_FORKERS = ("multiprocessing.", f"{__name__.partition('.')[0]}.")
 
+_FORKS = frozenset({"os.fork", "os.forkpty"})  # audit events
+_STARTS = _FORKS | {"subprocess.Popen", "os.system", "os.posix_spawn"}
+
 
 class UsageMeter:
     """Asks the frameworks of one process what they have done."""
@@ -36,10 +39,10 @@ class UsageMeter:
         self._terminated_a_pool = False
         self._runtime_was_started = False
         self._is_a_bare_fork = False  # the one that is under way
+        self._looks_for_hidden_use = False
         for framework in _frameworks.ALL:
             when_imported(framework.module, framework.attach)
         when_imported("multiprocessing.pool", self._watch_pools)
-        sys.addaudithook(self._audit)
         os.register_at_fork(
             before=self._before_a_fork,
             after_in_parent=self._after_a_fork,
@@ -47,12 +50,26 @@ class UsageMeter:
         )
         multiprocessing.util.register_after_fork(self, UsageMeter.report_at_exit)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("subprocess.Popen", "os.system", "os.posix_spawn"):
-            self._ran_a_program |= may_run_python(*arguments[:2])
-        elif event in ("os.fork", "os.forkpty"):
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            self._is_a_bare_fork = not caller.startswith(_KNOWN_FORKERS)
+    def look_for_hidden_use(self) -> None:
+        """Call this before a test that may be called idle. It slows all later code a little."""
+
+        # Python calls this for every id(), and a method would take three times as long.
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event not in _STARTS:
+                return
+            if event in _FORKS:
+                caller = sys._getframe(1).f_globals.get("__name__", "")
+                self._is_a_bare_fork = not caller.startswith(_KNOWN_FORKERS)
+            else:
+                self._ran_a_program |= may_run_python(*arguments[:2])
+
+        if not self._looks_for_hidden_use:
+            self._looks_for_hidden_use = True
+            sys.addaudithook(audit)
+
+    def _unseen_work(self) -> str | None:
+        asked = _started() if self._looks_for_hidden_use else ()
+        return next(filter(None, (framework.unseen_work() for framework in asked)), None)
 
     def _watch_pools(self) -> None:
         """Whether their workers answer before the signal arrives is chance, so none counts."""
@@ -110,7 +127,7 @@ class UsageMeter:
         body_began_work, self._body_began_work = self._body_began_work, None
         ran_a_program, self._ran_a_program = self._ran_a_program, False
         backends = {backend for framework in started if (backend := framework.backend())}
-        unseen, self._unseen = self._unseen or _unseen_work(), None
+        unseen, self._unseen = self._unseen or self._unseen_work(), None
         is_unsure = ran_a_program or unseen is not None
         computed = self._before > before or (None if is_unsure else False)
         doubt = unseen if computed is None and not ran_a_program else None
@@ -126,11 +143,11 @@ class UsageMeter:
 
     def begin(self) -> None:
         """What an import has done is not the test's, nor is our wait after an earlier test."""
-        self._spent, self._before, self._unseen = _spent(), _work(), _unseen_work()
+        self._spent, self._before, self._unseen = _spent(), _work(), self._unseen_work()
 
     def enter_body(self) -> None:
         self._at_entry = _begun()
-        self._unseen = self._unseen or _unseen_work()
+        self._unseen = self._unseen or self._unseen_work()
 
     def leave_body(self) -> None:
         """Only the first call after ``enter_body`` counts."""
@@ -162,10 +179,6 @@ def _work() -> int:
 
 def _begun() -> int:
     return sum(framework.work().begun for framework in _started())
-
-
-def _unseen_work() -> str | None:
-    return next(filter(None, (framework.unseen_work() for framework in _started())), None)
 
 
 def _spent() -> Costs:
