@@ -168,6 +168,7 @@ def copy_function(item: pytest.Function, name: str) -> pytest.Function:
     )
     if hasattr(clone, "_id"):  # since pytest 9.2 it comes from the parameters, not from the name
         clone._id = clone._id.parse(f"{clone.parent.nodeid}::{name}")
+    clone.user_properties = list(item.user_properties)
     clone.own_markers[:] = item.own_markers
     clone.keywords.update({mark.name: mark for mark in item.own_markers})
     return cast(pytest.Function, clone)

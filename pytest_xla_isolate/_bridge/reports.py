@@ -79,18 +79,18 @@ def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[p
     # junit XML takes the output from this report, and the terminal does not repeat it.
     teardown.sections = [(title, output.excerpt(text)) for title, text in output.by_stream(attempt)]
     causes = [finding.cause for finding in attempt.outcome.causes]
+    # A fixture's error stays an error, and a test that never began has no call.
+    in_setup = all(isinstance(c, Failed) and c.report.when == "setup" for c in causes)
+    ended = setup if in_setup else call
     match attempt.outcome.verdict, causes:
         case Verdict.SKIPPED, [Skipped(reason), *_]:
             setup.outcome = "skipped"
             setup.longrepr = str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}"
         case Verdict.XFAILED, _:
-            call.outcome, call.wasxfail = "skipped", attempt.outcome.causes[0].xfail or ""
+            ended.outcome, ended.wasxfail = "skipped", attempt.outcome.causes[0].xfail or ""
         case Verdict.FAILED, _:
-            # A fixture's error stays an error.
-            in_setup = all(isinstance(c, Failed) and c.report.when == "setup" for c in causes)
-            failed = setup if in_setup else call
-            failed.outcome = "failed"
-            failed.longrepr = failure_repr(item, failure_text(attempt, style))
+            ended.outcome = "failed"
+            ended.longrepr = failure_repr(item, failure_text(attempt, style))
     return [setup, call, teardown] if setup.passed else [setup, teardown]
 
 

@@ -166,6 +166,18 @@ FAULTS = {
         @pytest.mark.parametrize("key", ["drawn_" + "".join(random.choices("abcdef", k=20))])
         def test_key(key): pass
         """,
+        """
+        def pytest_collection_modifyitems(items):
+            for item in items: item.user_properties.append(("hook", "yes"))
+        """,
+    ),
+    "expected failure before the call": fault(
+        "ranks",
+        """
+        @pytest.mark.xfail(run=False)
+        def test_never(): pass
+        """,
+        "def pytest_runtest_logreport(report): note('reports', report.when, report.outcome)",
     ),
     "no forks without capture": fault(
         "imports",
