@@ -118,7 +118,7 @@ def _job(
         batch,
         prefork=prefork,
         source=source,
-        in_baseline=_without_its_group(item) if settings.scope == "function" else None,
+        in_baseline=without_its_group(item) if settings.scope == "function" else None,
         has_a_budget=not settings.lasts and _mentions_a_budget(item.path),
         last_of=_last_of(item, index),
         collection=_collection(item),
@@ -131,7 +131,7 @@ def _last_of(item: pytest.Item, index: int) -> int:
     return sum(parent not in staying for parent in item.listchain()[:-1])
 
 
-def _without_its_group(item: pytest.Item) -> str:
+def without_its_group(item: pytest.Item) -> str:
     """xdist's ``--dist=loadgroup`` adds that to an id."""
     marks = item.iter_markers("xdist_group")
     names = {

@@ -24,6 +24,7 @@ from .._model.job import Goal, Job
 from .._model.settings import Settings
 from .._other_plugins.refusals import refusals, refuse
 from . import replay, reports, summary
+from .bisect import Bisection
 from .collection import list_file
 from .controller import scheduler_of
 from .finish import PluginsElsewhere
@@ -56,6 +57,7 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
         protocol = IsolatedProtocol(session, jobs, scheduler, plugins)
         config.pluginmanager.register(protocol, "xla-isolate-protocol")
         stack.callback(plugins.hand_over)
+        stack.enter_context(_then_bisecting(session, scheduler, protocol))
         stack.callback(protocol.retire, None)
         stack.callback(protocol.end_the_last_batch)
         try:
@@ -68,6 +70,30 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
         protocol.end_the_last_batch()
         if not shared:
             _fail_for_unseen_tests(session, scheduler, protocol.collected)
+
+
+@contextlib.contextmanager
+def _then_bisecting(
+    session: pytest.Session, scheduler: Scheduler, protocol: "IsolatedProtocol"
+) -> Iterator[None]:
+    """Also after -x, but not after Ctrl-C or an error."""
+
+    def bisect() -> None:
+        try:
+            if protocol.bisection.failures:
+                protocol.end_batch()  # it has the device. A new process will finish the session
+                protocol.bisection.run()
+        except KeyboardInterrupt:
+            protocol.plugins.is_interrupted = True
+            scheduler.context.interrupted.set()
+            raise
+
+    try:
+        yield
+    except (session.Failed, session.Interrupted):
+        bisect()
+        raise
+    bisect()
 
 
 def _fail_for_unseen_tests(
@@ -126,6 +152,7 @@ class IsolatedProtocol:
         plugins: OtherPlugins,
     ) -> None:
         self.plugins = plugins
+        self.bisection = Bisection(session, scheduler)
         self.collected: list[events.Collected] = []
         self._session = session
         self._items = list(session.items)
@@ -146,10 +173,12 @@ class IsolatedProtocol:
         faulthandler.cancel_dump_traceback_later()  # faulthandler_timeout is for the test's process
         self._scheduler.look_ahead(self._jobs[item], lambda: self._from(item))
         log: events.Log = []
+        attempts: list[Attempt] = []
         notes: list[str] = []  # of all attempts: only the last one's teardown report is published
 
         def run() -> tuple[Attempt, list[pytest.TestReport]]:
             attempt = self._attempt(item, nextitem)
+            attempts.append(attempt)
             log.extend(attempt.log)
             self.collected += events.of(events.Collected, attempt.log)
             noted = (note.text for note in events.of(events.Noted, attempt.log))
@@ -162,6 +191,8 @@ class IsolatedProtocol:
             for report in run()[1]:
                 hook.pytest_runtest_logreport(report=report)
             hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        for last in attempts[-1:]:
+            self.bisection.add(self._jobs[item], last)
         self.retire(self._jobs[item])
         replay.exit_if_asked(log)
         return True

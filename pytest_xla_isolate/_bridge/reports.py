@@ -11,7 +11,7 @@ import pytest
 
 from .._compat import failure_repr, is_subtest, load_report
 from .._diagnostics import diagnosis, output
-from .._diagnostics.report import Style, failure_text
+from .._diagnostics.report import Style, changes_text, failure_text
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.causes import Failed, Skipped
@@ -19,12 +19,16 @@ from .._model.costs import Costs
 from .._model.outcome import Verdict
 from .._model.policy import usage
 
+_CHANGED = "changed by earlier tests"
+
 
 def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
     if diagnosis.is_ordinary(attempt):
         reports = _as_reported(item, attempt)
     else:
         reports = _as_one_verdict(item, attempt, style)
+    if attempt.before.changes:
+        _add_the_changes(reports, changes_text(attempt))
     _add_the_rest_of_the_time(reports, attempt)
     ours = map(_shared, _our_properties(attempt))
     reports[-1].user_properties = [*reports[-1].user_properties, *ours]
@@ -40,6 +44,15 @@ def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.Test
         text = f"the process of {attempt.job.nodeid} ended badly: {text}"
     report.outcome, report.longrepr = "failed", failure_repr(item, text)
     return report
+
+
+def _add_the_changes(reports: list[pytest.TestReport], text: str) -> None:
+    """To the failure's own text, since junit XML leaves out a report's sections."""
+    for report in [report for report in reports if report.failed][:1]:
+        if add_section := getattr(report.longrepr, "addsection", None):
+            add_section(_CHANGED, text)
+        else:
+            report.longrepr = f"{report.longrepr}\n{f' {_CHANGED} ':-^80}\n{text}"
 
 
 def _add_the_rest_of_the_time(reports: list[pytest.TestReport], attempt: Attempt) -> None:

@@ -21,6 +21,9 @@ _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
 _LISTED = 10  # without -v
 _AGAIN_AND_AGAIN = 3
+BISECTED = 5  # failures
+_FROM_A_WORKER = "xla-isolate::bisected"
+_BISECTIONS = pytest.StashKey[list[tuple[float, list[str]]]]()
 
 
 def attach(facts: Facts, report: pytest.TestReport | pytest.CollectReport) -> None:
@@ -35,6 +38,14 @@ def say(config: pytest.Config, text: str) -> None:
     else:
         terminal.write_line(f"xla-isolate: {text}", yellow=True)
         terminal.flush()
+
+
+def add_bisected(config: pytest.Config, failed_at: float, lines: list[str]) -> None:
+    """What ``--xla-bisect`` has found for one test."""
+    if state.is_an_xdist_worker(config):
+        vars(config)["workeroutput"].setdefault(_FROM_A_WORKER, []).append((failed_at, lines))
+    else:
+        config.stash.setdefault(_BISECTIONS, []).append((failed_at, lines))
 
 
 class Tally:
@@ -106,6 +117,9 @@ class WholeRun:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._of_workers |= dict.fromkeys(getattr(node, "workeroutput", {}).get(_RUN, ()))
+        # xdist calls this twice for a worker that was interrupted.
+        for failed_at, lines in getattr(node, "workeroutput", {}).pop(_FROM_A_WORKER, ()):
+            add_bisected(self._session.config, failed_at, lines)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -154,6 +168,9 @@ class WholeRun:
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         lines = list(_lines(self._tally, self._costs, config.option.verbose > 0))
+        if bisected := sorted(config.stash.get(_BISECTIONS, []))[:BISECTED]:
+            lines.append((f"xla-isolate: {len(bisected)} bisected", True))
+            lines += ((f"  {line}", False) for _, found in bisected for line in found)
         if lines and self._session.testsfailed:
             terminalreporter.write_line("")  # or they read as the last failure's output
         for line, stands_out in lines:

@@ -96,6 +96,9 @@ _OPTIONS = {
         "How long a host may be silent; ten times that to arrive (default: 60)",
     ),
     "max_hangs": _Option(values.number(0), "N", "Stop the run after this many timeouts"),
+    "bisect": _Option(
+        values.switch, "", "Find the earlier tests that made a test fail in a shared process"
+    ),
     "logs": _Option(values.path, "DIR", "Keep each process's output and stack dumps here"),
     "min_tests": _Option(values.number(0), "N", "Fail if fewer isolated tests than this ran"),
     "costs": _Option(values.number(0), "N", "Show the N tests that compile most; 0 for all"),

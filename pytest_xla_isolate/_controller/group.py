@@ -23,6 +23,7 @@ from time import monotonic
 from typing import Protocol
 
 from .._model import events
+from .._model.history import History
 from .._model.job import Command, Goal, Job, Quit
 from .._process.traces import STOP_SIGNAL
 from .._process.tree import KILL_LIMIT
@@ -100,6 +101,7 @@ class WorkerGroup:
         self.local = local
         self.number = next(_NUMBERS)
         self.jobs_run = self.tests_run = 0
+        self.history = History()  # up to the present job
         self._others = others
         self._context = context
         self.has_peers = local.size > 1 or bool(others)
@@ -111,10 +113,12 @@ class WorkerGroup:
         take over their steps, beyond the deadline, which begins anew with the test.
         """
         self._enter(State.RUNNING)
+        if self.jobs_run:
+            self.history.add(self._job, self.log)
         self.jobs_run += 1
         self.tests_run += job.goal is Goal.TEST
         self.log: events.Log = []
-        self._job = job
+        self._job: Job = job
         self._timers = _Timers()
         self._stays = stays
         self._start_up = start_up

@@ -83,6 +83,7 @@ class Launcher:
                 collectives=self._context.options.collectives,
                 directory=allocation.directory or children.directory,
                 coverage=scratch if self._context.boot.coverage else None,
+                is_a_trial=job.is_a_trial,
             )
             steps = (step for step in origins[index].steps if not isinstance(step, Interpreter))
             children.send(index, placement, *steps)

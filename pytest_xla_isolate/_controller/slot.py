@@ -295,6 +295,8 @@ class Slot:
             return not any(stayed.hazard for stayed in events.of(events.Stayed, group.log))
         if events.of(events.EndsRun, group.log) or group.failed_as_expected:
             return False
+        if events.of(events.DeviceLost, group.log):
+            return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
         # But a lasting process has a session to finish, unless it could run ahead of pytest.
         stays_to_finish = job.settings.lasts and self._context.options.jobs == 1
@@ -341,7 +343,10 @@ class Slot:
         attempt = Attempt(
             job, outcome, facts, log, began, found, ranks, earlier, leftovers, group=group.number
         )
-        attempt = self._keep_logs(attempt, group)
+        if outcome.failures:
+            attempt = replace(attempt, before=group.history.so_far())
+        if not job.is_a_trial:
+            attempt = self._keep_logs(attempt, group)
         if group.state is State.IDLE:
             for traces in group.local.traces:
                 traces.forget_ended_workers()

@@ -21,6 +21,7 @@ from .._model.causes import (
     Refused,
     Skipped,
 )
+from .._model.history import Change
 from .._model.outcome import Finding, Kind
 from . import diagnosis, native, output, stacks
 from .headlines import describe_exit, headline, name_processes, name_ranks
@@ -38,6 +39,20 @@ class Style(NamedTuple):
 def failure_text(attempt: Attempt, style: Style) -> str:
     first = attempt.outcome.failures[0].cause
     return first.text if isinstance(first, Agreed) else _Writer(attempt, style).write()
+
+
+def changes_text(attempt: Attempt) -> str:
+    """The settings that earlier tests had left changed as this one began, by test. Or nothing."""
+    processes: dict[Change, list[int]] = {}
+    for process, change in attempt.before.changes:
+        processes.setdefault(change, []).append(process)
+    by_test: dict[str, list[str]] = {}
+    for change, where in processes.items():
+        line = f"  {change.setting}: {change.start} -> {change.now}"
+        if len(where) < len(attempt.processes):
+            line += f" ({name_processes(attempt, sorted(where))})"
+        by_test.setdefault(change.nodeid, []).append(line)
+    return "\n".join(line for nodeid, lines in by_test.items() for line in (nodeid, *lines))
 
 
 class _Entry(NamedTuple):

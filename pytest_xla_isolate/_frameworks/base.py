@@ -8,7 +8,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -160,6 +160,17 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def watch_costs(self, spend: Spend) -> None:
         """From now on, call ``spend`` on the user's own stack, where it can. Called only once."""
+
+    @abc.abstractmethod
+    def watched_settings(self) -> dict[str, Callable[[], Mapping[str, object]]]:
+        """By module: what reads the settings that a test may leak, once that has been imported."""
+
+    @abc.abstractmethod
+    def compute_something(self) -> None:
+        """Raises if the device cannot. No test could want the same program from a cache.
+
+        Called in a new thread, and only once the runtime has started.
+        """
 
     def finds_its_chips(self) -> bool:
         """Whether a rank that it starts on a whole host confines itself. This imports nothing."""

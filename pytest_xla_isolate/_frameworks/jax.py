@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._model.costs import UNKNOWN, Costs
@@ -13,6 +14,9 @@ from .._model.job import Placement
 from .base import Framework, RankRuntime, Spend, Work, World
 from .jax_traces import TraceCounter
 from .jax_work import WorkCounter
+
+# Settings that would forbid a computation of ours, or have it print something.
+_IN_THE_WAY = ("disable_jit", "no_tracing", "no_execution", "log_compiles", "explain_cache_misses")
 
 
 class Jax(Framework):
@@ -85,6 +89,29 @@ class Jax(Framework):
         if self.backend() == "CPU" and sys.modules[self.module].live_arrays():
             return "numpy may have read an earlier array, which JAX does not show on the CPU"
         return None
+
+    def watched_settings(self) -> dict[str, Callable[[], Mapping[str, object]]]:
+        return {self.module: lambda: sys.modules[self.module].config.values}
+
+    def compute_something(self) -> None:
+        jax, config = sys.modules[self.module], sys.modules["jax._src.config"]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.transfer_guard("allow"))
+            for name in _IN_THE_WAY:
+                stack.enter_context(getattr(config, name, contextlib.nullcontext)(False))
+            for device in jax.local_devices():
+                given = jax.device_put(sys.modules["numpy"].int32(3), device)
+                if (result := int(self._square(given))) != 9:
+                    raise ArithmeticError(f"{device} says that 3 * 3 is {result}")
+
+    @functools.cached_property
+    def _square(self) -> Any:
+        jax = sys.modules[self.module]
+
+        def xla_isolate_device_check(number: Any) -> Any:
+            return jax.lax.mul(number, number)
+
+        return jax.jit(xla_isolate_device_check)
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from . import events
 from .causes import Cause
 from .facts import Facts
+from .history import Earlier
 from .job import Job
 from .outcome import Outcome
 
@@ -51,6 +52,7 @@ class Attempt:
     notes: Sequence[str] = ()  # for the summary
     kept: str | None = None  # the directory with its whole output
     group: int = 0  # equal for attempts that had the same processes. 0 if it had none
+    before: Earlier = Earlier()  # noqa: RUF009  # kept only for a failure
     ended: float = field(default_factory=time.time)
 
     @property

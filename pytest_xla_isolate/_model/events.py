@@ -222,6 +222,19 @@ class Noted:
 
 
 @dataclass(frozen=True)
+class Changed:
+    """The test has left a watched setting with another value than it found."""
+
+    setting: str
+    values: tuple[str, str] | None  # at the process's start, and now. None: they are equal again
+
+
+@dataclass(frozen=True)
+class DeviceLost:
+    """The test has failed, and the device computes no more in this process."""
+
+
+@dataclass(frozen=True)
 class Debugging:
     """Somebody is at a pdb prompt, or has left it. Meanwhile nothing is stopped."""
 
@@ -330,6 +343,8 @@ Sent: TypeAlias = (
     | HandedOver
     | Concluded
     | Noted
+    | Changed
+    | DeviceLost
     | Debugging
     | XFailing
     | EndsRun

@@ -83,6 +83,7 @@ class Job(NamedTuple):
     last_of: int = 0  # how many of its parents, from the nearest, have no test right after it
     collection: CollectAll = CollectAll()  # how its process collects, if that is to last
     finish: Finish | None = None
+    is_a_trial: bool = False  # of --xla-bisect, which must leave no results behind
 
     @property
     def index(self) -> int:  # type: ignore[override]
@@ -142,6 +143,7 @@ class Placement:
     dumps_graphs: bool
     directory: str  # shared by all
     coverage: str | None = None  # the directory to save measured lines in
+    is_a_trial: bool = False  # as in ``Job``
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     allow_unproved: tuple[str, ...] = ()
     min_tests: int = 0
     max_hangs: int = 0
+    bisect: bool = False
     logs: str | None = None
     costs: int | None = None
     baseline: str | None = None  # the file

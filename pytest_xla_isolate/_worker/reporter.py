@@ -55,6 +55,7 @@ class EventReporter:
         self._channel: wire.Channel | None = None
         self._pid = 0
         self.at_the_prompt = False
+        self.has_failed = False  # the present test, even if as expected
         self.failed_rank: Callable[[], int | None] = lambda: None
         self._stopped_in: str | None = None
         self._shared_error_in: str | None = None
@@ -71,6 +72,11 @@ class EventReporter:
 
     def connect(self, channel: wire.Channel, traces: Traces) -> None:
         self._channel, self.traces, self._pid = channel, traces, getpid()
+
+    def tell_no_plugin(self) -> None:
+        """Of the tests from now on, since one may write down each result at once."""
+        for hook in _REPORTING_HOOKS:
+            mute(self._config, hook, lambda plugin: plugin is not self)
 
     def is_a_copy(self) -> bool:
         """Whether this is a fork that the test made. Only the original speaks for the test."""
@@ -97,6 +103,7 @@ class EventReporter:
         return junit_replaced(self._config, _Junit(self, family))
 
     def begin(self, item: pytest.Item) -> None:
+        self.has_failed = False
         # Sent as they are recorded, because a crash loses the report that would carry them.
         item.user_properties = _Properties(self, item.user_properties)
         self.expectations(item)
@@ -137,6 +144,7 @@ class EventReporter:
             report.longrepr = wire.text(report.longrepr)
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
         data, status = wire.plain(data), self._status(report)
+        self.has_failed |= status in ("failed", "xfailed")
         text = traceback_text(report) if report.failed else ""
         path, line, message = crash_of(data, wire.text(text))
         if report.failed and self._in_place_of_a_traceback:

@@ -27,14 +27,16 @@ from .._model import events
 from .._model.job import Placement, Quit, Run
 from .._model.steps import Build
 from .._other_plugins import dependency
-from .._process import wire
+from .._process import line_coverage, wire
 from .._process.memory import OwnMemory
 from .._process.traces import STOP_SIGNAL, Traces
 from . import descendants, late_errors
 from .debugger import Debugger
+from .device_check import why_the_device_is_lost
 from .finder import Finder, NotFound
 from .fixtures import RUNTIME
 from .gathering import Gathering
+from .leaks import Leaks
 from .phases import COMMAND, METER, Phases
 from .prefork_fixtures import PreforkFixtures
 from .reporter import EventReporter
@@ -54,6 +56,7 @@ class Runner:
         self._config = config = session.config
         self._finder = finder
         self._item: pytest.Item | None = None  # the last that was set up
+        self._leaks: Leaks | None = None  # only where tests share the process
         self._teardown = SharedTeardown()
         self._reporter = EventReporter(config, self._teardown)
         self._phases = Phases(self._reporter)
@@ -90,6 +93,8 @@ class Runner:
                 set_basetemp(self._config, placement.basetemp)
             if placement.junit_family:
                 stack.enter_context(self._reporter.as_junit(placement.junit_family))
+            if placement.is_a_trial:
+                self._leave_no_results()
             for command in commands if self._take(placement) else ():
                 if isinstance(command, Run):
                     self._run(command, meter)
@@ -104,6 +109,13 @@ class Runner:
         """Call this again after the session's end, which puts Python's own hook back."""
         if self._item is not None:
             late_errors.watch(self._item, self._reporter.send)
+
+    def _leave_no_results(self) -> None:
+        self._reporter.tell_no_plugin()
+        line_coverage.save_into(self._reporter.traces.directory)  # where nobody looks
+        manager = self._config.pluginmanager
+        for debugger in filter(manager.has_plugin, ("pdbinvoke", "pdbtrace")):
+            manager.unregister(name=debugger)
 
     def _take(self, placement: Placement) -> bool:
         stash, plugins = self._config.stash, self._config.pluginmanager
@@ -147,6 +159,8 @@ class Runner:
                 set_tmp_path(self._config, command.tmp_path)
             if command.may_be_called_idle:
                 meter.look_for_hidden_use()
+            if command.then and self._leaks is None:
+                self._leaks = Leaks()
             meter.begin()
             self.prefork.wanted = command.prefork
             self._reporter.begin(item)
@@ -173,12 +187,25 @@ class Runner:
             send(used := meter.read())
             if (command.then or command.waits) and used.computed is not False:
                 self._await_work()
+            if command.then:
+                self._tell_what_it_left(item)
             send(events.Finished())
             self._config.stash[RUNTIME].end_round()
             return
         send(events.Phase("teardown"))
         with contextlib.suppress(BaseException):  # the test has failed already
             tear_down(session, None)
+
+    def _tell_what_it_left(self, item: pytest.Item) -> None:
+        """To the next test. Ranks do not stay after a failure, so their devices need no check."""
+        send = self._reporter.send
+        for change in self._leaks.since_the_last_test() if self._leaks else ():
+            send(change)
+        is_due = self._reporter.has_failed and self._config.stash[RUNTIME].size == 1
+        if is_due and (why := why_the_device_is_lost()):
+            send(events.DeviceLost())
+            note = f"{item.nodeid} left the device unable to compute, so its process was replaced"
+            send(events.Noted(wire.text(f"{note}: {why}")))
 
     def _await_work(self) -> None:
         try:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..._model.costs import Costs
@@ -119,6 +120,20 @@ class TorchXla(Framework):
 
         loader_steps.watch()
         spending.watch(self._counters(), spend)
+
+    def watched_settings(self) -> dict[str, Callable[[], Mapping[str, object]]]:
+        return {
+            "torch": lambda: {"torch's default dtype": sys.modules["torch"].get_default_dtype()}
+        }
+
+    def compute_something(self) -> None:
+        """It reads one tensor. A sync would run the tests' pending work too, and move the seed."""
+        torch = sys.modules["torch"]
+        given = torch.full((1, 7, 1, 3), 3, dtype=torch.int32, device="cpu").to("xla")
+        result = (given * given).cpu()
+        self._native._xla_wait_device_ops([])  # a run is counted only once it is over
+        if (found := set(result.flatten().tolist())) != {9}:
+            raise ArithmeticError(f"the device says that 3 * 3 is {found}")
 
     def finds_its_chips(self) -> bool:
         return self.module in sys.modules or bool(importlib.util.find_spec(self.module))
