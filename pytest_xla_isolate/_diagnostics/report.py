@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from .._model import events
 from .._model.attempt import Attempt, Dump
 from .._model.causes import (
     Agreed,
@@ -174,6 +175,12 @@ class _Writer:
     def _remarks(self) -> Iterator[str]:
         attempt = self._attempt
         causes = [failure.cause for failure in attempt.outcome.failures]
+        is_finished = events.of(events.Finished, attempt.log)
+        if events.of(events.CheckingTheDevice, attempt.log) and not is_finished:
+            yield (
+                "The test left the device unable to compute: its process did not get through the"
+                " tiny computation that follows a failure."
+            )
         if attempt.facts.answers_for_earlier:
             yield (
                 f"Earlier tests in the same process: {attempt.earlier}. Any of them may be the"

@@ -230,8 +230,13 @@ class Changed:
 
 
 @dataclass(frozen=True)
+class CheckingTheDevice:
+    """The test has failed, so a tiny computation is about to run. ``Finished`` follows it."""
+
+
+@dataclass(frozen=True)
 class DeviceLost:
-    """The test has failed, and the device computes no more in this process."""
+    """That computation has failed, so the process is of no use to another test."""
 
 
 @dataclass(frozen=True)
@@ -344,6 +349,7 @@ Sent: TypeAlias = (
     | Concluded
     | Noted
     | Changed
+    | CheckingTheDevice
     | DeviceLost
     | Debugging
     | XFailing

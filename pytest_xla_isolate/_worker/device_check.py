@@ -10,22 +10,21 @@ from .._process import wire
 
 
 def why_the_device_is_lost() -> str | None:
-    """None if it computes, or if no runtime has started. The test's deadline covers a hang."""
+    """None if it computes. The test's deadline covers a hang."""
     started = [framework for framework in _frameworks.imported() if framework.runtime_started()]
     errors: list[str] = []
 
-    def check_that_the_device_computes() -> None:
+    def compute() -> None:
         try:
             for framework in started:
                 framework.compute_something()
         except BaseException as error:
             errors.append(f"{type(error).__name__}: {wire.text(error)}")
 
-    if started:
-        thread = threading.Thread(target=check_that_the_device_computes, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError as error:  # no more threads, which a runtime needs too
-            return str(error)
-        thread.join()
+    thread = threading.Thread(target=compute, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:  # no more threads, which a runtime needs too
+        return str(error)
+    thread.join()
     return errors[0].partition("\n")[0][:200] if errors else None

@@ -202,7 +202,10 @@ class Runner:
         for change in self._leaks.since_the_last_test() if self._leaks else ():
             send(change)
         is_due = self._reporter.has_failed and self._config.stash[RUNTIME].size == 1
-        if is_due and (why := why_the_device_is_lost()):
+        if not (is_due and _frameworks.started_runtime()):
+            return
+        send(events.CheckingTheDevice())
+        if why := why_the_device_is_lost():
             send(events.DeviceLost())
             note = f"{item.nodeid} left the device unable to compute, so its process was replaced"
             send(events.Noted(wire.text(f"{note}: {why}")))

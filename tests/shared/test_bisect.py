@@ -105,7 +105,7 @@ def test_results_are_those_of_the_run_alone(suite):
     run = suite.run(SHARED, *options.split()).expect(test_polluter="passed", test_victim="failed")
     assert "fails after test_it.py::test_polluter" in run.output
     assert suite.notes("calls") == ["test_polluter test_victim"]
-    assert len(suite.notes("reports")) == 6 and len([*(suite.path / "logs").iterdir()]) == 2
+    assert len(suite.notes("reports")) == 6 and len([*suite.path.glob("logs/*polluter*")]) == 1
     covered = json.loads((suite.path / "coverage.json").read_text())["files"]["lib.py"]
     assert covered["missing_lines"] == [2]
     failed = json.loads((suite.path / ".pytest_cache/v/cache/lastfailed").read_text())

@@ -108,7 +108,7 @@ def test_jax(suite):
     assert run.outcomes["test_idle"] == run.outcomes["test_goes_on"] == "passed"
     assert not run.properties("test_idle").keys() & COSTS
     assert "test_breaks left the device unable to compute" in run.output
-    assert "check_that_the_device_computes" in run.text("test_never_computes_again")
+    assert "unable to compute" in run.text("test_never_computes_again")
 
 
 @pytest.mark.xla
@@ -126,11 +126,10 @@ def test_torch_xla(suite):
             assert torch_xla._XLAC._check_tensor_need_materialization(KEPT[:1]) == [True]
             assert xm.get_rng_state() == KEPT[1]
         def test_breaks():
-            torch_xla._XLAC._clear_xla_counters()
-            xr.use_spmd()
-            torch_xla._XLAC._xla_set_replication_devices(["CPU:7", "CPU:8"])
+            KEPT.append(torch.library.Library("aten", "IMPL"))
+            KEPT[-1].impl("mul.Tensor", lambda *_: 1 / 0, "XLA")
             assert 0
-        def test_goes_on(): assert torch.ones(2, device=torch_xla.device()).sum().item() == 2
+        def test_goes_on(): assert (torch.ones((), device=torch_xla.device()) * 2).item() == 2
         """,
         xla=True,
     )
