@@ -7,7 +7,8 @@ def search(count, fails):
     trials = []
 
     def fails_after(tests):
-        assert list(tests) == sorted(set(tests)) and tests not in trials
+        assert list(tests) == sorted(set(tests))
+        assert tests not in trials
         trials.append(tests)
         return fails(set(tests))
 
@@ -18,14 +19,17 @@ def test_one_among_a_thousand_takes_twelve_trials_and_runs_each_test_about_once(
     for polluter in range(1000):
         found, trials = search(1000, lambda tests, polluter=polluter: polluter in tests)
         assert found == Culprits((polluter,))
-        assert len(trials) <= 12 and sum(map(len, trials)) <= 1000
+        assert len(trials) <= 12
+        assert sum(map(len, trials)) <= 1000
 
 
 def test_no_earlier_test_is_to_blame():
     for count in (0, 1, 2, 1000):
         assert search(count, lambda tests: True) == (Culprits(()), [()])
         found, trials = search(count, lambda tests: False)
-        assert found is None and tuple(range(count)) in trials and len(trials) <= 13
+        assert found is None
+        assert tuple(range(count)) in trials
+        assert len(trials) <= 13
 
 
 def test_the_smallest_of_several_causes_is_found():
@@ -53,5 +57,6 @@ def test_whatever_the_test_does_the_answer_was_seen_and_the_search_ends():
 
 def test_a_cause_that_builds_up_over_many_tests_is_given_up():
     found, trials = search(1000, lambda tests: len(tests) >= 600)
-    assert not found.is_minimal and 600 <= len(found.tests) < 1000
+    assert not found.is_minimal
+    assert 600 <= len(found.tests) < 1000
     assert len(trials) == MOST_TRIALS

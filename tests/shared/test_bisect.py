@@ -51,7 +51,7 @@ def test_the_command_shows_it(suite, options):
     )
     run = suite.run(".", *options.split(), "--xla-bisect")
     *found, command = entries(run)
-    assert found == FOUND and run.code == 1, run.output
+    assert (found, run.code) == (FOUND, 1), run.output
     shown = suite.run(*(word for word in shlex.split(command)[1:] if "junitxml" not in word))
     shown.expect(**{"test_polluter[it's $a b]": "passed", "test_victim": "failed"})
 
@@ -78,7 +78,8 @@ def test_each_answer_for_the_first_five_failures(suite):
         "fails after test_it.py::test_a and test_it.py::test_b",
         *(f"test_it.py::test_broken[{n}]: fails alone too" for n in range(3)),
     ]
-    assert "7 failed, 2 passed" in run.output and len(run.cases) == 9
+    assert "7 failed, 2 passed" in run.output
+    assert len(run.cases) == 9
 
 
 def test_results_are_those_of_the_run_alone(suite):
@@ -105,7 +106,8 @@ def test_results_are_those_of_the_run_alone(suite):
     run = suite.run(SHARED, *options.split()).expect(test_polluter="passed", test_victim="failed")
     assert "fails after test_it.py::test_polluter" in run.output
     assert suite.notes("calls") == ["test_polluter test_victim"]
-    assert len(suite.notes("reports")) == 6 and len([*suite.path.glob("logs/*polluter*")]) == 1
+    assert len(suite.notes("reports")) == 6
+    assert len([*suite.path.glob("logs/*polluter*")]) == 1
     covered = json.loads((suite.path / "coverage.json").read_text())["files"]["lib.py"]
     assert covered["missing_lines"] == [2]
     failed = json.loads((suite.path / ".pytest_cache/v/cache/lastfailed").read_text())
@@ -125,4 +127,5 @@ def test_ctrl_c_keeps_the_verdicts_and_what_was_found(suite):
     run.process.send_signal(signal.SIGINT)
     assert run.wait().code == pytest.ExitCode.INTERRUPTED
     assert entries(run) == ["test_it.py::test_broken: fails alone too"]
-    assert "2 failed" in run.output and len(run.cases) == 2
+    assert "2 failed" in run.output
+    assert len(run.cases) == 2

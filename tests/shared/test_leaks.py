@@ -40,7 +40,8 @@ def test_each_kind_of_failure_names_what_differs_and_who_did_it(suite, options):
             f"  the working directory: '{suite.path}' -> '/'",
         ], run.output
     assert TITLE not in run.text("test_in_a_new_process")
-    assert run.output.count(f"- {TITLE} -") >= 3 and "hunter2" not in run.output
+    assert run.output.count(f"- {TITLE} -") >= 3
+    assert "hunter2" not in run.output
 
 
 def test_ranks(suite):
