@@ -47,6 +47,8 @@ class TraceCounter:
     def _reason(self, function: Any, inputs: Any, about: Any) -> str:
         key: Any = sys.modules["jax._src.config"].trace_context(), (inputs, about), {}
         earlier, self._last[function] = self._last.get(function), key
+        if earlier and not self.spend:  # comparing is slow, and only a budget shows the reason
+            return ""
         if earlier:
             reason = self._tracer.diff_tracing_cache_keys(key, earlier)[-1]
             return re.sub(r"<class '[\w.]+'> with pytree metadata (?=Static)|\* ", "", reason)

@@ -146,6 +146,8 @@ class Finder:
         return _with_drawn_values(in_place[drawn[0]], names[-1], drawn)
 
     def _with_values(self, named: pytest.Item, wanted: Fingerprint) -> pytest.Item:
+        if self._digest(named, 0) == wanted[0]:
+            return named
         by_position = is_named_by_position(named) or has_a_list_of_ids(named)
         is_numbered = any(map(str.isdigit, named.name.partition("[")[2]))
         if self.may_differ and not (by_position or is_numbered):
