@@ -86,9 +86,10 @@ class Slot:
         return self._group.number if self._group else None
 
     def begin_early(self, job: Job, following: Job | None) -> None:
-        """If a lone process waits for that job, it begins now. ``run`` must be the next call."""
+        """If a lone process waits for that job, it begins now. No other job may be run first."""
         group, last = self._group, self._last
-        if group and last and last.job.shares_with(job) and not job.settings.spawn:
+        needs_watching = job.settings.spawn or job.settings.memory_limit is not None
+        if group and last and last.job.shares_with(job) and not needs_watching:
             assert self._allocation is not None
             self._early, self._began = job, time.time()
             self._begin(group, job, following)
