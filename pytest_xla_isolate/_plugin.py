@@ -40,7 +40,22 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def _watch_imports(config: pytest.Config) -> None:
     if FORK_SAFETY not in config.stash:
-        config.stash[FORK_SAFETY] = ForkSafety()
+        safety = config.stash[FORK_SAFETY] = ForkSafety()
+        is_elsewhere = config.stash[OPTIONS].isolate in ("shared", "off")
+        if not (is_elsewhere or state.is_a_test_process(config)) and discovery.host().is_exclusive:
+            safety.runtime_start.watch()
+            config.add_cleanup(safety.runtime_start.stop)
+
+
+def pytest_plugin_registered(plugin_name: str, manager: pytest.PytestPluginManager) -> None:
+    config: Any = manager.get_plugin("pytestconfig")
+    if os.path.basename(plugin_name) == "conftest.py" and FORK_SAFETY in config.stash:
+        name = os.path.relpath(plugin_name, config.invocation_params.dir)
+        config.stash[FORK_SAFETY].check_the_runtime(name)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    session.config.stash[FORK_SAFETY].runtime_start.stop()
 
 
 @pytest.hookimpl(tryfirst=True)

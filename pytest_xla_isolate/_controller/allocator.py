@@ -104,9 +104,10 @@ class Allocator:
         if taken := self._holder(host):
             raise leases.LeaseError(
                 f"the pytest process holds the device itself: {taken}\n\n"
-                "A runtime keeps its chips until its process exits. With --xla-isolate=imports, no"
-                " test or test module runs in the pytest process. In a conftest.py, move that work"
-                " into a fixture, and ask pytest_xla_isolate.host() about the host."
+                "A runtime keeps its chips until its process exits. Run with --xla-isolate=shared:"
+                " the pytest process then stays on the CPU, and conftests and test modules get the"
+                " device. Or move that work into a fixture, and ask pytest_xla_isolate.host() about"
+                " the host."
             )
 
     def without_devices(self, job: Job, host: Host, plan: topology.Plan) -> Allocation:
@@ -148,7 +149,8 @@ class Allocator:
         runtime = self._fork_safety.runtime if host.is_exclusive else None
         is_simulated_here = host.simulated and self._options.isolate != "shared"
         if runtime and (is_simulated_here or "TPU" in _frameworks.started_backends()):
-            return runtime
+            line = self._fork_safety.runtime_start.line
+            return f"{runtime}\n  {line}" if line else runtime
         return self._node_opener if host.is_exclusive else None
 
     async def lease(self, test: str, host: Host, plan: topology.Plan) -> leases.Lease:

@@ -110,7 +110,7 @@ def hints(attempt: Attempt) -> list[str]:
         crashed = [dump for dump in evidence.workers if dump.fault]
         if isinstance(cause, Failed) and cause.raised and finding.kind is not Kind.SECONDARY:
             classes = cause.raised.classes
-            if known_errors.is_from_a_runtime(classes) and not follows_a_crash(cause, attempt):
+            if known_errors.may_be_known(classes) and not follows_a_crash(cause, attempt):
                 texts.append(known_errors.describe(classes, cause.raised.message))
         elif isinstance(cause, Broken):
             texts.append(cause.reason)

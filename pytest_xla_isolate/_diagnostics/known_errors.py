@@ -12,6 +12,7 @@ from .._frameworks.base import KnownError
 from .._model.events import Classes
 
 _NODE, _REFUSED = r"/dev/(vfio/|accel)", "(Device or resource busy|Operation not permitted)"
+_UNPARSED_FLAGS = "UnparsedFlagAccessError"
 BUSY = KnownError(
     rf"{_NODE}.*{_REFUSED}|{_REFUSED}.*{_NODE}"
     "|The TPU is already in use|libtpu multi-process lockfile",
@@ -81,6 +82,12 @@ KNOWN = (
         " No fork? Suspect the kernel.",
     ),
     KnownError(
+        _UNPARSED_FLAGS,
+        "absl's flags were never parsed, which absltest.main() does and pytest does not",
+        "Give the file `args = []`, or its flags, in a [[rule]] of --xla-rules, and run with"
+        " --xla-isolate=shared or imports.",
+    ),
+    KnownError(
         "Check failed:",
         "an internal assertion of the runtime failed",
         "The cause follows those words.",
@@ -104,6 +111,10 @@ _MAX_HINTS, _EVIDENCE_WIDTH = 2, 160
 def is_from_a_runtime(classes: Classes) -> bool:
     """As opposed to an assertion, which may well quote a runtime's error."""
     return ("builtins", "RuntimeError") in classes or classes[0][1] == "UnpicklingError"
+
+
+def may_be_known(classes: Classes) -> bool:
+    return is_from_a_runtime(classes) or classes[0][1] == _UNPARSED_FLAGS
 
 
 def describe(classes: Classes, message: str) -> str:

@@ -11,6 +11,7 @@ from .descriptors import Descriptors
 from .exit_handlers import users_exit_handlers
 from .generators import Generators, Use
 from .memory import SharedMemory, child_processes
+from .runtime_start import RuntimeStart
 from .threads import needed_threads
 
 __all__ = ["ForkSafety", "needed_threads"]
@@ -24,6 +25,7 @@ class ForkSafety:
     def __init__(self) -> None:
         """What is there by now is not the suite's doing."""
         self.generators = Generators()
+        self.runtime_start = RuntimeStart()
         self.is_collecting = False  # so what it imports is not for every file
         self.unseeded: dict[str | None, str] = {}  # draws that ranks must not share, by file
         self._found: dict[object, str] = {}

@@ -123,6 +123,10 @@ class Framework(abc.ABC):
     def runtime_started(self) -> bool: ...
 
     @abc.abstractmethod
+    def runtime_starters(self) -> tuple[object, list[str]]:
+        """A module, and the names of its functions through which Python starts the runtime."""
+
+    @abc.abstractmethod
     def backend(self) -> str | None:
         """Such as "TPU". Asked only once the runtime has started."""
 

@@ -43,6 +43,9 @@ class Jax(Framework):
         ask = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
         return ask is not None and ask() is True
 
+    def runtime_starters(self) -> tuple[object, list[str]]:
+        return sys.modules.get("jax._src.xla_bridge"), ["backends"]
+
     def backend(self) -> str | None:
         return str(sys.modules[self.module].default_backend()).upper()
 

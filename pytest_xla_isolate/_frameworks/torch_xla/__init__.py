@@ -73,6 +73,11 @@ class TorchXla(Framework):
         # `is True`, because a suite may have put a mock in torch_xla's place.
         return ask is not None and ask() is True
 
+    def runtime_starters(self) -> tuple[object, list[str]]:
+        """torch's own way to the device, as for ``device="xla"``, passes no Python code."""
+        words = ("device", "process", "client", "seed", "step_marker")
+        return self._native, [name for name in dir(self._native) if any(w in name for w in words)]
+
     def backend(self) -> str | None:
         devices = self._native._xla_get_runtime_devices()
         return str(devices[0]).partition(":")[0] if devices else None
