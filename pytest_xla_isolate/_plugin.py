@@ -146,7 +146,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from ._bridge import shared
 
         config.pluginmanager.register(shared.SharedCollection(session), shared.PLUGIN)
-    elif not state.is_a_test_process(config):
+    elif not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash:
         config.pluginmanager.register(unseen.Unseen(session), unseen.PLUGIN)
     collects_for_the_run = (
         not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash

@@ -102,9 +102,9 @@ def _job(
         )
     else:
         values = fingerprints.of(item)
-    if settings.env and settings.env != getattr(item, "env", ()):  # its own values must hold
-        unseen = cast(Unseen | None, item.config.pluginmanager.get_plugin(PLUGIN))
-        own = unseen.cases_beside(item) if unseen else None
+    is_under_another_env = settings.env and settings.env != getattr(item, "env", ())
+    if is_under_another_env and not isinstance(item, SharedItem):  # its own values must hold
+        own = cast(Unseen, item.config.pluginmanager.get_plugin(PLUGIN)).cases_beside(item)
     if settings.lasts:  # its process builds each fixture once anyway
         prefork = ()
     batch = _batch(item, settings, prefork)

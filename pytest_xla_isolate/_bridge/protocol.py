@@ -9,6 +9,7 @@ import faulthandler
 import itertools
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import cast
 
 import psutil
@@ -23,7 +24,7 @@ from .._model.attempt import Attempt
 from .._model.job import Goal, Job
 from .._model.settings import Settings
 from .._other_plugins.refusals import refusals, refuse
-from . import replay, reports, summary
+from . import replay, reports, summary, unseen
 from .bisect import Bisection
 from .collection import list_file
 from .controller import scheduler_of
@@ -34,7 +35,6 @@ from .reruns import first_try, run_with_reruns
 from .selection import meets_other_hosts
 from .shared import PLUGIN as SHARED
 from .shared import SharedCollection
-from .unseen import PLUGIN, Unseen
 
 
 @contextlib.contextmanager
@@ -68,8 +68,7 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
                 scheduler.context.interrupted.set()
             raise
         protocol.end_the_last_batch()
-        if not shared:
-            _fail_for_unseen_tests(session, scheduler, protocol.collected)
+        _fail_for_unseen_tests(session, shared, scheduler, protocol.collected)
 
 
 @contextlib.contextmanager
@@ -97,13 +96,18 @@ def _then_bisecting(
 
 
 def _fail_for_unseen_tests(
-    session: pytest.Session, scheduler: Scheduler, collected: list[events.Collected]
+    session: pytest.Session,
+    shared: SharedCollection | None,
+    scheduler: Scheduler,
+    collected: list[events.Collected],
 ) -> None:
-    unseen = cast(Unseen, session.config.pluginmanager.get_plugin(PLUGIN))
-    listings = [list_file(file, env) for file, env in unseen.to_list()]
-    texts = [node.error for found in listings for node in found.collectors]
-    collected = [*scheduler.layers.collected, *collected]
-    texts += [*unseen.errors(collected), unseen.failure(collected)]
+    plugin = cast(unseen.Unseen, session.config.pluginmanager.get_plugin(unseen.PLUGIN))
+    imports = shared.imports if shared else [list_file(*wanted) for wanted in plugin.to_list()]
+    texts = [node.error for found in imports for node in found.collectors]
+    if collected := [*scheduler.layers.collected, *collected]:
+        files = (Path(found.file) for found in collected if found.cases)
+        surveys = shared.surveys if shared else [plugin.survey(files)]
+        texts += unseen.failures(surveys, collected, session.config.invocation_params.dir)
     if any(texts):
         summary.fail_the_run(session, "\n\n".join(filter(None, texts)))
 

@@ -5,7 +5,7 @@ names to report under. That process then stays to run the tests, if its settings
 """
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,12 +19,15 @@ from .._devices import discovery
 from .._diagnostics.report import Style, failure_text
 from .._model import events
 from .._model.attempt import Attempt
+from .._model.cases import Survey
 from .._model.collection import Collection
 from .._model.facts import Facts
 from .._model.job import Goal, Job, Source
+from .._model.settings import Settings
 from .._model.steps import CollectAll, Part
 from .._other_plugins import homes
 from . import replay, summary
+from .collection import Import, list_file
 from .controller import scheduler_of
 from .jobs import in_running_order, lasting_batch
 from .shared_item import SharedItem
@@ -39,6 +42,8 @@ class SharedCollection:
     def __init__(self, session: pytest.Session) -> None:
         self.selection = Selection({}, {})
         self.listings: list[Job] = []  # one for each part, as it went through
+        self.surveys: list[Survey] = []
+        self.imports: list[Import] = []  # of files, in search of tests that only an env has
         self.has_a_finish = False
         self._session = session
         self._config = config = session.config
@@ -54,12 +59,18 @@ class SharedCollection:
         parts = parts_of(rules.keywords_for_all() if rules else None)
         items: list[SharedItem] = []
         for part in parts:  # which grow
-            job, found = self._list(part)
+            job, found = self._list(part, settings_for_the_collection(session, part))
             parts += [other for other in found.other_parts if other not in parts]
             self.listings.append(job)
             self._take(found)
             known = {item.nodeid for item in items}  # a file with a list of env has several parts
             items += (new for new in self._items(found, job.collection) if new.nodeid not in known)
+            known = {item.nodeid for item in items}
+            more = self._selected_with_their_devices(part, job.settings, found.left_out)
+            added = [item for item in more if item.nodeid not in known]
+            items += added
+            count_as_collected(self._config, found.collected, max(found.deselected - len(added), 0))
+            self._import_under_other_envs(found)
         self._config.stash[state.COLLECTED] = list[pytest.Item](items)
         for item in items:
             settings = item.test.settings
@@ -81,16 +92,40 @@ class SharedCollection:
     def pytest_report_collectionfinish(self) -> list[str]:
         return [*self._lines]
 
-    def _list(self, part: Part) -> tuple[Job, Collection]:
+    def _selected_with_their_devices(
+        self, part: Part, usual: Settings, counts: Iterable[int]
+    ) -> Iterator[SharedItem]:
+        """The tests that hooks select when they see those tests' own number of devices."""
+        host = discovery.host()
+        for count in counts:
+            if count != usual.devices and not (host.is_exclusive and count > host.devices):
+                job, found = self._list(part, usual._replace(devices=count))
+                self.surveys += filter(None, [found.survey])
+                for item in self._items(found, job.collection):
+                    if getattr(item.test.settings, "devices", None) == count:
+                        yield item
+
+    def _import_under_other_envs(self, found: Collection) -> None:
+        for node, env in found.to_import:
+            self._end_the_last_listing()
+            file = look_alike(ListedCollector, node.kind, node.role).from_parent(
+                self._session, name=node.name, nodeid=node.nodeid, path=Path(node.path)
+            )
+            self.imports.append(list_file(file, env))
+
+    def _end_the_last_listing(self) -> None:
+        scheduler = scheduler_of(self._session)
+        if (late := scheduler.end_batch()) and late.outcome.failures:
+            _give_up(late, scheduler.context.style)
+
+    def _list(self, part: Part, settings: Settings) -> tuple[Job, Collection]:
         """A collector that ends the process gets the error, and the next process leaves it out."""
         scheduler = scheduler_of(self._session)
-        settings = settings_for_the_collection(self._session, part)
         # xdist starts no test until every worker has collected, for which each needs the device.
         takes_turns = state.is_an_xdist_worker(self._config) and discovery.host().is_exclusive
         broken: dict[str, str] = {}
         while True:
-            if (late := scheduler.end_batch()) and late.outcome.failures:
-                _give_up(late, scheduler.context.style)
+            self._end_the_last_listing()
             collection = CollectAll(part, tuple(broken.items()))
             job = Job(
                 "the collection",
@@ -114,12 +149,12 @@ class SharedCollection:
     def _take(self, found: Collection) -> None:
         config = self._config
         self._lines |= dict.fromkeys(found.lines)
+        self.surveys += filter(None, [found.survey])
         self._was_cut_short |= found.was_cut_short
         self.has_a_finish |= found.has_a_finish
         known = config.stash.get(state.IMPORTED, Source())
         config.stash[state.IMPORTED] = known if known.framework else found.imported
         config.stash.setdefault(state.MARKS_ELSEWHERE, set()).update(found.marks)
-        count_as_collected(config, found.collected, found.deselected)
         for data in found.reports:
             report: Any = load_report(config, data)
             # Each part passes the same directories.

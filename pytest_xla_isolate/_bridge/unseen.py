@@ -4,6 +4,9 @@ It collects under its own environment, so it would never run them, and nobody wo
 Each process that collects under an ``env`` says which tests it has. Where no test leads to such a
 process, the file is listed for that purpose. Of those tests, only the ones count that the run asks
 for, and that have not run in the place of another case of their function.
+
+Under ``--xla-isolate=shared`` the plugin works in the lasting process that collects the run, which
+sends its survey.
 """
 
 import ast
@@ -12,7 +15,7 @@ import itertools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pytest
@@ -29,7 +32,7 @@ from .._config.markers import (
 )
 from .._config.values import SettingsError
 from .._model import events
-from .._model.cases import Cases, Names, function_of, paired
+from .._model.cases import Cases, Names, Survey, function_of, paired
 from .._model.settings import Environment
 
 PLUGIN = "xla-isolate-unseen"
@@ -139,63 +142,76 @@ class Unseen:
             if not envs or f"{file.nodeid}::".startswith(deselected):
                 continue
             seen = {env for item in self._items[path] for env in _environments(item)}
-            if config.stash[state.OPTIONS].isolate == "imports":
+            if config.stash[state.OPTIONS].isolate in ("imports", "shared"):
                 seen.update(environments_of(file))
             found += [(file, env) for env in envs if env not in seen]
         return found
 
-    def errors(self, collected: Sequence[events.Collected]) -> list[str]:
-        """Those of classes that cannot be collected under an env, and so may hide tests."""
-        directory, asked = (
-            self._config.invocation_params.dir,
-            self._asked_for() if collected else {},
-        )
-        texts = {
-            "::".join((os.path.relpath(found.file, directory), *names)): text
-            for found in collected
-            for names, text in found.errors.items()
-            if _is_among(names, asked.get(Path(found.file), []))
-        }
-        return [
-            f"{name} could not be collected under an env of its file:\n\n{text}"
-            for name, text in texts.items()
-        ]
-
-    def failure(self, collected: Sequence[events.Collected]) -> str | None:
-        """The text of the run's failure, if there are such tests."""
-        if not collected:
-            return None
-        directory, asked = self._config.invocation_params.dir, self._asked_for()
+    def survey(self, files: Iterable[Path]) -> Survey:
+        """With the cases of those files."""
         known = set()
         for item in itertools.chain(self._session.items, *self._items.values()):
             known |= {(item.path, original_names(item)), (item.path, _listed_names(item))}
         running = {(item.path, _listed_names(item)) for item in self._session.items}
-        orders = defaultdict(set)
-        for found in collected:
-            for function, cases in found.cases.items():
-                orders[found.file, function, frozenset(cases)].add(tuple(cases))
-        unseen: dict[str, None] = {}
-        for found in collected:
-            path, stood_in = Path(found.file), set()
-            for function, cases in found.cases.items():
-                listed = self._cases_in(path).get(function)
-                # Where processes order the same cases differently, one may have run for another.
-                if listed and len(orders[found.file, function, frozenset(cases)]) == 1:
-                    for name, own in paired(listed, cases).items():
-                        if (path, (*function[:-1], name)) in running:
-                            stood_in.add((*function[:-1], own))
-            for names in found.tests:
-                is_seen = (path, names) in known or names in stood_in
-                if not is_seen and _is_among(names, asked.get(path, [])):
-                    unseen["::".join((os.path.relpath(path, directory), *names))] = None
-        if not unseen:
-            return None
-        lines = "".join(f"\n  {name}" for name in unseen)
-        return (
-            f"these tests exist only under their env, so they were never collected:{lines}"
-            "\n\nGive their file that env in a rule, and run with --xla-isolate=imports. Or define"
-            " them under every environment, with skipif where they cannot run."
-        )
+        cases = {path: self._cases_in(path) for path in files}
+        return Survey(self._asked_for(), known, running, cases)
+
+
+def failures(
+    surveys: Sequence[Survey], collected: Sequence[events.Collected], directory: Path
+) -> list[str]:
+    """The texts of the run's failure, if an environment has tests that no survey has."""
+    survey = Survey({}, set(), set(), {})
+    for other in surveys:
+        survey.asked.update(other.asked)
+        survey.known.update(other.known)
+        survey.running.update(other.running)
+        survey.cases.update(other.cases)
+
+    def if_asked_for(file: str, tests: Iterable[Names]) -> dict[str, Names]:
+        asked, path = survey.asked.get(Path(file), []), os.path.relpath(file, directory)
+        return {"::".join((path, *names)): names for names in tests if _is_among(names, asked)}
+
+    errors = {
+        name: f"{name} could not be collected under an env of its file:\n\n{found.errors[names]}"
+        for found in collected
+        for name, names in if_asked_for(found.file, found.errors).items()
+    }
+    unseen = {
+        name: None
+        for file, tests in _unknown(survey, collected)
+        for name in if_asked_for(file, tests)
+    }
+    if not unseen:
+        return [*errors.values()]
+    lines = "".join(f"\n  {name}" for name in unseen)
+    return [
+        *errors.values(),
+        f"these tests exist only under their env, so they were never collected:{lines}"
+        "\n\nGive their file that env in a rule, and run with --xla-isolate=imports or shared. Or"
+        " define them under every environment, with skipif where they cannot run.",
+    ]
+
+
+def _unknown(
+    survey: Survey, collected: Sequence[events.Collected]
+) -> Iterator[tuple[str, list[Names]]]:
+    """By file: the tests that were not collected, and have not run in the place of another."""
+    orders = defaultdict(set)
+    for found in collected:
+        for function, cases in found.cases.items():
+            orders[found.file, function, frozenset(cases)].add(tuple(cases))
+    for found in collected:
+        path, stood_in = Path(found.file), set()
+        for function, cases in found.cases.items():
+            listed = survey.cases.get(path, {}).get(function)
+            # Where processes order the same cases differently, one may have run for another.
+            if listed and len(orders[found.file, function, frozenset(cases)]) == 1:
+                for name, own in paired(listed, cases).items():
+                    if (path, (*function[:-1], name)) in survey.running:
+                        stood_in.add((*function[:-1], own))
+        unknown = (names for names in found.tests if (path, names) not in survey.known)
+        yield found.file, [names for names in unknown if names not in stood_in]
 
 
 def _is_a_root(collector: pytest.Collector) -> bool:

@@ -35,7 +35,7 @@ class RuntimeStart:
         while self._wrapped:
             module, name, wrapper = self._wrapped.pop()
             if getattr(module, name, None) is wrapper:
-                setattr(module, name, wrapper.__wrapped__)
+                setattr(module, name, vars(wrapper)["__wrapped__"])
 
     def _wrap(self, framework: Framework) -> None:
         module, names = framework.runtime_starters()

@@ -4,11 +4,21 @@ Under an ``env``, nobody can tell a value that was drawn at random from one that
 has made. So the environment's own cases run, each in the place of one that pytest collected.
 """
 
-from typing import TypeAlias
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 Names: TypeAlias = tuple[str, ...]  # that lead to a test in its file
 # The tests that one import has made of one function, in order: each name, and its values' digest.
 Cases: TypeAlias = dict[str, str | None]
+
+
+class Survey(NamedTuple):
+    """What the run's own collection has, to hold against those under an ``env``."""
+
+    asked: dict[Path, list[Names]]  # what the run is for in each file. No names mean all of it
+    known: set[tuple[Path, Names]]  # selected or not
+    running: set[tuple[Path, Names]]
+    cases: dict[Path, dict[Names, Cases]]
 
 
 def paired(listed: Cases, own: Cases) -> dict[str, str]:

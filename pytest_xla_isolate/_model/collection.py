@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from .cases import Cases, Survey
 from .job import Fixture, Skip, Source
-from .settings import Settings
+from .settings import Environment, Settings
 from .steps import Drawn, Fingerprint, Part
 
 
@@ -33,7 +34,7 @@ class Test(NamedTuple):
     settings: Settings | str  # or why it cannot run
     names: tuple[str, ...]
     values: Fingerprint | None
-    drawn: Drawn | None
+    drawn: Drawn | Cases | None
     # The rest is only for a test with a process of its own.
     prefork: tuple[Fixture, ...] = ()
     skip: Skip | None = None
@@ -52,5 +53,8 @@ class Collection(NamedTuple):
     lines: list[str]  # that plugins add to the header
     other_parts: list[Part]
     marks: set[str]  # registered, or on a collected test
+    survey: Survey | None  # if some test has another env than the part
+    to_import: list[tuple[Collector, Environment]]  # files that may have more tests under an env
+    left_out: list[int]  # the numbers of devices of tests that hooks did not select
     imported: Source
     has_a_finish: bool  # some plugin or conftest.py acts at the session's end

@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 
 import pytest
@@ -76,19 +76,8 @@ class FileCollection:
         return as_drawn(self._items)
 
     def found_under(self, env: Environment) -> events.Collected:
-        """The selected tests that ask for that environment, and the errors that may hide more."""
-        found = []
-        for item in self._session.items:
-            with contextlib.suppress(SettingsError):
-                own = merged_keywords(item).get("env", ())
-                if env in (own if isinstance(own, list) else [own]):
-                    found.append(original_names(item))
-        errors = {
-            names: wire.text(report.longreprtext)
-            for node, report in self.reports.items()
-            if report.failed and (names := names_in_file(node))
-        }
-        return events.Collected(str(self._file), tuple(found), self.finder.cases, errors)
+        failed = {node: report for node, report in self.reports.items() if report.failed}
+        return found_under(env, str(self._file), self._session.items, failed, self.finder)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         file = getattr(plugin, "__dict__", {}).get("__file__") or ""
@@ -147,3 +136,25 @@ def why_it_left(error: SystemExit) -> str:
     code = error.code if isinstance(error.code, int) else int(error.code is not None)
     said = "" if isinstance(error.code, int | None) else f"\n\n{error.code}"
     return f"exit code {code}: the module called sys.exit{said}"
+
+
+def found_under(
+    env: Environment,
+    file: str,
+    selected: Iterable[pytest.Item],
+    failed: Mapping[pytest.Collector, pytest.CollectReport],
+    finder: Finder,
+) -> events.Collected:
+    """A file's tests that ask for that environment, and the errors that may hide more."""
+    found = []
+    for item in selected:
+        with contextlib.suppress(SettingsError):
+            own = merged_keywords(item).get("env", ())
+            if env in (own if isinstance(own, list) else [own]):
+                found.append(original_names(item))
+    errors = {
+        names: wire.text(report.longreprtext)
+        for node, report in failed.items()
+        if (names := names_in_file(node))
+    }
+    return events.Collected(file, tuple(found), finder.cases.get(file, {}), errors)

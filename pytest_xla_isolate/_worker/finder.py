@@ -45,7 +45,7 @@ class Finder:
         self.problems: list[str] = []  # of the collection
         self.may_differ = False  # an env, or a number of devices, may rightly change parameters
         self.is_a_rank = False  # which must have the same parameters as the others
-        self.cases: dict[Names, Cases] = {}
+        self.cases: dict[str, dict[Names, Cases]] = {}  # by file
         self._named: dict[tuple[str, tuple[str, ...]], list[pytest.Item]] = {}
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
@@ -58,7 +58,11 @@ class Finder:
             self._named.setdefault((str(item.path), names_in_file(item)), []).append(item)
             self._families.setdefault(family(item), []).append(item)
             self._values[item] = fingerprints.of(item)
-        self.cases = cases_of(self._values, original_names, self.values_of)
+        files: dict[str, list[pytest.Item]] = {}
+        for item in self._values:
+            files.setdefault(str(item.path), []).append(item)
+        for file, own in files.items():
+            self.cases[file] = cases_of(own, original_names, self.values_of)
 
     def values_of(self, item: pytest.Item) -> Fingerprint | None:
         return self._values[item]
@@ -104,7 +108,7 @@ class Finder:
 
     def _paired(self, path: str, names: Names, listed: Cases) -> pytest.Item | None:
         """This environment's own case, in the place of a listed one that it does not have."""
-        pairs = paired(listed, self.cases.get(function_of(names), {}))
+        pairs = paired(listed, self.cases.get(path, {}).get(function_of(names), {}))
         # A list of nprocs or env adds to a name, before its last bracket.
         copied = (name for name in pairs if names[-1].startswith(f"{name[:-1]}-"))
         name = names[-1] if names[-1] in pairs else max(copied, key=len, default=None)

@@ -167,6 +167,8 @@ class Worker:
             self._session = session
             self._listing = functools.partial(listing_of_the_run, session, collection)
             self._runner = Runner(session, collection.finder)
+            for found in collection.found_under(self._boot.env, session):
+                send(found)
             has_the_plugins = state.HAS_THE_PLUGINS in session.config.stash
             lasting = start.lasting = LastingSession(session, send) if has_the_plugins else None
             code = go_on()

@@ -14,13 +14,14 @@ from typing import Any
 
 import pytest
 
-from .._compat import failure_repr, path_of_an_argument
+from .._compat import failure_repr, is_pytests_own, path_of_an_argument
 from .._config import state
 from .._config.markers import parts_of
 from .._model import events
+from .._model.settings import Environment
 from .._model.steps import CollectAll, Part
 from .._process import wire
-from .collection import why_it_left
+from .collection import found_under, why_it_left
 from .finder import Finder
 from .script import parse_absl_flags
 
@@ -36,9 +37,11 @@ class WholeCollection:
         self.reports: list[pytest.CollectReport] = []
         self.warnings: list[warnings.WarningMessage] = []
         self.deselected = 0
+        self.unwanted: set[pytest.Item] = set()  # by pytest's options, whatever the device
         self.was_cut_short = False
         self.other_parts: dict[Part, None] = {}
         self.step = step
+        self._failed: dict[pytest.Collector, pytest.CollectReport] = {}
         self._send = send
         self._broken = dict(step.broken)
         self._progress = _Progress(send)
@@ -118,6 +121,8 @@ class WholeCollection:
         except SystemExit as error:  # which would end plain pytest
             report = _error(collector, why_it_left(error))
         self._progress.enter(outer)
+        if report.failed:
+            self._failed[collector] = report
         if not report.passed:
             self.finder.problems.append(
                 f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}"
@@ -129,6 +134,23 @@ class WholeCollection:
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self.deselected += len(items)
+        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        hooks = (frame for frame in stack if frame.f_code.co_name.endswith("_modifyitems"))
+        if (hook := next(hooks, None)) and is_pytests_own(hook):
+            self.unwanted.update(items)
+
+    def found_under(self, env: Environment, session: pytest.Session) -> Iterator[events.Collected]:
+        """Nothing, under the env that the run was collected with."""
+        if not env or (self.step.part and env == self.step.part[0]):
+            return
+        files: dict[Path, list[pytest.Item]] = {node.path: [] for node in self._failed}
+        for item in session.items:
+            files.setdefault(item.path, []).append(item)
+        for path, items in files.items():
+            failed = {node: report for node, report in self._failed.items() if node.path == path}
+            found = found_under(env, str(path), items, failed, self.finder)
+            if found.tests or found.errors:
+                yield found
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(

@@ -1,5 +1,6 @@
 """A lasting process: describes the run that it has collected to the pytest process."""
 
+import contextlib
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +9,12 @@ import pytest
 
 from .. import _frameworks
 from .._compat import settled_skip
+from .._config import state
 from .._config.fingerprints import as_drawn
-from .._config.markers import environments_of, known_marks, names_in_file
+from .._config.markers import environments_of, known_marks, names_in_file, settings_for
 from .._config.prefork import fixtures_of
 from .._config.selection import select
+from .._config.values import SettingsError
 from .._model import events
 from .._model.collection import Collection, Collector, Test
 from .._model.job import Source
@@ -32,7 +35,11 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
     config, tree = session.config, _Tree(session)
     isolated, refused = select(session)
     items = [item for item in session.items if _is_of(found.step.part, item, isolated.get(item))]
-    drawn = as_drawn(found.items)
+    env = found.step.part[0] if found.step.part else ()
+    unseen: Any = config.pluginmanager.get_plugin("xla-isolate-unseen")
+    to_import = [(tree.describe(file), own) for file, own in unseen.to_list()]
+    apart = [item for item in items if item in isolated and isolated[item].env not in ((), env)]
+    drawn = as_drawn(found.items) | {item: unseen.cases_beside(item) for item in apart}
     tests = [
         _describe(item, tree.place_of(item.parent), isolated.get(item) or refused[item])._replace(
             values=found.finder.values_of(item), drawn=drawn.get(item)
@@ -52,6 +59,9 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         lines=[*map(wire.text, _header(session))],
         other_parts=[*found.other_parts],
         marks=known_marks(config, found.items),
+        survey=unseen.survey({item.path for item in apart}) if apart or to_import else None,
+        to_import=to_import,
+        left_out=[*dict.fromkeys(_left_out(session, found))],
         imported=Source(framework, at_import=True, libraries=installed_modules()),
         has_a_finish=any(
             homes.goes_with_the_tests(config, impl.plugin) for impls in at_the_end for impl in impls
@@ -62,6 +72,14 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         events.Listed(pickle.dumps(collection)),
         events.Finished(),
     ]
+
+
+def _left_out(session: pytest.Session, found: WholeCollection) -> Iterator[int]:
+    options, settled = session.config.stash[state.OPTIONS], {*session.items, *found.unwanted}
+    for item in (item for item in found.items if item not in settled):
+        with contextlib.suppress(SettingsError):
+            if devices := settings_for(item, options).devices:
+                yield devices
 
 
 def _is_of(part: Part | None, item: pytest.Item, settings: Settings | None) -> bool:
@@ -116,6 +134,9 @@ class _Tree:
     def __init__(self, session: pytest.Session) -> None:
         self.collectors: list[Collector] = []
         self._places: dict[object, int] = {session: -1, None: -1}
+
+    def describe(self, node: pytest.Collector) -> Collector:
+        return self.collectors[self.place_of(node)]
 
     def place_of(self, node: Any) -> int:
         if node not in self._places:
