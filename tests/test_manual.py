@@ -80,7 +80,8 @@ def test_the_commands(project, page):
 def test_the_rules(project, page):
     for rules in blocks(page, "toml"):
         (project.path / "rules.toml").write_text(rules)
-        run = project.run("--xla-isolate=imports", "--xla-rules=rules.toml")
+        markers = "markers=multiaccelerator\nslow"
+        run = project.run("--xla-isolate=imports", "--xla-rules=rules.toml", "-o", markers)
         assert (run.code, set(run.outcomes.values())) == (0, {"passed"}), run.output
 
 
