@@ -44,7 +44,7 @@ def exempt_from_rewriting(package: str) -> None:
             hook._must_rewrite.discard(package)
 
 
-def make_mark(name: str, *args: object, **kwargs: object) -> pytest.Mark:
+def make_mark(name: str, /, *args: object, **kwargs: object) -> pytest.Mark:
     """``pytest.mark.<name>`` warns of an unknown marker if it is read before we register it."""
     return pytest.Mark(name, args, kwargs, _ispytest=True)
 

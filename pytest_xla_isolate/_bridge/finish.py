@@ -15,10 +15,15 @@ from .._diagnostics.report import failure_text
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.job import Finish, Goal, Job
+from .._other_plugins import snapshots
 from .._process import wire
 from . import summary
 from .plugins import OtherPlugins, is_incomplete
 from .shared import SharedCollection
+
+_INTERRUPTED = (
+    "xla-isolate: the run was interrupted, so other plugins wrote no results, such as snapshots"
+)
 
 
 class PluginsElsewhere(OtherPlugins):
@@ -30,11 +35,13 @@ class PluginsElsewhere(OtherPlugins):
         super().__init__(session)
         self._scheduler = scheduler
         self._collection = collection
-        self._reports: list[tuple[int, Sequence[pytest.TestReport]]] = []  # by group
+        # Each with its group, and whether what plugins made of them came at once.
+        self._reports: list[tuple[int, bool, Sequence[pytest.TestReport]]] = []
+        self._group_of: dict[float, int] = {}  # by the time at which an attempt began
         self._lasting: set[int] = set()  # groups
         self._handed_over: dict[int, bytes] = {}
         self._last: Job | None = None
-        self._is_complete = len(collection.listings) == 1
+        self._is_complete = not any(job.collection.broken for job in collection.listings)
         self._output = ""
         self._change_of_status: tuple[int, int] | None = None
         session.config.pluginmanager.register(self, "xla-isolate-finish")
@@ -43,7 +50,8 @@ class PluginsElsewhere(OtherPlugins):
         self, item: pytest.Item, attempt: Attempt, reports: Sequence[pytest.TestReport]
     ) -> None:
         super().add(item, attempt, reports)
-        self._reports.append((attempt.group, reports))
+        was_sent = any(event.changes for event in events.of(events.Gathered, attempt.log))
+        self._reports.append((attempt.group, was_sent and _has_the_plugins(attempt.job), reports))
         self._is_complete &= not is_incomplete(attempt)
         self._last = attempt.job
         if _has_the_plugins(attempt.job):
@@ -51,6 +59,7 @@ class PluginsElsewhere(OtherPlugins):
 
     def keep(self, item: pytest.Item, attempt: Attempt) -> None:
         super().keep(item, attempt)
+        self._group_of[attempt.began] = attempt.group
         for event in events.of(events.HandedOver, attempt.log):
             self._handed_over[attempt.group] = event.changes
 
@@ -72,7 +81,10 @@ class PluginsElsewhere(OtherPlugins):
     def hand_over(self) -> None:
         session, scheduler = self._session, self._scheduler
         job = self.job_after(self._last)
-        if job is None or scheduler.context.interrupted.is_set():
+        if job is None:
+            return
+        if scheduler.context.interrupted.is_set():
+            self._output = _INTERRUPTED
             return
         command = self._command(here=scheduler.staying_group)
         attempt = scheduler.run_alone(job._replace(finish=command), None)
@@ -80,6 +92,7 @@ class PluginsElsewhere(OtherPlugins):
             how = failure_text(attempt, scheduler.context.style)
             summary.fail_the_run(session, f"plugins could not finish their session: {how}")
             return
+        snapshots.keep_unused(session.config)  # or the summary would repeat that process's note
         [concluded], [evidence] = events.of(events.Concluded, attempt.log), attempt.evidence
         notes = [f"xla-isolate: {note.text}\n" for note in events.of(events.Noted, attempt.log)]
         self._output = "".join([evidence.stdout, evidence.stderr, *notes])
@@ -89,22 +102,32 @@ class PluginsElsewhere(OtherPlugins):
     def _command(self, here: int | None) -> Finish:
         """``here``: the group that is to finish, if it is there already."""
         session, config = self._session, self._session.config
-        lost = self._lasting - {here, *self._handed_over}
+        known = {here, *self._handed_over}  # all that was gathered in these groups
+        last_try = {reports[0].nodeid: reports for _, _, reports in self._reports}
         serialize = config.hook.pytest_report_to_serializable
         has_a_terminal = config.pluginmanager.has_plugin("terminalreporter")
         writer = config.get_terminal_writer() if has_a_terminal else None
         return Finish(
             reports=[
-                (wire.plain(serialize(config=config, report=report)), group in self._handed_over)
-                for group, reports in self._reports
+                (
+                    wire.plain(serialize(config=config, report=report)),
+                    # A try that was followed by another must not get the last word.
+                    was_sent or group in known or reports is not last_try[reports[0].nodeid],
+                )
+                for group, was_sent, reports in self._reports
                 if group != here
                 for report in reports
             ],
             changes=[
                 *(("", changes) for changes in self._handed_over.values() if changes),
-                *((item.nodeid, changes) for item, _, changes in self._changes),
+                *(
+                    (item.nodeid, changes)
+                    for item, began, changes in self._changes
+                    if self._group_of[began] not in known
+                ),
             ],
-            is_complete=self._is_complete and not lost,
+            is_complete=self._is_complete and self._lasting <= known,
+            has_parts=len(self._collection.listings) > 1,
             tests=session.testscollected,
             failures=session.testsfailed,
             is_interrupted=self.is_interrupted,

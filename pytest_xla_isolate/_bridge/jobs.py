@@ -29,6 +29,8 @@ def in_running_order(
     items: Sequence[pytest.Item], isolated: Mapping[pytest.Item, Settings], others_last: bool
 ) -> list[pytest.Item]:
     """The tests that can share a lasting process follow the first of them."""
+    if any(map(dependency.is_recorded, items)):  # a test that came too early would be skipped
+        return [*items]
     first: dict[Hashable, int] = {}
     places = {}
     for place, item in enumerate(items):

@@ -42,7 +42,8 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
     """Around pytest's test loop."""
     config = session.config
     shared = cast(SharedCollection | None, config.pluginmanager.get_plugin(SHARED))
-    refuse(config, refusals(session, isolated, config.stash[state.OPTIONS].jobs))
+    has_parts = shared is not None and len(shared.listings) > 1
+    refuse(config, refusals(session, isolated, config.stash[state.OPTIONS].jobs, has_parts))
     config.stash[state.COLLECTED_IN] = time.time() - psutil.Process().create_time()
     if not (shared or state.is_an_xdist_worker(config)):  # which is sent tests by their places
         session.items[:] = in_running_order(session.items, isolated, others_last=False)

@@ -57,6 +57,7 @@ class Finish:
     reports: list[tuple[dict[str, Any], bool]]  # of other processes, and whether plugins saw each
     changes: list[tuple[str, bytes]]  # what plugins gathered there, each with its test's id
     is_complete: bool  # no process has taken what it had gathered with it
+    has_parts: bool  # some tests are unknown here, since rules had them collected apart
     tests: int
     failures: int
     is_interrupted: bool

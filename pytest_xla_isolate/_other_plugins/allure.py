@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from .._compat import mute
 from .._model import events
 from .._model.attempt import Attempt
 from .._model.causes import Failed
@@ -18,6 +19,11 @@ from .._model.causes import Failed
 
 def _listener(config: pytest.Config) -> Any:
     return config.pluginmanager.get_plugin("allure_listener")
+
+
+def hold_back(config: pytest.Config) -> None:
+    """In a test's process: leave each result open for ``take``."""
+    mute(config, "pytest_runtest_logfinish", lambda plugin: plugin is _listener(config))
 
 
 def take(item: pytest.Item) -> bytes:

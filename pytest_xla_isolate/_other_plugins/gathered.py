@@ -15,7 +15,7 @@ import operator
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pytest
@@ -196,6 +196,15 @@ class Snapshot:
                     namespaces.add(id(value))
                     queue.append(((*path, key), value))
 
+    def assigned(self) -> set[Path]:
+        """The entries that have been given a value since."""
+        return {
+            (*change.path, change.key)
+            for held in self._held
+            for change in _differences(*held)
+            if change.action in ("set", "create")
+        }
+
     def changes(self) -> bytes:
         """What is different now, for ``apply``. It is empty if nothing is."""
         found = [
@@ -236,8 +245,17 @@ def _differences(path: Path, holder: Any, before: Any) -> Iterator[Change]:
             yield Change(path, "create" if old is _ABSENT else "set", key, value)
 
 
-def apply(roots: Roots, item: _Node, changes: bytes, tests: Mapping[str, pytest.Item] = {}) -> None:
-    """Make the changes that ``item`` made in its own process."""
+def apply(
+    roots: Roots,
+    item: _Node,
+    changes: bytes,
+    tests: Mapping[str, pytest.Item] = {},
+    newer: Collection[Path] = (),
+) -> None:
+    """Make the changes that ``item`` made in its own process.
+
+    ``newer``: the entries to which later tests have given a value here, which stands.
+    """
 
     def follow(path: Path) -> Any:
         kind, name, *keys = path
@@ -260,11 +278,14 @@ def apply(roots: Roots, item: _Node, changes: bytes, tests: Mapping[str, pytest.
             holder = follow(change.path)
         except LookupError:  # only that process had it
             continue
+        is_stale = change.action in ("set", "create") and (*change.path, change.key) in newer
+        if is_stale and change.action == "set":
+            continue
         if _is_a_namespace(holder) or roots.holds_data(type(holder)) or len(change.path) == 2:
-            _make(change, holder, files | {_file_of(holder)})
+            _make(change, holder, files | {_file_of(holder)}, is_stale)
 
 
-def _make(change: Change, holder: Any, files: set[str]) -> None:
+def _make(change: Change, holder: Any, files: set[str], is_stale: bool) -> None:
     path, action, key, value = change
     if action == "add":
         (holder.add if isinstance(holder, set) else holder.append)(key)
@@ -285,7 +306,8 @@ def _make(change: Change, holder: Any, files: set[str]) -> None:
             if type(old) in _NUMBERS and old != before:
                 value = numbers.merged(old, before, value, names, files)
         elif action == "create":
-            value = _merged(old, value, isinstance(holder, Counter), names, files)
+            first, last = (value, old) if is_stale and old is not _ABSENT else (old, value)
+            value = _merged(first, last, isinstance(holder, Counter), names, files)
         if isinstance(holder, type):
             setattr(holder, key, value)
         elif not isinstance(holder, dict) and (slot := _slots(type(holder)).get(key)):  # type: ignore[arg-type]

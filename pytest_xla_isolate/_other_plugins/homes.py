@@ -8,7 +8,7 @@ that tell or steer the whole run stay in the pytest process, which sees every cr
 import pytest
 
 from .._compat import module_of, mute
-from . import copies
+from . import copies, refusals, snapshots
 
 _XDIST = ("xdist", "__channelexec__")  # the second is its name in its workers
 _STAY = {
@@ -21,7 +21,12 @@ _STAY = {
     *_XDIST,
 }
 SELECTORS = ("lfplugin", "stepwiseplugin")  # pytest's own, which say what they have left out
-END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
+END_HOOKS = (  # what the process that finishes the session calls
+    "pytest_runtest_logreport",
+    "pytest_sessionfinish",
+    "pytest_terminal_summary",
+    "pytest_unconfigure",
+)
 _OF_A_SESSION = (
     "pytest_collect",
     "pytest_deselected",
@@ -39,6 +44,14 @@ def goes_with_the_tests(config: pytest.Config, plugin: object) -> bool:
     if plugin is config.pluginmanager.get_plugin("terminalreporter"):  # whoever has replaced it
         return False
     return _package(plugin) not in _STAY
+
+
+def must_outlive_a_crash(item: pytest.Item) -> bool:
+    """Whether what plugins gather in this test is sent at once, though that takes time.
+
+    Otherwise a later crash would drop new snapshots, or hide that a benchmark has got slower.
+    """
+    return snapshots.is_updating(item.config) or "benchmark" in getattr(item, "fixturenames", ())
 
 
 def _package(plugin: object) -> str:
@@ -63,6 +76,7 @@ def send_away(config: pytest.Config) -> None:
 
 def unconfigure(config: pytest.Config) -> None:
     """Now, so that a lasting process finds their ports free, and its files are not overwritten."""
+    refusals.default_edits(config)
     manager = config.pluginmanager
     manager.subset_hook_caller("pytest_unconfigure", those_that_stay(config))(config=config)
     mute(config, "pytest_unconfigure", lambda plugin: goes_with_the_tests(config, plugin))

@@ -9,6 +9,7 @@ from . import copies, dependency
 from .gathered import is_an_installed_plugin
 
 _EDITS = {"create", "fix", "review", "trim", "update"}
+_DEFAULT_EDITS = pytest.StashKey[set[str]]()
 
 
 def refuse(config: pytest.Config, reasons: Iterable[str]) -> None:
@@ -20,7 +21,7 @@ def refuse(config: pytest.Config, reasons: Iterable[str]) -> None:
 
 
 def refusals(
-    session: pytest.Session, isolated: Collection[pytest.Item], jobs: object
+    session: pytest.Session, isolated: Collection[pytest.Item], jobs: object, has_parts: bool
 ) -> Iterator[str]:
     """Each names a plugin and the way out. A plugin that the run does not use has none."""
     config = session.config
@@ -28,6 +29,11 @@ def refusals(
         yield (
             "pytest-dependency needs each test's result before the next starts, so it cannot be"
             " used with --xla-jobs. Run with --xla-jobs=1."
+        )
+    if has_parts and any(map(dependency.is_recorded, session.items)):
+        yield (
+            "pytest-dependency needs the tests in their usual order, but rules have some files"
+            " collected apart. Run with --xla-isolate=all."
         )
     if edits := _inline_snapshot_edits(config, isolated):
         yield (
@@ -42,14 +48,20 @@ def refusals(
         )
 
 
+def default_edits(config: pytest.Config) -> set[str]:
+    """inline-snapshot's. The first answer is kept, since unconfiguring it clears them."""
+    state = copies.loaded("inline_snapshot.pytest_plugin", "state")
+    edits = _EDITS & {*state().flags} if state and state().active else set()
+    return config.stash.setdefault(_DEFAULT_EDITS, edits)
+
+
 def _inline_snapshot_edits(config: pytest.Config, isolated: Collection[pytest.Item]) -> set[str]:
     if "inline_snapshot" not in vars(config.option):
         return set()
     if asked := config.option.inline_snapshot:
         return _EDITS & {*asked.split(",")}
     # In a terminal it edits by default, also for a suite that has no use for it.
-    state = copies.loaded("inline_snapshot.pytest_plugin", "state")
-    if not (state and state().active and (edits := _EDITS & {*state().flags})):
+    if not (edits := default_edits(config)):
         return set()
     files = {item.path for item in isolated if item.path.is_file()}
     return edits if any(b"inline_snapshot" in file.read_bytes() for file in files) else set()

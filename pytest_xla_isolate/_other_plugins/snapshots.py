@@ -1,10 +1,18 @@
-"""The pytest process: syrupy, which deletes the snapshots that it did not see used."""
+"""Any process: syrupy, which deletes the snapshots that it did not see used."""
 
 from collections.abc import Iterator
 
 import pytest
 
 from . import copies
+
+
+def is_updating(config: pytest.Config) -> bool:
+    return bool(vars(config.option).get("update_snapshots"))
+
+
+def are_used(config: pytest.Config) -> bool:
+    return bool(getattr(vars(config).get("_syrupy"), "_assertions", None))
 
 
 def keep_unused(config: pytest.Config) -> list[str]:

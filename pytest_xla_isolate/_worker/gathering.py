@@ -7,7 +7,7 @@ import pytest
 
 from .._config import state
 from .._model import events
-from .._other_plugins import allure
+from .._other_plugins import allure, homes
 from .._other_plugins.gathered import Roots, Snapshot
 from .._process import wire
 from .reporter import EventReporter
@@ -20,6 +20,7 @@ class Gathering:
         self._roots = Roots(session)
         self._keeps_it = state.HAS_THE_PLUGINS in session.config.stash
         self._reporter = reporter
+        allure.hold_back(session.config)
         for item in session.items[:1]:  # fills the roots' caches, so that each fork need not
             Snapshot(self._roots, item)
 
@@ -31,7 +32,8 @@ class Gathering:
 
     @contextlib.contextmanager
     def watching(self, item: pytest.Item) -> Iterator[None]:
-        snapshot = None if self._keeps_it else Snapshot(self._roots, item)
+        sends = not self._keeps_it or homes.must_outlive_a_crash(item)
+        snapshot = Snapshot(self._roots, item) if sends else None
         try:
             yield
         finally:

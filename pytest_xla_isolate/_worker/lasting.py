@@ -5,8 +5,10 @@ in it. So the one that finishes is first told of the tests that ran elsewhere, w
 without crashes or processes of their own are none.
 """
 
+import functools
 from collections.abc import Callable, Generator
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import pytest
 
@@ -18,6 +20,17 @@ from .._other_plugins import gathered, homes, snapshots
 from .._process import wire
 
 _SUMMARIZED = (0, 1, 2, 4, 5)  # the exit codes for which pytest writes a summary
+_IN_PARTS = (
+    "unused snapshots were not looked for, because rules have some files collected apart."
+    " Run with --xla-isolate=all to find them."
+)
+
+
+class _OfAnotherPart(pytest.Item):
+    """A test that this process did not collect, for what plugins have gathered to refer to."""
+
+    def runtest(self) -> NoReturn:
+        pytest.fail(f"{self.nodeid} was not collected here", pytrace=False)
 
 
 class LastingSession:
@@ -33,38 +46,43 @@ class LastingSession:
         self._items |= {item.nodeid: item for item in session.items}
         self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
         self._snapshot = gathered.Snapshot(gathered.Roots(session), session, self._items)
-        self._has_run_a_test = False
+        self._reported: set[str] = set()
         config.pluginmanager.register(self, "xla-isolate-lasting")
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Summary hooks read the terminal's lists."""
-        self._has_run_a_test = True
+        self._reported.add(report.nodeid)
         if self._terminal:
             config = self._config
             category = config.hook.pytest_report_teststatus(report=report, config=config)[0]
             self._terminal.stats.setdefault(category, []).append(report)
 
     def hand_over(self) -> None:
-        if self._has_run_a_test:
+        if self._reported:
             self._send(events.HandedOver(self._snapshot.changes()))
 
     def finish(self, command: Finish) -> None:
         """Set the session up for its end. Raises Interrupted if the run was."""
         session, config = self._session, self._config
-        roots = gathered.Roots(session)
+        reports = [(load_report(config, data), was_seen) for data, was_seen in command.reports]
+        for report, _ in reports:
+            if (nodeid := report.nodeid) not in self._items:
+                file, _, names = nodeid.partition("::")
+                self._items[nodeid] = _OfAnotherPart.from_parent(
+                    session, name=names, nodeid=nodeid, path=config.rootpath / file
+                )
+        roots, newer = gathered.Roots(session), self._snapshot.assigned()
         for nodeid, changes in command.changes:
-            gathered.apply(roots, self._items.get(nodeid, session), changes, self._items)
-        hook = config.pluginmanager.subset_hook_caller(
-            "pytest_runtest_logreport", homes.those_that_stay(config)
-        )
-        for data, was_seen in command.reports:
-            self.pytest_runtest_logreport(report := load_report(config, data))
+            gathered.apply(roots, self._items.get(nodeid, session), changes, self._items, newer)
+        hook_for = functools.cache(self._report_hook)
+        for report, was_seen in reports:
+            self.pytest_runtest_logreport(report)
             if not was_seen:
-                hook(report=report)
+                hook_for(self._items[report.nodeid].path)(report=report)
         for note in snapshots.missing_extensions(config):
             raise pytest.UsageError(note)
-        for note in () if command.is_complete else snapshots.keep_unused(config):
+        for note in self._keep_unused_snapshots(command):
             self._send(events.Noted(note))
         if self._terminal:
             resize_the_terminal(config, *command.terminal)
@@ -73,6 +91,24 @@ class LastingSession:
         session.testscollected, session.testsfailed = command.tests, command.failures
         if command.is_interrupted:
             raise session.Interrupted
+
+    def _report_hook(self, file: Path) -> Callable[..., object]:
+        """Of the plugins that work here, and the conftest files above that file."""
+        manager, name = self._config.pluginmanager, "pytest_runtest_logreport"
+        impls = getattr(self._session.gethookproxy(file), name).get_hookimpls()
+        others = manager.get_plugins() - {impl.plugin for impl in impls}
+        return manager.subset_hook_caller(name, [*others, *homes.those_that_stay(self._config)])
+
+    def _keep_unused_snapshots(self, command: Finish) -> list[str]:
+        """Unless every test has told which it uses. Returns notes."""
+        config = self._config
+        if command.has_parts:
+            snapshots.keep_unused(config)
+            return [_IN_PARTS] * snapshots.are_used(config)
+        all_ran = self._reported >= {item.nodeid for item in self._session.items}
+        if command.is_complete and (all_ran or state.is_an_xdist_worker(config)):
+            return []
+        return snapshots.keep_unused(config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, exitstatus: int) -> Generator[None, object, object]:

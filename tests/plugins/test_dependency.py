@@ -4,6 +4,7 @@ import pytest
 
 pytestmark = pytest.mark.plugins
 
+SHARED = "--xla-isolate=shared"
 FIRST = """
 from pytest_dependency import depends
 needs = lambda *names, **more: pytest.mark.dependency(depends=names, **more)
@@ -51,7 +52,7 @@ def test_other_module(): pass
 
 
 @pytest.mark.parametrize(
-    "mode", ["--xla-isolate=marked", "--xla-isolate=imports", "--xla-start=fresh"]
+    "mode", ["--xla-isolate=marked", "--xla-isolate=imports", "--xla-start=fresh", SHARED]
 )
 def test_across_files_scopes_and_processes(suite, mode):
     suite.write(FIRST, name="test_a")

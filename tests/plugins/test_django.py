@@ -39,5 +39,6 @@ def test_classes_tags_and_the_database(suite, args, order):
     suite.write(TESTS)
     plain = suite.run("-pdjango", *args)
     assert [*plain.outcomes] == [f"test_{name}" for name in order.split()]
-    run = suite.run("-pdjango", "--xla-isolate=imports", *args)
-    assert [*run.outcomes.items()] == [*plain.outcomes.items()], run.output
+    for mode in ("imports", "shared"):
+        run = suite.run("-pdjango", f"--xla-isolate={mode}", *args)
+        assert [*run.outcomes.items()] == [*plain.outcomes.items()], run.output

@@ -15,6 +15,7 @@ MODES = {
     "all": "--xla-isolate=all",
     "imports": "--xla-isolate=imports",
     "fresh": "--xla-isolate=all --xla-start=fresh",
+    "shared": "--xla-isolate=shared",
 }
 
 
@@ -95,10 +96,11 @@ def test_a_refused_run_leaves_other_plugins_results(suite):
     assert [file.read_text() for file in suite.path.glob("*.json")] == ["earlier"] * 2
 
 
+@pytest.mark.parametrize("mode", ["all", "shared"])
 @pytest.mark.parametrize(("head", "code"), [("import inline_snapshot", 4), ("", 1)])
-def test_inline_snapshots_default_flags_refuse_only_a_suite_that_uses_it(suite, head, code):
+def test_inline_snapshots_default_flags_refuse_only_a_suite_that_uses_it(suite, head, code, mode):
     suite.write(head, PAIR)
-    run = suite.run("-pinline_snapshot", "--xla-isolate=all", INLINE_SNAPSHOT_DEFAULT_FLAGS="fix")
+    run = suite.run("-pinline_snapshot", MODES[mode], INLINE_SNAPSHOT_DEFAULT_FLAGS="fix")
     assert run.code == code, run.output
 
 

@@ -8,7 +8,7 @@ from tests.plugins.popular import allure_results
 
 pytestmark = pytest.mark.plugins
 
-MODES = ["--xla-isolate=all", "--xla-isolate=imports", "--xla-start=fresh"]
+MODES = ["--xla-isolate=all", "--xla-isolate=imports", "--xla-isolate=shared", "--xla-start=fresh"]
 # The clock is the test's own, so nothing depends on the machine's speed.
 BENCHMARKS = """
 now = 0
@@ -47,7 +47,7 @@ def test_benchmarks_are_saved_and_compared(suite, mode):
     assert "Performance has regressed" in slower.output
 
 
-@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("mode", MODES[:3])
 def test_allure_has_one_result_for_each_test(suite, mode):
     suite.write("""
         def test_passes(): pass
@@ -55,6 +55,7 @@ def test_allure_has_one_result_for_each_test(suite, mode):
         @pytest.mark.skip
         def test_skipped(): pass
         def test_crashes(): segfault()
+        @xla_isolated
         def test_crashes_at_exit(): atexit.register(os.abort)
         @xla_isolated(timeout=1)
         def test_hangs(): hang()

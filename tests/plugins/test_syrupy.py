@@ -10,6 +10,7 @@ pytestmark = pytest.mark.plugins
 
 UPDATE = "--snapshot-update"
 IMPORTS = "--xla-isolate=imports"
+SHARED = "--xla-isolate=shared"
 XDIST = ["-pxdist", "-n2"]
 TESTS = """
 from syrupy.extensions.json import JSONSnapshotExtension
@@ -89,6 +90,9 @@ def plain(tmp_path_factory):
         ("xla_isolated(scope='module')", []),
         ("xla_isolated(fresh=True)", []),
         ("xla_spawn(2)", []),
+        ("xla_isolated", [SHARED]),
+        ("pytest.mark.filterwarnings('default')", [SHARED, "--xla-jobs=2"]),
+        ("pytest.mark.filterwarnings('default')", [SHARED, *XDIST]),
     ],
     ids=str,
 )
@@ -169,7 +173,8 @@ def test_a_test_that_does_not_finish_loses_no_snapshot(suite, mishap, args):
     assert "no snapshot was deleted" in started.output
 
 
-def test_a_module_that_crashes_at_import_loses_no_snapshot(suite):
+@pytest.mark.parametrize("mode", [IMPORTS, SHARED])
+def test_a_module_that_crashes_at_import_loses_no_snapshot(suite, mode):
     suite.write("def test_a(snapshot): assert snapshot == 1")
     suite.write(
         "'CRASH' in os.environ and segfault()\ndef test_b(snapshot): assert snapshot == 2",
@@ -178,7 +183,7 @@ def test_a_module_that_crashes_at_import_loses_no_snapshot(suite):
     run(suite, UPDATE)
     expected = snapshots(suite)
     for more in ([], ["--continue-on-collection-errors"]):
-        assert run(suite, IMPORTS, UPDATE, *more, CRASH="1").code
+        assert run(suite, mode, UPDATE, *more, CRASH="1").code
         assert snapshots(suite) == expected
 
 
