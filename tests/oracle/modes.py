@@ -15,7 +15,7 @@ class Mode:
     ordered: bool = True  # tests run in plain pytest's order, so `-x` stops at the same one
 
 
-ALL, IMPORTS = "--xla-isolate=all", "--xla-isolate=imports"
+ALL, IMPORTS, SHARED = "--xla-isolate=all", "--xla-isolate=imports", "--xla-isolate=shared"
 SHARP = {"FLAVOUR": "sharp"}
 
 MODES = {
@@ -25,10 +25,15 @@ MODES = {
     "env": Mode(every=f"xla_isolated(env={SHARP})", env=SHARP),
     "class": Mode(every="xla_isolated(scope='class')"),
     "module": Mode(every="xla_isolated(scope='module')"),
+    "session": Mode(every="xla_isolated(scope='session')"),
     "ranks": Mode(every="xla_spawn(2)", ranks=2),
     "jobs": Mode(f"{ALL} --xla-jobs=2", ordered=False),
     "imports": Mode(IMPORTS, alone=True),
     "imports-fresh": Mode(IMPORTS, some="xla_isolated(fresh=True)", alone=True),
     "imports-env": Mode(IMPORTS, rule="env = { FLAVOUR = 'sharp' }", env=SHARP, alone=True),
     "imports-ranks": Mode(IMPORTS, every="xla_spawn(2)", ranks=2, alone=True),
+    "shared": Mode(SHARED),
+    "shared-marked": Mode(SHARED, some="xla_isolated", ordered=False),
+    "shared-jobs": Mode(f"{SHARED} --xla-jobs=2", ordered=False),
+    "shared-env": Mode(SHARED, rule="env = { FLAVOUR = 'sharp' }", env=SHARP),
 }

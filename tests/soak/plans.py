@@ -55,10 +55,10 @@ OF_ONE_RANK = ("assertion", "signal", "exit")  # the kinds whose report must nam
 KILL_WORKER = Fault("worker killed", "kill(int(os.environ['WORKER']))", "crashed", 0.6, OWN)
 KILL_PYTEST = Fault("pytest killed", "leave(detached=True); note('doomed'); hang()", phases=OWN)
 
-# How likely a round is to have each. It has at most one of xdist and jobs.
+# How likely a round is to have each. It has at most one of xdist and jobs, and of shared and imports.
 FEATURES = {
     "ranks": 0.35,
-    "shared": 0.3,
+    "scope": 0.3,
     "imports": 0.4,
     "rules": 0.4,
     "scripts": 0.3,
@@ -67,6 +67,7 @@ FEATURES = {
     "jobs": 0.4,
     "xdist": 0.15,
     "fresh": 0.05,
+    "shared": 0.3,
 }
 
 
@@ -99,19 +100,22 @@ class Round(NamedTuple):
 def draw_features(rng, framework):
     likely = FEATURES | ({"ranks": 0.7, "fresh": 0} if framework else {})
     features = {name for name, chance in likely.items() if rng.random() < chance}
-    return frozenset(features - ({"jobs"} if "xdist" in features else set()))
+    excluded = {"xdist": "jobs", "shared": "imports"}
+    return frozenset(features - {excluded.get(name) for name in features})
 
 
 def draw_test(rng, fault, features, framework, before):
     absent = {
-        "import": "imports" not in features,
+        "import": not features & {"imports", "shared"},
         "prefork": "prefork" not in features,
         "graph": not (framework and "ranks" in features),
     }
     phase = rng.choice([phase for phase in fault.phases if not absent.get(phase)])
     rank = str(rng.randrange(2)) if "ranks" in features and phase not in EARLY else None
-    # A shared process's exit is its last test's. With xdist, nobody knows which test is next.
-    alone = phase == "exit" if "xdist" in features else bool(before and before.phase == "exit")
+    # A shared process's exit is its last test's. With xdist, nobody knows which test is next,
+    # and a lasting process goes on past a test that is alone.
+    follows_an_exit = bool(before and before.phase == "exit")
+    alone = phase == "exit" if features & {"xdist", "shared"} else follows_an_exit
     # A script may end with 0 in any way that it likes.
     can_be_a_script = phase in ("call", "exit") and fault.kind not in ("exit", "descriptors")
     script = "scripts" in features and can_be_a_script and rng.random() < 0.2

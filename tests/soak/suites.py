@@ -63,6 +63,7 @@ WORK = {
 }
 OPTIONS = {
     "imports": ("--xla-isolate=imports", "--continue-on-collection-errors"),
+    "shared": ("--xla-isolate=shared", "--continue-on-collection-errors"),
     "simulated": ("--xla-simulate=v4-8",),
     "jobs": ("--xla-jobs=3",),
     "xdist": ("-p", "xdist", "-n2", "--max-worker-restart=999"),
@@ -72,6 +73,9 @@ OPTIONS = {
 
 def options(round_):
     chosen = [option for name in sorted(round_.features) for option in OPTIONS.get(name, ())]
+    waits = {test.phase for test in round_.tests.values() if test.fault.says == "timed out"}
+    if "shared" in round_.features and "import" in waits:  # a file's rule does not limit that
+        chosen.append("--xla-timeout=20")
     return [*chosen, "--xla-rules=rules.toml"]
 
 
@@ -80,8 +84,10 @@ def keywords(round_, test):
     given = {"nprocs": 2} if "ranks" in features else {"devices": 1}
     if "ranks" in features and round_.framework:
         given["framework"] = round_.framework
-    if "shared" in features and not test.alone:
+    if "scope" in features and not test.alone:
         given["scope"] = "module"
+    elif "shared" in features and not test.script:
+        given["scope"] = "function" if test.alone else "session"
     if test.fault.says == "timed out":
         given["timeout"] = 8 if round_.framework or "fresh" in features else 2
     return given

@@ -20,7 +20,7 @@ def soak(*options):
 
 
 def test_a_short_soak():
-    output = soak("--tests=100", "--size=12", "--seed=40")
+    output = soak("--tests=100", "--size=12", "--seed=47")
     assert all(f"{word} " in output for word in [*plans.FEATURES, "pytest killed"])
 
 
