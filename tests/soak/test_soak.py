@@ -25,11 +25,14 @@ def test_a_short_soak():
 
 
 @pytest.mark.parametrize(
-    "framework",
-    [pytest.param("torch_xla", marks=pytest.mark.xla), pytest.param("jax", marks=pytest.mark.jax)],
+    ("framework", "seed"),
+    [
+        pytest.param("torch_xla", 41, marks=pytest.mark.xla),  # with imports
+        pytest.param("jax", 40, marks=pytest.mark.jax),  # with shared
+    ],
 )
-def test_a_round_with_a_framework(framework):
-    assert "graph " in soak("--tests=30", "--seed=40", f"--framework={framework}")
+def test_a_round_with_a_framework(framework, seed):
+    assert "graph " in soak("--tests=30", f"--seed={seed}", f"--framework={framework}")
 
 
 def test_the_seed_fixes_the_suites():
