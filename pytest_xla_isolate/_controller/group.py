@@ -218,8 +218,8 @@ class WorkerGroup:
                     self._set_deadline(_Timer.CALL, self._job.settings.call_timeout)
                 elif "call" not in self._phases:
                     self._timers.cancel(_Timer.CALL)
-            case events.Collecting():
-                self._start_timers()
+            case events.Collecting(timeout=timeout):
+                self._start_timers(timeout)
             case events.Debugging(at_the_prompt):
                 self._at_the_prompt = index if at_the_prompt else None
                 self._start_timers()
@@ -305,10 +305,10 @@ class WorkerGroup:
         if not self._all_have_finished():  # or they wait for nobody, and their exit must be seen
             self._give_up()
 
-    def _start_timers(self) -> None:
+    def _start_timers(self, timeout: float | None = None) -> None:
         """The deadlines begin anew."""
         self._timers.cancel(_Timer.DEADLINE, _Timer.CALL, _Timer.SLOW)
-        timeout = self._job.settings.timeout
+        timeout = self._job.settings.timeout if timeout is None else timeout
         self._set_deadline(_Timer.DEADLINE, timeout and timeout + self._start_up)
         self._timers.set(_Timer.SLOW, _SLOW, self._say_slow)
 

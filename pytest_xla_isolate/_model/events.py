@@ -58,6 +58,7 @@ class Collecting:
     """A process that collects many files is getting on, so its deadline begins anew."""
 
     nodeid: str  # of the collector that it is in. Empty between two
+    timeout: float | None = None  # that a rule gives that collector's file
 
 
 @dataclass(frozen=True)

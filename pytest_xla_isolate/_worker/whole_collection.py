@@ -114,8 +114,9 @@ class WholeCollection:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        outer = self._progress.nodeid
-        self._progress.enter(wire.text(collector.nodeid))
+        outer, rules = self._progress.place, collector.config.stash.get(state.RULES, None)
+        given = (rules.keywords_for(collector.path) if rules else None) or {}
+        self._progress.enter(events.Collecting(wire.text(collector.nodeid), given.get("timeout")))
         try:
             report = yield
         except SystemExit as error:  # which would end plain pytest
@@ -174,7 +175,7 @@ class _Progress:
     """An import finder that finds nothing. An import that keeps loading modules does not hang."""
 
     def __init__(self, send: Callable[[events.Sent], None]) -> None:
-        self.nodeid = ""
+        self.place = events.Collecting("")
         self._send = send
         self._modules, self._when = 0, 0.0
 
@@ -187,11 +188,11 @@ class _Progress:
             with contextlib.suppress(ValueError):
                 sys.meta_path.remove(self)
 
-    def enter(self, nodeid: str) -> None:
-        self.nodeid, self._modules, self._when = nodeid, len(sys.modules), time.monotonic()
-        self._send(events.Collecting(nodeid))
+    def enter(self, place: events.Collecting) -> None:
+        self.place, self._modules, self._when = place, len(sys.modules), time.monotonic()
+        self._send(place)
 
     def find_spec(self, *_: object) -> None:
         is_due = time.monotonic() > self._when + _BETWEEN_SIGNS_OF_LIFE
         if is_due and len(sys.modules) > self._modules:
-            self.enter(self.nodeid)
+            self.enter(self.place)
