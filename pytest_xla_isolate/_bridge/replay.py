@@ -16,7 +16,7 @@ from .._process import wire
 
 
 def replay(item: pytest.Item, attempt: Attempt) -> None:
-    """Its warnings, junit entries and requests to stop."""
+    """Its warnings, junit entries, failures without a report, and requests to stop."""
     replay_warnings(item, attempt)
     junit = junit_writer(item.config)
     for _, event in attempt.log:
@@ -29,6 +29,9 @@ def replay(item: pytest.Item, attempt: Attempt) -> None:
                     junit.add_global_property(name, value)
             case events.EndsRun("shouldfail" | "shouldstop" as how, reason):
                 setattr(item.session, how, reason)
+            # Otherwise that count is among the data that plugins have gathered.
+            case events.CountedFailures(n) if item.config.stash[state.OPTIONS].isolate == "shared":
+                item.session.testsfailed += n
 
 
 def exit_if_asked(log: events.Log) -> None:

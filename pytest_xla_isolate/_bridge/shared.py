@@ -151,6 +151,7 @@ class SharedCollection:
         self._lines |= dict.fromkeys(found.lines)
         self.surveys += filter(None, [found.survey])
         self._was_cut_short |= found.was_cut_short
+        self._session.testsfailed += found.unreported_failures
         self.has_a_finish |= found.has_a_finish
         known = config.stash.get(state.IMPORTED, Source())
         config.stash[state.IMPORTED] = known if known.framework else found.imported

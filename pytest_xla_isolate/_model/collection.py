@@ -49,6 +49,7 @@ class Collection(NamedTuple):
     reports: list[dict[str, Any]]  # pytest's, serialized
     collected: int  # before any hook left tests out
     deselected: int
+    unreported_failures: int  # that hooks have added to ``session.testsfailed``
     was_cut_short: bool  # by --maxfail
     lines: list[str]  # that plugins add to the header
     other_parts: list[Part]

@@ -262,6 +262,13 @@ class EndsRun:
 
 
 @dataclass(frozen=True)
+class CountedFailures:
+    """A fixture or a hook has added to ``session.testsfailed``, with no report to show for it."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Leaving:
     """The body of a test with ``exitcode=`` called ``sys.exit``."""
 
@@ -355,6 +362,7 @@ Sent: TypeAlias = (
     | Debugging
     | XFailing
     | EndsRun
+    | CountedFailures
     | Leaving
     | Finished
     | Trouble

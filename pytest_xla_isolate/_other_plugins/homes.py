@@ -22,7 +22,9 @@ _STAY = {
 }
 SELECTORS = ("lfplugin", "stepwiseplugin")  # pytest's own, which say what they have left out
 END_HOOKS = (  # what the process that finishes the session calls
+    "pytest_cmdline_main",
     "pytest_runtest_logreport",
+    "pytest_runtestloop",
     "pytest_sessionfinish",
     "pytest_terminal_summary",
     "pytest_unconfigure",
@@ -33,7 +35,7 @@ _OF_A_SESSION = (
     "pytest_keyboard_interrupt",
     "pytest_report_collectionfinish",
     "pytest_report_header",
-    "pytest_runtest",
+    "pytest_runtest_",
     "pytest_session",
     "pytest_terminal_summary",
     "pytest_warning_recorded",
@@ -54,6 +56,13 @@ def must_outlive_a_crash(item: pytest.Item) -> bool:
     return snapshots.is_updating(item.config) or "benchmark" in getattr(item, "fixturenames", ())
 
 
+def with_a_loop_of_their_own(config: pytest.Config) -> list[object]:
+    """Plugins that may replace pytest's test loop. That steers the run, so it stays."""
+    impls = config.hook.pytest_runtestloop.get_hookimpls()
+    plugins = (impl.plugin for impl in impls if not (impl.wrapper or impl.hookwrapper))
+    return [plugin for plugin in plugins if goes_with_the_tests(config, plugin)]
+
+
 def _package(plugin: object) -> str:
     return copies.package_of(module_of(plugin))
 
@@ -67,6 +76,8 @@ def send_away(config: pytest.Config) -> None:
     """In the pytest process: those that go with the tests take no part in its session."""
     for hook in [name for name in vars(config.hook) if name.startswith(_OF_A_SESSION)]:
         mute(config, hook, lambda plugin: goes_with_the_tests(config, plugin))
+    stay = [*those_that_stay(config), *with_a_loop_of_their_own(config)]
+    mute(config, "pytest_runtestloop", lambda plugin: plugin not in stay)
     # pytest's own choose among real items too. Only xdist has yet to add its groups to the ids.
     mute(config, "pytest_collection_modifyitems", lambda plugin: _package(plugin) not in _XDIST)
     name = config.pluginmanager.get_name

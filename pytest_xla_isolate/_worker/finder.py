@@ -50,6 +50,7 @@ class Finder:
         self._families: dict[object, list[pytest.Item]] = {}
         self._values: dict[pytest.Item, Fingerprint | None] = {}
         self._marked: set[object] = set()
+        self._turns: dict[pytest.Item, dict[int, int]] = {}  # of repeated tests, by job
 
     def add(self, items: Iterable[pytest.Item]) -> None:
         """Before any test has run, and changed its parameters."""
@@ -82,8 +83,11 @@ class Finder:
         return item
 
     def find(self, address: Address) -> pytest.Item:
-        _, path, names, values, listed = address
+        index, path, names, values, listed = address
         found = self._named.get((path, names), [])
+        if len(found) > 1 and all(_is_a_repeat(other, found[0]) for other in found):
+            turns = self._turns.setdefault(found[0], {})
+            found = [found[turns.setdefault(index, len(turns)) % len(found)]]
         if not found and isinstance(listed, dict) and (item := self._paired(path, names, listed)):
             return item
         drawn = None if isinstance(listed, dict) else listed
@@ -186,6 +190,14 @@ class InheritedItems(Finder):
 
     def item_for(self, command: Run) -> pytest.Item:
         return self.find(command.test)
+
+
+def _is_a_repeat(item: pytest.Item, first: pytest.Item) -> bool:
+    """Whether it is the same test, which the command line names more than once."""
+    if not (isinstance(item, pytest.Function) and isinstance(first, pytest.Function)):
+        return False
+    is_parametrized = hasattr(item, "callspec") and hasattr(first, "callspec")
+    return item.function is first.function and (not is_parametrized or place(item) == place(first))
 
 
 def _with_drawn_values(item: pytest.Item, name: str, drawn: Drawn) -> pytest.Item | None:

@@ -56,6 +56,7 @@ class EventReporter:
         self._pid = 0
         self.at_the_prompt = False
         self.has_failed = False  # the present test, even if as expected
+        self.failed_reports = 0  # of the present test
         self.failed_rank: Callable[[], int | None] = lambda: None
         self._stopped_in: str | None = None
         self._shared_error_in: str | None = None
@@ -103,7 +104,7 @@ class EventReporter:
         return junit_replaced(self._config, _Junit(self, family))
 
     def begin(self, item: pytest.Item) -> None:
-        self.has_failed = False
+        self.has_failed, self.failed_reports = False, 0
         # Sent as they are recorded, because a crash loses the report that would carry them.
         item.user_properties = _Properties(self, item.user_properties)
         self.expectations(item)
@@ -145,6 +146,7 @@ class EventReporter:
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
         data, status = wire.plain(data), self._status(report)
         self.has_failed |= status in ("failed", "xfailed")
+        self.failed_reports += report.failed
         text = traceback_text(report) if report.failed else ""
         path, line, message = crash_of(data, wire.text(text))
         if report.failed and self._in_place_of_a_traceback:

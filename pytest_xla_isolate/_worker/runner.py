@@ -46,6 +46,10 @@ from .usage import UsageMeter
 # These would fork or retry in this process, and keep its module's fixtures up for that retry.
 # Each attempt gets a new process instead.
 _OTHER_RUNNERS = ("pytest_forked", "pytest_rerunfailures")
+_ADDED = (
+    "tests that were added to session.items during this one cannot run: {}\n\n"
+    "The pytest process runs only what was collected. Add them in a collection hook."
+)
 
 
 class Runner:
@@ -148,6 +152,7 @@ class Runner:
 
     def _run(self, command: Run, meter: UsageMeter) -> None:
         send, session = self._reporter.send, self._session
+        failures, tests = session.testsfailed, len(session.items)
         try:
             item = self._finder.item_for(command)
             item.stash[COMMAND], item.stash[METER] = command, meter
@@ -176,6 +181,10 @@ class Runner:
         except BaseException as error:
             self._send_trouble(f"{type(error).__name__} escaped pytest's handling of the test")
         else:
+            if (unreported := session.testsfailed - failures - self._reporter.failed_reports) > 0:
+                send(events.CountedFailures(unreported))
+            if added := [wire.text(new.nodeid) for new in session.items[tests:]]:
+                send(events.Trouble(_ADDED.format(", ".join(added))))
             if session.shouldfail:
                 send(events.EndsRun("shouldfail", wire.text(session.shouldfail)))
             if session.shouldstop:

@@ -158,9 +158,10 @@ class WholeCollection:
         self, items: list[pytest.Item]
     ) -> Generator[None, object, object]:
         self.items = list(items)
-        result = yield
-        self.finder.add(self.items + items)
-        return result
+        try:
+            return (yield)
+        finally:
+            self.finder.add(self.items + items)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "collect":

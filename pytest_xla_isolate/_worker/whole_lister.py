@@ -55,6 +55,7 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         reports=[wire.plain(serialize(config=config, report=report)) for report in found.reports],
         collected=len(found.items) - (len(session.items) - len(items)),
         deselected=found.deselected,
+        unreported_failures=max(session.testsfailed - sum(r.failed for r in found.reports), 0),
         was_cut_short=found.was_cut_short,
         lines=[*map(wire.text, _header(session))],
         other_parts=[*found.other_parts],

@@ -1,0 +1,58 @@
+"""--xla-isolate=shared: the less usual ways in which a suite fails its run, against plain pytest."""
+
+import pytest
+
+SHARED = "--xla-isolate=shared"
+
+
+def compare(suite, *options):
+    plain, ours = suite.run("--xla-isolate=off", *options), suite.run(SHARED, *options)
+    assert (ours.code, ours.outcomes) == (plain.code, plain.outcomes)
+    return ours
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "@pytest.fixture(autouse=True)\ndef check(request): request.session.testsfailed += 1",
+        "def pytest_collection_finish(session): session.testsfailed += 1",
+        "def pytest_collection_modifyitems(session): raise session.Failed('no')",
+        "def pytest_runtestloop(session): raise session.Failed('no')",
+        "@pytest.hookimpl(wrapper=True)\ndef pytest_runtestloop(): yield; pytest.exit('no', 7)",
+        "ran = []\ndef pytest_runtest_call(): ran.append(1)\n"
+        "@pytest.hookimpl(wrapper=True)\ndef pytest_cmdline_main(): return (yield) + len(ran)",
+    ],
+    ids=["fixture", "collection", "selection", "own loop", "after the loop", "main"],
+)
+def test_a_hook_fails_the_run_without_a_failed_test(suite, hook):
+    suite.write(hook, name="conftest")
+    suite.write("def test_it(): pass")
+    assert compare(suite).code != 0
+
+
+def test_a_failure_counts_once(suite):
+    suite.write("def test_a(): assert 0\ndef test_b(): assert 0\ndef test_c(): pass")
+    suite.run(SHARED, "--maxfail=2").expect(test_a="failed", test_b="failed")
+
+
+def test_a_file_that_is_named_twice_runs_twice(suite):
+    suite.write(
+        """
+        @pytest.fixture
+        def own(): note("ran", "up"); yield; note("ran", "down")
+        def test_it(own): pass
+        """
+    )
+    assert suite.run(SHARED, "--keep-duplicates", "test_it.py", "test_it.py").code == 0
+    assert suite.notes("ran") == ["up", "down"] * 2
+
+
+def test_a_test_that_is_added_during_the_run_is_not_lost_in_silence(suite):
+    suite.write(
+        """
+        def test_it(request):
+            late = pytest.Function.from_parent(request.node.parent, name="late", callobj=test_it)
+            request.session.items.append(late)
+        """
+    )
+    assert "cannot run: test_it.py::late" in suite.run(SHARED).text("test_it")
