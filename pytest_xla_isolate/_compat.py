@@ -25,6 +25,7 @@ from _pytest.mark import MarkMatcher
 from _pytest.mark.expression import IDENT_PREFIX, Expression
 from _pytest.scope import Scope
 from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
+from _pytest.terminal import WarningReport
 from _pytest.unittest import TestCaseFunction
 from _pytest.warnings import catch_warnings_for_item
 
@@ -136,6 +137,12 @@ def resize_the_terminal(config: pytest.Config, width: int, has_colours: bool) ->
     """For output that another process will show."""
     writer = config.get_terminal_writer()
     writer.fullwidth, writer.hasmarkup = width, has_colours
+
+
+def set_the_terminals_warnings(terminal: Any, warnings: list[dict[str, Any]]) -> None:
+    """Each is given as the attributes of another terminal's entry."""
+    if warnings:
+        terminal.stats["warnings"] = [WarningReport(**warning) for warning in warnings]
 
 
 def count_as_collected(config: pytest.Config, collected: int, deselected: int) -> None:

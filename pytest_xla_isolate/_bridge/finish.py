@@ -105,8 +105,9 @@ class PluginsElsewhere(OtherPlugins):
         known = {here, *self._handed_over}  # all that was gathered in these groups
         last_try = {reports[0].nodeid: reports for _, _, reports in self._reports}
         serialize = config.hook.pytest_report_to_serializable
-        has_a_terminal = config.pluginmanager.has_plugin("terminalreporter")
-        writer = config.get_terminal_writer() if has_a_terminal else None
+        terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+        writer = config.get_terminal_writer() if terminal else None
+        warnings = terminal.stats.get("warnings", ()) if terminal else ()
         return Finish(
             reports=[
                 (
@@ -118,6 +119,8 @@ class PluginsElsewhere(OtherPlugins):
                 if group != here
                 for report in reports
             ],
+            uncollected=self._collection.uncollected,
+            warnings=[wire.plain(vars(warning)) for warning in warnings],
             changes=[
                 *(("", changes) for changes in self._handed_over.values() if changes),
                 *(

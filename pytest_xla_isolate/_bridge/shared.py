@@ -44,6 +44,7 @@ class SharedCollection:
         self.listings: list[Job] = []  # one for each part, as it went through
         self.surveys: list[Survey] = []
         self.imports: list[Import] = []  # of files, in search of tests that only an env has
+        self.uncollected: list[dict[str, Any]] = []  # see ``Finish``
         self.has_a_finish = False
         self._session = session
         self._config = config = session.config
@@ -161,6 +162,8 @@ class SharedCollection:
             # Each part passes the same directories.
             if (report.nodeid, report.outcome) not in self._reported:
                 self._reported.add((report.nodeid, report.outcome))
+                if not report.passed:
+                    self.uncollected.append(data)
                 if report.nodeid in self._hung:
                     summary.attach(Facts(hung=True), report)
                 config.hook.pytest_collectreport(report=report)

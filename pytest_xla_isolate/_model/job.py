@@ -55,6 +55,8 @@ class Finish:
     """This process is the one in which plugins finish the session. It is sent before ``Quit``."""
 
     reports: list[tuple[dict[str, Any], bool]]  # of other processes, and whether plugins saw each
+    uncollected: list[dict[str, Any]]  # the reports of collectors that were skipped or failed
+    warnings: list[dict[str, Any]]  # of the whole run, as the terminal keeps them
     changes: list[tuple[str, bytes]]  # what plugins gathered there, each with its test's id
     is_complete: bool  # no process has taken what it had gathered with it
     has_parts: bool  # some tests are unknown here, since rules had them collected apart

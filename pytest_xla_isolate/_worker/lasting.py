@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from .._compat import load_report, mute, resize_the_terminal
+from .._compat import load_report, mute, resize_the_terminal, set_the_terminals_warnings
 from .._config import state
 from .._model import events
 from .._model.job import Finish
@@ -86,6 +86,11 @@ class LastingSession:
             self._send(events.Noted(note))
         if self._terminal:
             resize_the_terminal(config, *command.terminal)
+            set_the_terminals_warnings(self._terminal, command.warnings)
+            for data in command.uncollected:
+                report = load_report(config, data)
+                category = "error" if report.failed else "skipped"
+                self._terminal.stats.setdefault(category, []).append(report)
         mute(config, "pytest_runtest_logreport", lambda plugin: plugin is self)
         self.is_finishing = True
         session.testscollected, session.testsfailed = command.tests, command.failures

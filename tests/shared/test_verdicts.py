@@ -30,6 +30,24 @@ def test_a_hook_fails_the_run_without_a_failed_test(suite, hook):
     assert compare(suite).code != 0
 
 
+def test_a_conftest_can_fail_the_run_for_warnings_and_skipped_modules(suite):
+    suite.write(
+        """
+        def pytest_sessionfinish(session):
+            stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
+            for kind in ("warnings", "skipped", "error"):
+                note("seen", kind, [entry.nodeid for entry in stats.get(kind, ())])
+            session.exitstatus = 9 if "warnings" in stats else 0
+        """,
+        name="conftest",
+    )
+    suite.write("pytest.skip('no', allow_module_level=True)", name="test_skipped")
+    suite.write("import nothing", name="test_broken")
+    suite.write("def test_it(): warnings.warn('old')")
+    assert compare(suite, "--continue-on-collection-errors").code == 9
+    assert suite.notes("seen")[3:] == suite.notes("seen")[:3]
+
+
 def test_a_failure_counts_once(suite):
     suite.write("def test_a(): assert 0\ndef test_b(): assert 0\ndef test_c(): pass")
     suite.run(SHARED, "--maxfail=2").expect(test_a="failed", test_b="failed")
