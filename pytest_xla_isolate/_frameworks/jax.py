@@ -60,6 +60,7 @@ class Jax(Framework):
         self._traces = self._traces or TraceCounter()
         if self._compiles is None:
             self._compiles = 0
+            _hide_our_frames()
             monitoring = sys.modules[self.module].monitoring
             monitoring.register_event_duration_secs_listener(self._note_event)
         return self._traces
@@ -135,6 +136,13 @@ class Jax(Framework):
 
     def start_ranks(self, placement: Placement) -> RankRuntime:
         return JaxRanks(placement)
+
+
+def _hide_our_frames() -> None:
+    """We wrap JAX's insides, so its tracebacks and source lines would take us for the user."""
+    for name in ("jax._src.traceback_util", "jax._src.source_info_util"):
+        if exclude := getattr(sys.modules.get(name), "register_exclusion", None):
+            exclude(os.path.dirname(__file__))
 
 
 class JaxRanks(RankRuntime):

@@ -49,5 +49,7 @@ class WorkCounter:
             if hook := theirs.value:
                 hook(*arguments)
 
-        ours = type(theirs)("xla_isolate_post_hook", after_a_call, include_in_jit_key=False)
+        # As JAX's own hook does, ours takes the frames that are not the user's out of an error.
+        filtered = sys.modules["jax._src.traceback_util"].api_boundary(after_a_call)
+        ours = type(theirs)("xla_isolate_post_hook", filtered, include_in_jit_key=False)
         sys.modules["jax._src.lib"].jax_jit.set_post_hook_state(ours)

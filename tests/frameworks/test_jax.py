@@ -170,6 +170,23 @@ def test_each_test_of_a_shared_process_proves_its_own_use(suite):
     assert "1 not proved to have used the device" in run.output
 
 
+def test_a_filtered_traceback_has_only_the_users_frames(suite):
+    suite.write(
+        JAX,
+        """
+        @xla_isolated
+        def test_it():
+            jax.config.update("jax_traceback_filtering", "remove_frames")
+            divide = jax.jit(lambda x: 0.0 / x)
+            divide(2.0)
+            with jax.debug_nans(True), pytest.raises(ZeroDivisionError) as caught:
+                divide(0.0)
+            assert {str(entry.path) for entry in caught.traceback} == {__file__}
+        """,
+    )
+    suite.run(JAX_PLATFORMS="cpu").expect(test_it="passed")
+
+
 def test_imported_in_the_test_on_a_simulated_host(suite):
     suite.write(
         "@xla_isolated(devices=2)\ndef test_it(): import jax; assert jax.device_count() == 2"
