@@ -33,7 +33,7 @@ SAMPLING_SECONDS = 0.5
 PR_SET_CHILD_SUBREAPER = 36
 QUICK_COMPILES = ("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
-# Every run loads this plugin. It notes each process that collects, and breaks the tests it is given.
+# Every run loads this plugin. It notes each process that collects, and puts in the faults.
 PROBE = """
 import ctypes, os
 from pathlib import Path
@@ -73,7 +73,7 @@ class Slice(NamedTuple):
     env: tuple[tuple[str, str], ...] = ()
 
 
-# Files that download nothing, need no other framework, and compile little for their many tests.
+# Files that download nothing, import without TensorFlow, and have many short tests.
 SLICES = {
     "jax": Slice(
         "jax-v0.10.2",
