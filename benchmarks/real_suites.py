@@ -111,7 +111,7 @@ SLICES = {
         """test/test_async_closures.py test/test_autocast.py test/test_callback.py
         test/test_dynamic_shapes_detector.py test/test_operations.py test/test_operations_hlo.py
         test/test_ops_error_message.py test/test_placeholder.py test/test_while_loop.py
-        -o python_functions= -o python_classes=""",
+        -o pythonpath=test -o python_functions= -o python_classes=""",
     ),
 }
 
