@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import pytest
-from _pytest import threadexception, tmpdir
+from _pytest import compat, threadexception, tmpdir
 from _pytest._code import code
 from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.debugging import pytestPDB
@@ -137,6 +137,13 @@ def resize_the_terminal(config: pytest.Config, width: int, has_colours: bool) ->
     """For output that another process will show."""
     writer = config.get_terminal_writer()
     writer.fullwidth, writer.hasmarkup = width, has_colours
+
+
+def header_arguments(config: pytest.Config) -> dict[str, object]:
+    """pytest 8 adds ``startdir`` to these, but only in a call through ``config.hook``."""
+    start, spec = config.invocation_params.dir, config.pluginmanager.hook.pytest_report_header.spec
+    old = {"startdir": compat.legacy_path(start)} if spec and "startdir" in spec.argnames else {}
+    return {"config": config, "start_path": start, **old}
 
 
 def set_the_terminals_warnings(terminal: Any, warnings: list[dict[str, Any]]) -> None:

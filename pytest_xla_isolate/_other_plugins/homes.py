@@ -74,7 +74,7 @@ def those_that_stay(config: pytest.Config) -> list[object]:
 
 def send_away(config: pytest.Config) -> None:
     """In the pytest process: those that go with the tests take no part in its session."""
-    for hook in [name for name in vars(config.hook) if name.startswith(_OF_A_SESSION)]:
+    for hook in [name for name in dir(config.hook) if name.startswith(_OF_A_SESSION)]:
         mute(config, hook, lambda plugin: goes_with_the_tests(config, plugin))
     stay = [*those_that_stay(config), *with_a_loop_of_their_own(config)]
     mute(config, "pytest_runtestloop", lambda plugin: plugin not in stay)

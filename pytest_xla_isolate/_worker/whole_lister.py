@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from .. import _frameworks
-from .._compat import settled_skip
+from .._compat import header_arguments, settled_skip
 from .._config import state
 from .._config.fingerprints import as_drawn
 from .._config.markers import environments_of, known_marks, names_in_file, settings_for
@@ -93,7 +93,7 @@ def _is_of(part: Part | None, item: pytest.Item, settings: Settings | None) -> b
 
 def _header(session: pytest.Session) -> Iterator[str]:
     config, manager = session.config, session.config.pluginmanager
-    common = {"config": config, "start_path": config.invocation_params.dir}
+    common = header_arguments(config)
     there = homes.those_that_stay(config)
     results = []
     if getattr(config.option, "verbose", 0) >= 0 and not getattr(config.option, "no_header", True):

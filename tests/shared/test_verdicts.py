@@ -48,6 +48,13 @@ def test_a_conftest_can_fail_the_run_for_warnings_and_skipped_modules(suite):
     assert suite.notes("seen")[3:] == suite.notes("seen")[:3]
 
 
+def test_a_conftest_adds_to_the_header_where_warnings_are_errors(suite):
+    suite.write("def pytest_report_header(start_path): return 'said so'", name="conftest")
+    suite.write("def test_it(): pass")
+    run = suite.run(SHARED, "-v", "-W", "error::UserWarning").expect(test_it="passed")
+    assert run.output.count("said so") == 1
+
+
 def test_a_failure_counts_once(suite):
     suite.write("def test_a(): assert 0\ndef test_b(): assert 0\ndef test_c(): pass")
     suite.run(SHARED, "--maxfail=2").expect(test_a="failed", test_b="failed")
