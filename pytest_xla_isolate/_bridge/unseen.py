@@ -14,6 +14,7 @@ import contextlib
 import itertools
 import os
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -249,7 +250,9 @@ def _written_in(path: Path, asked: Sequence[Names], is_skipped: bool) -> list[En
     try:
         text = path.read_bytes() if path.suffix == ".py" else b""
         is_worth_it = b"env" in text and (b"xla_" in text or is_skipped)
-        module = ast.parse(text if is_worth_it else b"")
+        with warnings.catch_warnings():  # the import has given them
+            warnings.simplefilter("ignore")
+            module = ast.parse(text if is_worth_it else b"")
     except (OSError, SyntaxError, ValueError):
         return []
     assigned = {

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+import warnings
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -121,7 +122,9 @@ def _contents(cell: Any) -> object:
 def _decorated_definitions(file: str) -> set[tuple[str, str]]:
     """The class and the name of each function in a file that has a decorator."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        with warnings.catch_warnings():  # the import has given them
+            warnings.simplefilter("ignore")
+            tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return set()
     return {
