@@ -40,6 +40,7 @@ class PluginsElsewhere(OtherPlugins):
         self._group_of: dict[float, int] = {}  # by the time at which an attempt began
         self._lasting: set[int] = set()  # groups
         self._handed_over: dict[int, bytes] = {}
+        self._finishers = {*collection.finishers}
         self._last: Job | None = None
         self._is_complete = not any(job.collection.broken for job in collection.listings)
         self._output = ""
@@ -62,11 +63,10 @@ class PluginsElsewhere(OtherPlugins):
         self._group_of[attempt.began] = attempt.group
         for event in events.of(events.HandedOver, attempt.log):
             self._handed_over[attempt.group] = event.changes
+            self._finishers.update(event.finishers)
 
-    def job_after(self, last: Job | None) -> Job | None:
+    def job_after(self, last: Job | None) -> Job:
         """That finishes the session: in the process of ``last``, if that can."""
-        if not self._collection.has_a_finish:
-            return None
         like = last if last and _has_the_plugins(last) else self._collection.listings[-1]
         timeout = self._collection.listings[-1].settings.timeout
         return Job(
@@ -81,10 +81,10 @@ class PluginsElsewhere(OtherPlugins):
     def hand_over(self) -> None:
         session, scheduler = self._session, self._scheduler
         job = self.job_after(self._last)
-        if job is None:
+        if not (self._finishers or scheduler.staying_group):
             return
         if scheduler.context.interrupted.is_set():
-            self._output = _INTERRUPTED
+            self._output = _INTERRUPTED if self._finishers else ""
             return
         command = self._command(here=scheduler.staying_group)
         attempt = scheduler.run_alone(job._replace(finish=command), None)
@@ -129,6 +129,7 @@ class PluginsElsewhere(OtherPlugins):
                     if self._group_of[began] not in known
                 ),
             ],
+            finishers=sorted(self._finishers),
             is_complete=self._is_complete and self._lasting <= known,
             has_parts=len(self._collection.listings) > 1,
             tests=session.testscollected,

@@ -45,7 +45,7 @@ class SharedCollection:
         self.surveys: list[Survey] = []
         self.imports: list[Import] = []  # of files, in search of tests that only an env has
         self.uncollected: list[dict[str, Any]] = []  # see ``Finish``
-        self.has_a_finish = False
+        self.finishers: set[str] = set()
         self._session = session
         self._config = config = session.config
         self._lines: dict[str, None] = {}
@@ -153,7 +153,7 @@ class SharedCollection:
         self.surveys += filter(None, [found.survey])
         self._was_cut_short |= found.was_cut_short
         self._session.testsfailed += found.unreported_failures
-        self.has_a_finish |= found.has_a_finish
+        self.finishers.update(found.finishers)
         known = config.stash.get(state.IMPORTED, Source())
         config.stash[state.IMPORTED] = known if known.framework else found.imported
         config.stash.setdefault(state.MARKS_ELSEWHERE, set()).update(found.marks)

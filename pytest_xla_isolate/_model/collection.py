@@ -58,4 +58,4 @@ class Collection(NamedTuple):
     to_import: list[tuple[Collector, Environment]]  # files that may have more tests under an env
     left_out: list[int]  # the numbers of devices of tests that hooks did not select
     imported: Source
-    has_a_finish: bool  # some plugin or conftest.py acts at the session's end
+    finishers: list[str]  # the plugins and conftest files that act at the session's end

@@ -205,6 +205,7 @@ class HandedOver:
     """What plugins have gathered in a lasting process that does not finish the session."""
 
     changes: bytes
+    finishers: list[str]  # those that act at its end. A test may have registered more
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Finish:
     uncollected: list[dict[str, Any]]  # the reports of collectors that were skipped or failed
     warnings: list[dict[str, Any]]  # of the whole run, as the terminal keeps them
     changes: list[tuple[str, bytes]]  # what plugins gathered there, each with its test's id
+    finishers: list[str]  # the plugins that any process has found to act at the end
     is_complete: bool  # no process has taken what it had gathered with it
     has_parts: bool  # some tests are unknown here, since rules had them collected apart
     tests: int

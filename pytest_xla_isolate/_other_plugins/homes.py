@@ -5,6 +5,9 @@ ones. So plugins and conftest files work in the lasting process, where the tests
 that tell or steer the whole run stay in the pytest process, which sees every crash.
 """
 
+import types
+from collections.abc import Generator
+
 import pytest
 
 from .._compat import module_of, mute
@@ -21,7 +24,7 @@ _STAY = {
     *_XDIST,
 }
 SELECTORS = ("lfplugin", "stepwiseplugin")  # pytest's own, which say what they have left out
-END_HOOKS = (  # what the process that finishes the session calls
+_END_HOOKS = (  # what the process that finishes the session calls
     "pytest_cmdline_main",
     "pytest_runtest_logreport",
     "pytest_runtestloop",
@@ -29,13 +32,17 @@ END_HOOKS = (  # what the process that finishes the session calls
     "pytest_terminal_summary",
     "pytest_unconfigure",
 )
+_OWN_LOOP = (
+    "its pytest_runtestloop replaces pytest's loop, which a lasting process cannot follow."
+    " Use --xla-isolate=all, without scope='session'."
+)
 _OF_A_SESSION = (
     "pytest_collect",
     "pytest_deselected",
     "pytest_keyboard_interrupt",
     "pytest_report_collectionfinish",
     "pytest_report_header",
-    "pytest_runtest_",
+    "pytest_runtest",
     "pytest_session",
     "pytest_terminal_summary",
     "pytest_warning_recorded",
@@ -56,11 +63,43 @@ def must_outlive_a_crash(item: pytest.Item) -> bool:
     return snapshots.is_updating(item.config) or "benchmark" in getattr(item, "fixturenames", ())
 
 
-def with_a_loop_of_their_own(config: pytest.Config) -> list[object]:
-    """Plugins that may replace pytest's test loop. That steers the run, so it stays."""
+def with_end_hooks(config: pytest.Config) -> list[str]:
+    """Those that work here and act at the session's end, by names that hold in any process."""
+    impls = (impl for hook in _END_HOOKS for impl in getattr(config.hook, hook).get_hookimpls())
+    return sorted({_name(i.plugin) for i in impls if goes_with_the_tests(config, i.plugin)})
+
+
+def _name(plugin: object) -> str:
+    if isinstance(plugin, types.ModuleType):  # every conftest.py may have the same name
+        return str(vars(plugin).get("__file__") or plugin.__name__)
+    return f"{module_of(plugin)}.{type(plugin).__qualname__}"
+
+
+class _NoTests:
+    """A plugin that keeps another's loop from running a test unwatched."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        raise pytest.UsageError(_OWN_LOOP)
+        yield
+
+
+def call_the_other_loops(session: pytest.Session) -> None:
+    """They may prepare or stop the run. Raises UsageError if one would take the place of ours."""
+    config, manager = session.config, session.config.pluginmanager
     impls = config.hook.pytest_runtestloop.get_hookimpls()
-    plugins = (impl.plugin for impl in impls if not (impl.wrapper or impl.hookwrapper))
-    return [plugin for plugin in plugins if goes_with_the_tests(config, plugin)]
+    loops = [impl.plugin for impl in impls if not (impl.wrapper or impl.hookwrapper)]
+    loops = [plugin for plugin in loops if goes_with_the_tests(config, plugin)]
+    manager.register(guard := _NoTests())
+    for plugin in loops[::-1]:
+        hook = manager.subset_hook_caller("pytest_runtestloop", manager.get_plugins() - {plugin})
+        try:
+            if hook(session=session) is not None:
+                raise pytest.UsageError(_OWN_LOOP)
+        except pytest.UsageError as error:
+            raise pytest.UsageError(f"{_name(plugin)}: {error}") from None
+    manager.unregister(guard)
+    mute(config, "pytest_runtestloop", lambda plugin: plugin in loops)
 
 
 def _package(plugin: object) -> str:
@@ -76,8 +115,6 @@ def send_away(config: pytest.Config) -> None:
     """In the pytest process: those that go with the tests take no part in its session."""
     for hook in [name for name in dir(config.hook) if name.startswith(_OF_A_SESSION)]:
         mute(config, hook, lambda plugin: goes_with_the_tests(config, plugin))
-    stay = [*those_that_stay(config), *with_a_loop_of_their_own(config)]
-    mute(config, "pytest_runtestloop", lambda plugin: plugin not in stay)
     # pytest's own choose among real items too. Only xdist has yet to add its groups to the ids.
     mute(config, "pytest_collection_modifyitems", lambda plugin: _package(plugin) not in _XDIST)
     name = config.pluginmanager.get_name

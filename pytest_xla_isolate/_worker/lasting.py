@@ -20,6 +20,10 @@ from .._other_plugins import gathered, homes, snapshots
 from .._process import wire
 
 _SUMMARIZED = (0, 1, 2, 4, 5)  # the exit codes for which pytest writes a summary
+_MISSING = (
+    "{} would act at the session's end, but only some of the run's processes have loaded it."
+    " Load it with -p, or from the top conftest.py."
+)
 _IN_PARTS = (
     "unused snapshots were not looked for, because rules have some files collected apart."
     " Run with --xla-isolate=all to find them."
@@ -60,11 +64,15 @@ class LastingSession:
 
     def hand_over(self) -> None:
         if self._reported:
-            self._send(events.HandedOver(self._snapshot.changes()))
+            self._send(
+                events.HandedOver(self._snapshot.changes(), homes.with_end_hooks(self._config))
+            )
 
     def finish(self, command: Finish) -> None:
         """Set the session up for its end. Raises Interrupted if the run was."""
         session, config = self._session, self._config
+        if missing := {*command.finishers} - {*homes.with_end_hooks(config)}:
+            raise pytest.UsageError(_MISSING.format(", ".join(sorted(missing))))
         reports = [(load_report(config, data), was_seen) for data, was_seen in command.reports]
         for report, _ in reports:
             if (nodeid := report.nodeid) not in self._items:

@@ -24,7 +24,6 @@ from .._compat import (
 from .._config import state
 from .._model.job import Boot
 from .._model.steps import CollectAll, StartPytest
-from .._other_plugins import homes
 from .._other_plugins.gathered import is_an_installed_plugin
 from .._process.traces import Traces
 from .lasting import LastingSession
@@ -151,8 +150,6 @@ class Start:
         if is_shared and isinstance(self._step, CollectAll) and not self._step.has_ranks:
             config.stash[state.HAS_THE_PLUGINS] = True
             writers = _WRITERS - {"nfplugin"}  # which learns from the collection
-        loops = homes.with_a_loop_of_their_own(config) if is_shared else []
-        mute(config, "pytest_runtestloop", lambda plugin: plugin in loops)
         for hook in _MUTED:
             mute(config, hook, lambda plugin: manager.get_name(plugin) in writers)
         if isinstance(self._step, CollectAll):

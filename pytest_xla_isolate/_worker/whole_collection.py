@@ -20,6 +20,7 @@ from .._config.markers import parts_of
 from .._model import events
 from .._model.settings import Environment
 from .._model.steps import CollectAll, Part
+from .._other_plugins import homes
 from .._process import wire
 from .collection import found_under, why_it_left
 from .finder import Finder
@@ -81,6 +82,7 @@ class WholeCollection:
         with self._telling_why_it_ends(), self._progress.watching():
             try:
                 yield
+                homes.call_the_other_loops(session)
             except session.Failed:
                 self.was_cut_short = True
             if part and part[1] is not None:

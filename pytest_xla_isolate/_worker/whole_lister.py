@@ -48,7 +48,6 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
     ]
     serialize = config.hook.pytest_report_to_serializable
     framework = next((framework.module for framework in _frameworks.imported()), None)
-    at_the_end = (getattr(config.hook, hook).get_hookimpls() for hook in homes.END_HOOKS)
     collection = Collection(
         collectors=tree.collectors,
         tests=tests,
@@ -64,9 +63,7 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         to_import=to_import,
         left_out=[*dict.fromkeys(_left_out(session, found))],
         imported=Source(framework, at_import=True, libraries=installed_modules()),
-        has_a_finish=any(
-            homes.goes_with_the_tests(config, impl.plugin) for impls in at_the_end for impl in impls
-        ),
+        finishers=homes.with_end_hooks(config),
     )
     return [
         *map(warned, found.warnings),

@@ -30,6 +30,39 @@ def test_a_hook_fails_the_run_without_a_failed_test(suite, hook):
     assert compare(suite).code != 0
 
 
+@pytest.mark.parametrize("body", ["return True", "runs(session.items[0])"])
+def test_a_loop_that_replaces_pytests_is_refused(suite, body):
+    suite.write(
+        "def runs(item): item.ihook.pytest_runtest_protocol(item=item, nextitem=None)",
+        f"def pytest_runtestloop(session): {body}",
+        name="conftest",
+    )
+    suite.write("def test_it(): note('ran')")
+    run = suite.run(SHARED)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert "conftest.py: its pytest_runtestloop replaces" in run.output
+    assert not suite.notes("ran")
+
+
+def test_a_loop_that_only_prepares_reaches_the_tests(suite):
+    suite.write("def pytest_runtestloop(session): session.ready = True", name="conftest")
+    suite.write("def test_it(request): assert request.session.ready")
+    compare(suite).expect(test_it="passed")
+
+
+def test_a_plugin_that_a_test_registers_has_its_say(suite):
+    suite.write("""
+        class Strict:
+            def pytest_sessionfinish(self, session): session.exitstatus = 9
+        def test_it(request): request.config.pluginmanager.register(Strict())
+        @xla_isolated
+        def test_own(): pass
+    """)
+    assert compare(suite, "-k", "not own").code == 9
+    run = suite.run(SHARED).expect(test_it="passed", test_own="passed", run="failed")
+    assert "test_it.Strict would act at the session's end" in run.text("run")
+
+
 def test_a_conftest_can_fail_the_run_for_warnings_and_skipped_modules(suite):
     suite.write(
         """
