@@ -36,6 +36,16 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # A conftest.py may ask for the host, or import a framework.
     _apply_options(early_config, early_config.known_args_namespace)
     _watch_imports(early_config)
+    _predict(early_config)
+
+
+def _predict(config: pytest.Config) -> None:
+    names, name = config.stash[OPTIONS].predict, "xla-isolate-predict"
+    if names and discovery.host().kind != "TPU" and not config.pluginmanager.has_plugin(name):
+        from ._predict.in_the_test import InTheTest
+
+        config.pluginmanager.register(plugin := InTheTest(names), name)
+        plugin.start(config)
 
 
 def _watch_imports(config: pytest.Config) -> None:
@@ -117,6 +127,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     _apply_options(config, config.option)
     _watch_imports(config)  # where a conftest.py has loaded this plugin
+    _predict(config)
 
 
 def _leaves_the_collection_to_another(config: pytest.Config) -> bool:
@@ -153,7 +164,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     )
     if state.RULES in config.stash and collects_for_the_run:
         config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
-    config.pluginmanager.register(summary.WholeRun(session), "xla-isolate-run")
+    config.pluginmanager.register(run := summary.WholeRun(session), "xla-isolate-run")
+    if config.stash[OPTIONS].predict and not state.is_a_test_process(config):
+        from ._predict.summary import Summary
+
+        predicted = Summary(config, on_a_tpu=discovery.host().kind == "TPU")
+        config.pluginmanager.register(predicted, "xla-isolate-predicted")
+        run.checks.append(predicted.problem)
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):
         refuse_other_systems(pytest.UsageError)
         from ._bridge.collection import Listings

@@ -5,7 +5,7 @@ It learns everything from reports, which are all that a controller sees.
 
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
@@ -89,6 +89,7 @@ class WholeRun:
     """A plugin that holds the run to its options, and writes the summary."""
 
     def __init__(self, session: pytest.Session) -> None:
+        self.checks: list[Callable[[], str | None]] = []  # more reasons to fail the run
         self._session = session
         self._of_workers: dict[str, None] = {}  # why xdist's workers have failed the run
         self._options = session.config.stash[state.OPTIONS]
@@ -156,6 +157,7 @@ class WholeRun:
             for name, facts in tally.remarkable.items()
             if (reason := facts.lost_module) is not None and not options.allows_skip(reason)
         ]
+        problems += filter(None, (check() for check in self.checks))
         if tally.ran < options.min_tests:
             problems.append(f"--xla-min-tests={options.min_tests}, but {tally.describe_ran()}{why}")
         if not self._session.testsfailed:  # or the failed tests say it already

@@ -65,6 +65,11 @@ _OPTIONS = {
         "lazy|eager",
         "CPU ranks run a collective with its graph, as a TPU does, or at once (default: lazy)",
     ),
+    "predict": _Option(
+        values.some_of("precision", "lowering"),
+        "precision,lowering|all",
+        "Fail on the CPU as a TPU would: by its rounding, or for what it cannot lower",
+    ),
     "require": _Option(
         values.one_of("TPU", "CPU"),
         "TPU",

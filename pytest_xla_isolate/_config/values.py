@@ -129,6 +129,14 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
+    def parse(value: object) -> tuple[str, ...]:
+        given = {*map(one_of(*choices, "all", "none"), words(value))}
+        return tuple(choice for choice in choices if given & {choice, "all"})
+
+    return parse
+
+
 def host_name(*names: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         typed = re.sub(r"^tpu[-_ ]?", "", _text(str(value)).lower()).replace("_", "-")

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     lock_timeout: float = 3600.0
     simulate: str | None = None
     collectives: Literal["lazy", "eager"] | None = None  # None: lazy, where that is possible
+    predict: tuple[str, ...] = ()
     require: str | None = None
     strict: bool = False
     allow_skip: tuple[str, ...] = ()

@@ -1,0 +1,27 @@
+"""A test's process: what every prediction is asked."""
+
+import abc
+from collections import Counter
+
+
+class Prediction(abc.ABC):
+    """One way in which a TPU differs, modelled in one framework.
+
+    It is made once in each process, after the framework's import and before its runtime starts. If
+    a private name that it needs is missing, that raises Unsupported or any other exception.
+    """
+
+    title: str  # of its section in a failure's report
+
+    def __init__(self) -> None:
+        # For the summary, each under a plural noun: "matrix products". Emptied after each test.
+        self.checked: Counter[str] = Counter()
+        self.unchecked: Counter[str] = Counter()  # the noun says why: "products in callbacks"
+
+    @abc.abstractmethod
+    def begin_test(self) -> None:
+        """Forget what the test before has done."""
+
+    @abc.abstractmethod
+    def explain(self, error: BaseException | None) -> str | None:
+        """The text of its section for a test that has failed, if it may have had a part in that."""
