@@ -21,11 +21,11 @@ def untraced(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)
 
 
-def add_kernel(namespace: str, name: str, kernel: Callable[..., Any], key: str) -> None:
+def add_kernel(namespace: str, name: str, kernel: Callable[..., Any], key: str, **how: bool) -> None:
     library = torch.library.Library(namespace, "IMPL")
     _libraries.append(library)
     with _silence():
-        library.impl(name, untraced(kernel), key)
+        library.impl(name, untraced(kernel), key, **how)
 
 
 def read_through(reader: Callable[[Callable[[], Any]], Any]) -> None:
