@@ -106,7 +106,7 @@ class TorchPrecision(Prediction):
             counts, noun = self.unchecked, f"{noun} of dynamic shapes"
         with self._counting:
             counts[noun] += 1
-        if counts is self.unchecked or not rounds or not types & rounding.TYPES.keys():
+        if counts is self.unchecked or not rounds or not any(map(rounding.applies_to, factors)):
             return "highest"
         if precision != "highest":
             self._lines[_call_site(), precision] = None
@@ -238,7 +238,7 @@ def _passes(
         return list(whole(*inputs))
     # Three passes are the whole product but for that of the two low parts.
     results = whole(*map(rounding.to_two_parts, factors))
-    if any(factor.dtype not in rounding.TYPES for factor in factors):
+    if not all(map(rounding.applies_to, factors)):
         return list(results)
     left_out = without_bias(*map(rounding.to_low_part, factors))
     return [result.sub_(part) for result, part in zip(results, left_out, strict=True)]

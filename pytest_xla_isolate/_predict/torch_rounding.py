@@ -18,7 +18,6 @@ from .._frameworks.torch_xla.kernels import untraced
 
 __tracebackhide__ = True
 
-TYPES = {torch.float32: "f32", torch.complex64: "c64"}
 _NODE = "xla::tpu_precision"
 _BFLOAT16_BITS = -(1 << 16)
 
@@ -27,6 +26,7 @@ _add_node = _XLAC._xla_user_computation
 _describe_graph = _XLAC._get_xla_tensors_text
 _is_eager, _set_eager = _XLAC._get_use_eager_mode, _XLAC._set_use_eager_mode
 _run_graph = _XLAC._xla_sync_multi
+_shape_of = xla_builder.tensor_shape
 _build, _shape, _leaf = xla_builder.create_computation, xla_builder.mkshape, xla_builder.mkleaf
 
 _eager_switch = threading.RLock()  # eager mode is the whole process's
@@ -40,6 +40,10 @@ def setting() -> str:
     product = _build("setting", lambda x: x @ x, [_shape("f32", (2, 2))])
     found = re.search(r"operand_precision=\{(\w+)", xla_builder.get_computation_hlo(product))
     return found[1] if found else "default"
+
+
+def applies_to(tensor: Any) -> bool:
+    return _stored_as(tensor.dtype) in ("f32", "c64")
 
 
 def to_bfloat16(tensor: Any) -> Any:
@@ -87,10 +91,16 @@ def hide_the_eager_switch() -> None:
 
 
 def _apply(rounding: Callable[[Any], Any], tensor: Any) -> Any:
-    if tensor.dtype not in TYPES:
+    if not applies_to(tensor):
         return tensor
-    computation = _computation(rounding, TYPES[tensor.dtype], tuple(tensor.shape))
+    computation = _computation(rounding, _stored_as(tensor.dtype), tuple(tensor.shape))
     return _add_node(_NODE, [tensor], computation)[0]
+
+
+@functools.cache
+def _stored_as(dtype: Any) -> str:
+    """XLA_USE_BF16 makes a float32 tensor bfloat16 on the device."""
+    return str(_shape_of(torch.empty(1, dtype=dtype, device="cpu")).dtype)
 
 
 @functools.cache

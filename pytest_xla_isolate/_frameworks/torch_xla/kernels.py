@@ -21,7 +21,9 @@ def untraced(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)
 
 
-def add_kernel(namespace: str, name: str, kernel: Callable[..., Any], key: str, **how: bool) -> None:
+def add_kernel(
+    namespace: str, name: str, kernel: Callable[..., Any], key: str, **how: bool
+) -> None:
     library = torch.library.Library(namespace, "IMPL")
     _libraries.append(library)
     with _silence():
