@@ -7,6 +7,8 @@ cannot wait for a lock, and is interpreted in its program.
 """
 
 import functools
+import importlib
+import inspect
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,8 +19,6 @@ from jax._src import callback, core, dispatch
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir.dialects import hlo
 from jax._src.pallas.mosaic import tpu_info
-from jax._src.pallas.mosaic.core import CompilerParams
-from jax._src.pallas.mosaic.interpret.params import InterpretParams
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
 
@@ -55,7 +55,8 @@ class Kernels:
         self.tpu_rules = tuple((p, functools.partial(self._for_a_tpu, p)) for p in self._rules)
         self.cpu_rules = ((pallas_call_p, self._for_the_cpu),)
         kind, cores = _DEVICES[generation]
-        device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=cores, platform="tpu")
+        has_platform = "platform" in inspect.signature(jax.sharding.AbstractDevice).parameters
+        device = jax.sharding.AbstractDevice(kind, cores, *["tpu"] * has_platform)  # since 0.10.1
         with jax.sharding.use_abstract_mesh(
             jax.sharding.AbstractMesh((), (), abstract_device=device)
         ):
@@ -79,7 +80,7 @@ class Kernels:
         lower = self._rules[pallas_call_p]
         if params["interpret"] or _is_for_a_gpu(params):
             return lower(ctx, *operands, **params)
-        params["interpret"] = InterpretParams()
+        params["interpret"] = _pallas_tpu().InterpretParams()
         if self._can_run_alone(ctx, params["jaxpr"]):
             return mlir.lower_fun(self._as_a_callback(ctx.avals_out, params))(ctx, *operands)
         tokens = mlir.TokenSet({self._ordered: hlo.create_token()})
@@ -112,14 +113,17 @@ class Kernels:
 
     def _recover(self) -> None:
         """Or every later kernel would fail with this one's error."""
-        from jax.experimental.pallas import tpu  # which is slow to import
-
-        tpu.reset_tpu_interpret_mode_state()
+        _pallas_tpu().reset_tpu_interpret_mode_state()
         self._tokens.clear()
+
+
+def _pallas_tpu() -> Any:
+    """It is slow to import, and most processes have no kernel."""
+    return importlib.import_module("jax.experimental.pallas.tpu")
 
 
 def _is_for_a_gpu(params: dict[str, Any]) -> bool:
     return (
-        not isinstance(params["compiler_params"], CompilerParams | None)
+        not isinstance(params["compiler_params"], _pallas_tpu().CompilerParams | None)
         or "GPU" in type(params["interpret"]).__name__
     )

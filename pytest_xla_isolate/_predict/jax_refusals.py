@@ -14,8 +14,11 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def refused(error: BaseException, generation: str) -> str:
     """Call it while the test's own call is on the stack."""
     equations = list(_being_lowered(error))
-    stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    places = [_users_line(stack)]
+    stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+    places = [
+        _users_line((code.co_filename, n) for code, n in stack if code.co_name.startswith("test")),
+        _users_line((code.co_filename, n) for code, n in stack),
+    ]
     is_own = False
     for jaxpr, equation in equations:
         # A jitted function of JAX's remembers its first caller, who may be another test.
