@@ -153,7 +153,7 @@ def _round(product: Any, parts: list[int]) -> None:
     for index, count in enumerate(parts):
         given = product.operands[index]
         if count < _EXACT:
-            product.operands[index] = first = _on_floats(_nearest, given)
+            product.operands[index] = first = _on_floats(_nearest if count == 1 else _cut, given)
         if count == 2:
             rests.append(_on_floats(_rest, given))
             product.operands[index] = hlo.add(first, rests[-1])
@@ -178,7 +178,14 @@ def _nearest(value: Any) -> Any:
     return hlo.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
 
 
+def _cut(value: Any) -> Any:
+    integer = ir.IntegerType.get_signless(32)
+    bits = ir.RankedTensorType.get(value.type.shape, integer)
+    mask = hlo.constant(ir.DenseElementsAttr.get_splat(bits, ir.IntegerAttr.get(integer, -65536)))
+    return hlo.bitcast_convert(value.type, hlo.and_(hlo.bitcast_convert(bits, value), mask))
+
+
 def _rest(value: Any) -> Any:
-    first = _nearest(value)
+    first = _cut(value)
     zeros = hlo.constant(ir.DenseElementsAttr.get_splat(value.type, ir.FloatAttr.get_f32(0)))
     return hlo.select(hlo.is_finite(first), _nearest(hlo.subtract(value, first)), zeros)

@@ -6,8 +6,9 @@ follow its open part, XLA's ``algebraic_simplifier.cc``, and results that were p
 Where those leave a doubt, nothing is rounded: a false alarm costs more than a miss.
 
 On the matrix unit, "default" is one pass, over the inputs rounded to the nearest bfloat16. "high"
-splits each input into that and the rounded rest, and makes three passes: all but rest times rest.
-"highest" makes six, which is as good as float32.
+splits each input into its first 16 bits and the rounded rest, and makes three passes: all but rest
+times rest. (With the nearest bfloat16 as the first part, the error would be smaller than
+torch_xla's own test allows on a TPU.) "highest" makes six, which is as good as float32.
 """
 
 from collections.abc import Sequence

@@ -65,8 +65,9 @@ def test_products_give_what_a_tpu_gives(suite):
         def test_precisions():
             a, b = A.copy(), B.copy()
             a[1:], a[:, 1:] = 0, 0  # one term, so that no sum hides the last bits
-            rest = lambda x: bf16(x - bf16(x))
-            three = bf16(a) @ bf16(b) + bf16(a) @ rest(b) + rest(a) @ bf16(b)
+            cut = lambda x: wide((x.view("int32") & -65536).view("float32"))
+            rest = lambda x: bf16(x - cut(x))
+            three = cut(a) @ cut(b) + cut(a) @ rest(b) + rest(a) @ cut(b)
             for precision, wanted in [
                 ("high", three),
                 ("BF16_BF16_F32_X3", three),
@@ -75,7 +76,7 @@ def test_products_give_what_a_tpu_gives(suite):
                 ("F32_F32_F32", wide(a) @ b),
                 ("highest", wide(a) @ b),
                 (("highest", "default"), wide(a) @ bf16(b)),
-                (("default", "high"), bf16(a) @ (bf16(b) + rest(b))),
+                (("default", "high"), bf16(a) @ (cut(b) + rest(b))),
             ]:
                 found = [jnp.dot(a, b, precision=precision)]
                 if isinstance(precision, str):
