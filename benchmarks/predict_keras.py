@@ -59,7 +59,7 @@ def pytest_runtest_call(item):
 def pytest_runtest_logreport(report):
     outcomes = _reports.setdefault(report.nodeid, set())
     outcomes.add(report.outcome)
-    if report.when != "teardown" or os.environ["KERAS_RUNNER"] != str(os.getppid()):
+    if report.when != "teardown":
         return
     notes = [note for name, note in report.user_properties if name == "keras"]
     for _, _, checked, unchecked in getattr(report, "xla_predict", ()):
@@ -76,7 +76,6 @@ def run(checkout, results, *arguments):
         "KERAS_BACKEND": "jax",
         "JAX_PLATFORMS": "cpu",
         "KERAS_RESULTS": os.path.abspath(results),
-        "KERAS_RUNNER": str(os.getpid()),  # only its child, the pytest process, writes results
         "PYTHONPATH": os.pathsep.join(paths),
     }
     command = [sys.executable, "-m", "pytest", "-p", "predict_keras", "--xla-isolate=shared"]

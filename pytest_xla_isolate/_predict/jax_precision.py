@@ -53,26 +53,7 @@ class _Program:
 
     def __init__(self, survey: jax_rounding.Survey) -> None:
         self.checked, self.unchecked = survey.checked, survey.unchecked
-        self._survey = survey
-        self._compiled_in = set(_stack()) if survey.rounded else set()
-        # How inputs are rounded, and where. None stands for the line that runs the program.
-        self._callers = functools.cache(self._find_callers)
-        self.lines = dict.fromkeys(
-            (product.how, line)
-            for product in survey.rounded
-            for line in self._lines(product.function, product.location)
-        )
-        del self._survey, self._callers, self._compiled_in
-
-    def _lines(self, function: str, location: str) -> list[Line | None]:
-        for line in _lines_in(location) if _LOCATIONS_ARE_FRESH else ():
-            if _is_the_users(line[0]) and line not in self._compiled_in:
-                return [line]
-        return self._callers(function)
-
-    def _find_callers(self, function: str) -> list[Line | None]:
-        calls = self._survey.calls[function]
-        return list(dict.fromkeys(line for call in calls for line in self._lines(*call))) or [None]
+        self.lines = _rounded_lines(survey) if survey.rounded else []
 
 
 class _Result:
@@ -173,6 +154,24 @@ class JaxPrecision(Prediction):
             if len(lines) > _MOST_LINES:
                 text.append(f"  and earlier lines: {len(lines) - _MOST_LINES}")
         return "\n".join([*text, _ADVICE])
+
+
+def _rounded_lines(survey: jax_rounding.Survey) -> list[tuple[str, Line | None]]:
+    """How inputs are rounded, and where. None stands for whichever line runs the program."""
+    outside = set(_stack())  # a location goes on to the lines that ran the program first
+
+    def lines(function: str, location: str) -> set[Line | None]:
+        for line in _lines_in(location) if _LOCATIONS_ARE_FRESH else ():
+            if _is_the_users(line[0]) and line not in outside:
+                return {line}
+        return callers(function)
+
+    @functools.cache
+    def callers(function: str) -> set[Line | None]:
+        return {line for call in survey.calls[function] for line in lines(*call)} or {None}
+
+    found = {(how, line) for how, *place in survey.rounded for line in lines(*place)}
+    return sorted(found, key=lambda pair: (pair[0], pair[1] or ("", 0)))
 
 
 def _stack() -> Iterator[Line]:

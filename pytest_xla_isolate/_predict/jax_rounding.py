@@ -149,6 +149,8 @@ def _needs_the_matrix_unit(product: Any) -> bool:
 
 
 def _round(product: Any, parts: list[int]) -> None:
+    if "algorithm" in product.attributes:  # the CPU would ignore it, or refuse it
+        del product.attributes["algorithm"]
     rests = []
     for index, count in enumerate(parts):
         given = product.operands[index]

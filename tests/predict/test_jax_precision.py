@@ -6,7 +6,7 @@ pytestmark = pytest.mark.jax
 
 PREDICT = ("--xla-isolate=shared", "--xla-predict=precision")
 JAX = """
-import jax, jax.numpy as jnp, ml_dtypes, numpy as np
+import jax, jax.export, jax.numpy as jnp, ml_dtypes, numpy as np
 from jax import lax
 
 random = np.random.default_rng(0)
