@@ -178,7 +178,8 @@ def test_products_give_what_a_tpu_gives(suite):
     assert "could not predict precision for products of float64 (1)" in run.output
 
 
-def test_a_failure_names_its_own_lines(suite):
+@pytest.mark.parametrize("names", ["precision", "all"])
+def test_a_failure_names_its_own_lines(suite, names):
     suite.write(
         JAX,
         """
@@ -214,7 +215,7 @@ def test_a_failure_names_its_own_lines(suite):
         """,
         name="test_é",
     )
-    run = suite.run(*PREDICT)
+    run = suite.run("--xla-isolate=shared", f"--xla-predict={names}")
     first, cached, nested = (
         run.text(name).partition("TPU precision")[2]
         for name in ("test_first", "test_cached", "test_traced_before")
@@ -273,7 +274,7 @@ def test_ranks_and_fresh_interpreters(suite):
             close(jnp.dot(A, B), wide(A) @ B)
         """,
     )
-    run = suite.run("--xla-predict=precision").expect(test_ranks="failed", test_fresh="failed")
+    run = suite.run("--xla-predict=all").expect(test_ranks="failed", test_fresh="failed")
     for name in run.outcomes:
         assert "close(jnp.dot(A, B)" in run.text(name).partition("TPU precision")[2], run.output
 
