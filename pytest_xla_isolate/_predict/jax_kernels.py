@@ -3,7 +3,7 @@
 The interpreter has one memory for the process, and keeps kernels apart with an ordered effect. To
 add that effect while tracing would break what a TPU allows, such as a kernel under ``checkpoint``.
 So a kernel becomes a callback that interprets it under a lock. One that talks to other devices
-cannot wait for a lock, and is interpreted in its program.
+cannot wait for a lock, so its program is given the effect after all, just before it is lowered.
 """
 
 import functools
@@ -15,8 +15,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import callback, core, dispatch
+from jax._src import core, dispatch
+from jax._src.callback import _OrderedIOEffect
+from jax._src.core import ClosedJaxpr, Jaxpr, NamedAxisEffect, new_jaxpr_eqn
 from jax._src.interpreters import mlir
+from jax._src.interpreters.mlir import TokenSet, lower_fun
 from jax._src.lib.mlir.dialects import hlo
 from jax._src.pallas.mosaic import tpu_info
 from jax._src.pallas.mpmd import mpmd_map_p
@@ -24,6 +27,8 @@ from jax._src.pallas.pallas_call import pallas_call_p
 
 from . import jax_refusals
 from .prediction import Prediction
+
+Rules = tuple[tuple[Any, Callable[..., Any]], ...]  # each after its primitive
 
 # JAX's name for a device of each generation, and its cores.
 _DEVICES = {
@@ -35,6 +40,7 @@ _DEVICES = {
     "v6e": ("TPU v6 lite", 1),
     "v7": ("TPU7x", 1),
 }
+_first_token = core.Primitive("first_token")
 
 
 class Kernels:
@@ -50,10 +56,12 @@ class Kernels:
         self._counts, self._as_ours, self._note = counts, as_ours, note
         self._one_at_a_time = threading.Lock()
         self._rules = {p: mlir._lowerings[p].rule for p in (pallas_call_p, mpmd_map_p)}
-        self._ordered, self._tokens = callback._OrderedIOEffect, dispatch.runtime_tokens
-        self._names_an_axis = core.NamedAxisEffect
-        self.tpu_rules = tuple((p, functools.partial(self._for_a_tpu, p)) for p in self._rules)
-        self.cpu_rules = ((pallas_call_p, self._for_the_cpu),)
+        self._tokens = dispatch.runtime_tokens
+        self.cpu_rules: Rules = tuple(
+            (primitive, functools.partial(self._for_the_cpu, primitive))
+            for primitive in self._rules
+        )
+        mlir.register_lowering(_first_token, _add_a_token, cacheable=False)
         kind, cores = _DEVICES[generation]
         has_platform = "platform" in inspect.signature(jax.sharding.AbstractDevice).parameters
         device = jax.sharding.AbstractDevice(kind, cores, *["tpu"] * has_platform)  # since 0.10.1
@@ -64,8 +72,15 @@ class Kernels:
         # Mosaic and pipelines look up tile sizes here, in a table, for a device that is no TPU.
         tpu_info.registry.setdefault("cpu", lambda: sizes)
 
-    def _for_a_tpu(self, primitive: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
+    def tpu_rules(self, alone: list[bool]) -> Rules:
+        """They add to the list whether each kernel can run outside its program."""
+        return tuple((p, functools.partial(self._for_a_tpu, alone, p)) for p in self._rules)
+
+    def _for_a_tpu(
+        self, alone: list[bool], primitive: Any, ctx: Any, /, *operands: Any, **params: Any
+    ) -> Any:
         __tracebackhide__ = True
+        alone.append(_can_run_alone(ctx, params))
         if _is_for_a_gpu(params):
             self._counts.unchecked["Pallas kernels for GPUs"] += 1
         else:
@@ -76,50 +91,94 @@ class Kernels:
             ctx.set_tokens_out(ctx.tokens_in)
         return results
 
-    def _for_the_cpu(self, ctx: Any, *operands: Any, **params: Any) -> Any:
-        lower = self._rules[pallas_call_p]
-        if params["interpret"] or _is_for_a_gpu(params):
-            return lower(ctx, *operands, **params)
-        params["interpret"] = _pallas_tpu().InterpretParams()
-        if self._can_run_alone(ctx, params["jaxpr"]):
-            return mlir.lower_fun(self._as_a_callback(ctx.avals_out, params))(ctx, *operands)
-        tokens = mlir.TokenSet({self._ordered: hlo.create_token()})
-        return lower(ctx.replace(tokens_in=tokens), *operands, **params)
-
-    def _can_run_alone(self, ctx: Any, kernel: Any) -> bool:
-        return not any(
-            isinstance(effect, self._names_an_axis) or "Comms" in type(effect).__name__
-            for effect in kernel.effects
-        ) and not any(
-            jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
-            for aval in (*ctx.avals_in, *ctx.avals_out)
-        )
-
-    def _as_a_callback(self, avals: Any, params: dict[str, Any]) -> Callable[..., Any]:
-        kernel = jax.jit(functools.partial(pallas_call_p.bind, **params))
+    def _for_the_cpu(self, primitive: Any, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+        if not (_needs_the_interpreter(params) and _can_run_alone(ctx, params)):
+            return self._rules[primitive](ctx, *operands, **params)
+        kernel = jax.jit(functools.partial(primitive.bind, **_interpreted(params)))
 
         def interpret(*arrays: Any) -> Any:
             with self._one_at_a_time, self._as_ours(), jax.disable_jit(False):
                 try:
                     return jax.block_until_ready(kernel(*arrays))
                 except Exception as error:
-                    name = params["jaxpr"].debug_info.func_src_info
+                    name = _bodies(params)[0].debug_info.func_src_info
                     self._note(jax_refusals.failed_in_the_interpreter(error, name))
-                    self._recover()
+                    # Or every later kernel would fail with this one's error.
+                    _pallas_tpu().reset_tpu_interpret_mode_state()
+                    self._tokens.clear()
                     raise
 
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        return functools.partial(jax.pure_callback, interpret, shapes)
-
-    def _recover(self) -> None:
-        """Or every later kernel would fail with this one's error."""
-        _pallas_tpu().reset_tpu_interpret_mode_state()
-        self._tokens.clear()
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
+        return lower_fun(functools.partial(jax.pure_callback, interpret, shapes))(ctx, *operands)
 
 
-def _pallas_tpu() -> Any:
-    """It is slow to import, and most processes have no kernel."""
-    return importlib.import_module("jax.experimental.pallas.tpu")
+def in_order(program: Any) -> Any:
+    """The same program to its caller, but it interprets its kernels, one after another."""
+    body = _with_the_effect(program.jaxpr)
+    if _OrderedIOEffect not in program.effects:
+        start = new_jaxpr_eqn([], [], _first_token, {}, frozenset())
+        body = body.replace(eqns=[start, *body.eqns], effects=program.effects)
+    return ClosedJaxpr(body, program.consts)
+
+
+def _add_a_token(ctx: Any) -> list[Any]:
+    tokens = {**dict(ctx.tokens_in.items()), _OrderedIOEffect: hlo.create_token()}
+    ctx.set_tokens_out(TokenSet(tokens))
+    return []
+
+
+def _with_the_effect(value: Any) -> Any:
+    """A jaxpr or another parameter. If it has no kernel to interpret, it is the same object."""
+    if isinstance(value, Jaxpr):
+        equations = list(map(_equation_with_the_effect, value.eqns))
+        if _differ(equations, value.eqns):
+            return value.replace(eqns=equations, effects={*value.effects, _OrderedIOEffect})
+    elif isinstance(value, ClosedJaxpr):
+        if (inner := _with_the_effect(value.jaxpr)) is not value.jaxpr:
+            return value.replace(jaxpr=inner)
+    elif type(value) is tuple and _differ(items := tuple(map(_with_the_effect, value)), value):
+        return items
+    return value
+
+
+def _equation_with_the_effect(equation: Any) -> Any:
+    if _needs_the_interpreter(equation.params):
+        params = _interpreted(equation.params)
+    else:
+        params = {name: _with_the_effect(value) for name, value in equation.params.items()}
+    if not _differ(params.values(), equation.params.values()):
+        return equation
+    return equation.replace(params=params, effects={*equation.effects, _OrderedIOEffect})
+
+
+def _differ(these: Any, those: Any) -> bool:
+    return any(this is not that for this, that in zip(these, those, strict=True))
+
+
+def _needs_the_interpreter(params: dict[str, Any]) -> bool:
+    is_a_kernel = {"interpret", "compiler_params"} <= params.keys()
+    return is_a_kernel and not params["interpret"] and not _is_for_a_gpu(params)
+
+
+def _interpreted(params: dict[str, Any]) -> dict[str, Any]:
+    return {**params, "interpret": _pallas_tpu().InterpretParams()}
+
+
+def _can_run_alone(ctx: Any, params: dict[str, Any]) -> bool:
+    """A callback has no mesh, takes no key or semaphore, and waits for no other interpreter."""
+    effects = [effect for body in _bodies(params) for effect in body.effects]
+    return not (
+        any(isinstance(e, NamedAxisEffect) or "Comms" in type(e).__name__ for e in effects)
+        or any(
+            jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+            for aval in (*ctx.avals_in, *ctx.avals_out)
+        )
+        or isinstance(params["interpret"], _pallas_tpu().InterpretParams)
+    )
+
+
+def _bodies(params: dict[str, Any]) -> Any:
+    return params.get("jaxprs") or [params["jaxpr"]]
 
 
 def _is_for_a_gpu(params: dict[str, Any]) -> bool:
@@ -127,3 +186,8 @@ def _is_for_a_gpu(params: dict[str, Any]) -> bool:
         not isinstance(params["compiler_params"], _pallas_tpu().CompilerParams | None)
         or "GPU" in type(params["interpret"]).__name__
     )
+
+
+def _pallas_tpu() -> Any:
+    """It is slow to import, and most processes have no kernel."""
+    return importlib.import_module("jax.experimental.pallas.tpu")

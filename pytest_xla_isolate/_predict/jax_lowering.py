@@ -23,7 +23,7 @@ from jax._src.lib import xla_client
 
 from .._devices import discovery
 from . import jax_refusals
-from .jax_kernels import Kernels
+from .jax_kernels import Kernels, Rules, in_order
 from .prediction import Prediction
 
 DEFAULT_GENERATION = "v6e"
@@ -51,8 +51,7 @@ class JaxLowering(Prediction):
         self._kernels = Kernels(self._generation, self, self._as_ours, self._findings.setdefault)
         if missing := _OPTIONS - set(inspect.signature(mlir.lower_jaxpr_to_module).parameters):
             raise TypeError(f"lower_jaxpr_to_module takes no {', '.join(sorted(missing))}")
-        self._tpu_rules = (*self._kernels.tpu_rules, (call_exported_p, self._call_exported))
-        _with_rules(mlir.LoweringParameters(), self._tpu_rules)
+        _with_rules(mlir.LoweringParameters(), ())
         self._exported_rule = mlir._lowerings[call_exported_p].rule
         self._asks_for_a_backend = mlir.ModuleContext.get_backend.__code__
         self._ffi_targets = xla_client.custom_call_targets
@@ -76,38 +75,37 @@ class JaxLowering(Prediction):
     def explain(self, error: BaseException | None) -> str | None:
         return "\n\n".join(self._findings) or None
 
-    def _lower(self, lower: Callable[..., Any], *program: Any, **options: Any) -> Any:
+    def _lower(self, lower: Callable[..., Any], name: str, program: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        if self._thread.is_ours or tuple(options["platforms"]) == ("tpu",):
-            return lower(*program, **options)
-        parameters = options["lowering_parameters"]
-        if parameters.for_export:
-            self.unchecked["exported programs"] += 1
-            return lower(*program, **options)
-        if tuple(options["platforms"]) != ("cpu",) or options["backend"] is None:
-            self.unchecked["programs for other platforms"] += 1
-            return lower(*program, **options)
-        on_the_cpu = {"lowering_parameters": _with_rules(parameters, self._kernels.cpu_rules)}
-        on_a_tpu = {
+        platforms, parameters = tuple(options["platforms"]), options["lowering_parameters"]
+        if self._thread.is_ours or platforms == ("tpu",):
+            return lower(name, program, **options)
+        if parameters.for_export or platforms != ("cpu",) or options["backend"] is None:
+            what = "exported programs" if parameters.for_export else "programs for other platforms"
+            self.unchecked[what] += 1
+            return lower(name, program, **options)
+        alone: list[bool] = []
+        tpu_rules = (*self._kernels.tpu_rules(alone), (call_exported_p, self._call_exported))
+        on_a_tpu = options | {
             "platforms": ("tpu",),
-            "lowering_parameters": _with_rules(parameters, self._tpu_rules),
+            "lowering_parameters": _with_rules(parameters, tpu_rules),
             "donated_args": [False] * len(options["donated_args"]),  # or JAX warns of them twice
         }
-        for_the_cpu = functools.partial(lower, *program, **options | on_the_cpu)
+        options["lowering_parameters"] = _with_rules(parameters, self._kernels.cpu_rules)
         try:
             with self._as_ours(lowers_for_a_tpu=True):
-                lower(*program, **options | on_a_tpu)
+                lower(name, program, **on_a_tpu)
         except Exception as error:
             if why := self._doubt(error, options):
                 self.unchecked[why] += 1
-            elif not _raises_the_same(for_the_cpu, error):
+            elif not _raises_the_same(functools.partial(lower, name, program, **options), error):
                 self.checked["programs"] += 1
                 self._findings[jax_refusals.refused(error, self._generation)] = None
                 self._thread.refused = error
                 raise
         else:
             self.checked["programs"] += 1
-        return for_the_cpu()
+        return lower(name, program if all(alone) else in_order(program), **options)
 
     def _doubt(self, error: Exception, options: dict[str, Any]) -> str | None:
         """Why a machine with a TPU might not have raised this."""
@@ -199,7 +197,7 @@ def _on_the_cpu(ctx: Any) -> Any:
     return ctx.replace(module_context=ctx.module_context.replace(platforms=("cpu",)))
 
 
-def _with_rules(parameters: Any, rules: tuple[tuple[Any, Any], ...]) -> Any:
+def _with_rules(parameters: Any, rules: Rules) -> Any:
     theirs = parameters.override_lowering_rules or ()
     return dataclasses.replace(parameters, override_lowering_rules=(*theirs, *rules))
 

@@ -63,7 +63,15 @@ ALLOWED = """
             copy.wait()
         send = pl.pallas_call(kernel, X[:8], scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)
         whole = np.concatenate([X, -X])
-        assert (on_all(send)(whole) == np.roll(whole, 8, 0)).all()
+        side_by_side = on_all(lambda x: send(x) + jax.jit(send)(pl.pallas_call(twice, x)(x)))
+        assert (side_by_side(whole) == np.roll(3 * whole, 8, 0)).all()
+    def test_kernel_on_a_core():
+        def body(x, out, buffer):
+            pltpu.sync_copy(x, buffer)
+            pltpu.sync_copy(buffer, out)
+        mesh = pltpu.create_tensorcore_mesh("core", num_cores=1)
+        copy = lambda x, out: pl.run_scoped(functools.partial(body, x, out), pltpu.VMEM(X.shape, X.dtype))
+        assert (jax.jit(pl.kernel(copy, jax.ShapeDtypeStruct(X.shape, X.dtype), mesh=mesh))(X) == X).all()
     def test_interpreted(): assert (call(X, interpret=pltpu.InterpretParams()) == 2 * X).all()
     def test_callbacks():
         seen = []
