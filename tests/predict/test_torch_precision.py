@@ -153,7 +153,7 @@ def test_other_types_and_the_host():
 
 def test_wrong_shapes_are_still_torch_xlas_error():
     with pytest.raises(RuntimeError):
-        (A.to("xla") @ A.to("xla")).cpu()
+        torch.bmm(A.to("xla"), B.to("xla"))
 """
 
 REPORTS = """
