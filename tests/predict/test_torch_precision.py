@@ -248,6 +248,7 @@ def test_both_threads_of_a_rank_process(suite):
     )
     run = suite.run("--xla-simulate=v3-8", PREDICT).expect(test_it="failed")
     assert "AssertionError: only this" in run.text("test_it")
+    assert "predicted precision in 1 torch_xla test: matrix products (12)" in run.output
     assert "result = function(*inputs)" in run.text("test_it").partition("TPU precision")[2]
 
 
