@@ -6,12 +6,14 @@
     python benchmarks/tpu_lowering.py CHECKOUT time
 
 CHECKOUT is JAX's repository at the installed release. A test counts as running on a TPU if its
-BUILD file says so, and it asks no question about the device that a TPU would answer differently.
-This file is also the plugin that records those questions. JAX is never told that it has a TPU.
+BUILD file says so, and it asks no question about the device that a TPU would answer differently,
+other than to choose a tolerance. This file is also the plugin that records those questions. JAX is
+never told that it has a TPU.
 """
 
 import argparse
 import ast
+import functools
 import json
 import os
 import re
@@ -42,8 +44,10 @@ MISSING = {
 TIMED = "lax lax_numpy lax_control_flow linalg nn shard_map"
 # A Pallas test's setUp skips the CPU with these words. The prediction lets it run there.
 NEEDS_A_TPU = re.compile(
-    "works only in interpret mode|requires TPUs|interpret mode supported on non-TPU|on TPU v4"
+    "works only in interpret mode|requires TPUs|supported on non-TPU|on TPU v4|DMAs not supported"
 )
+# So do the classes with INTERPRET, in their setUp.
+SKIPS_A_TPU = re.compile("AdvancedIndexerOpsTest|PallasCallAutodifferentiationTest")
 _asked = []
 
 
@@ -96,8 +100,8 @@ def pytest_collection_modifyitems(items):
         stem = item.path.stem.removesuffix("_test")
         if os.environ["LOWERING_SET"] == "missing" and not re.match(MISSING[stem], item.name):
             continue
-        if getattr(item.cls, "INTERPRET", False) or "AdvancedIndexer" in item.nodeid:
-            continue  # their setUp skips a TPU
+        if getattr(item.cls, "INTERPRET", False) or SKIPS_A_TPU.search(item.nodeid):
+            continue
         if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
             continue  # slow
         taken[item.path] += 1
@@ -148,11 +152,33 @@ def run(options, files, *flags):
         "LOWERING_RESULTS": str(options.results.resolve()),
     }
     command = [sys.executable, "-m", "pytest", "-p", Path(__file__).stem, "-q", "--noconftest"]
-    command += ["-p", "no:cacheprovider", "--tb=short", "--no-summary", "--xla-isolate=shared"]
+    command += ["-p", "no:cacheprovider", "--tb=native", "--no-summary", "--xla-isolate=shared"]
     command += ["--xla-timeout=120", "--continue-on-collection-errors", *flags, *files]
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     subprocess.run(command, cwd=options.checkout / "tests", env=environment, check=False)
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+@functools.cache
+def only_sets_a_tolerance(tests, site):
+    name, line = site.split(":")
+    path = next(tests.rglob(name), None)  # none for a decorator that skips
+    for node in ast.walk(ast.parse(path.read_text())) if path else ():
+        asks = node.test if isinstance(node, ast.If) else node
+        if isinstance(node, ast.If | ast.Assign) and asks.lineno <= int(line) <= asks.end_lineno:
+            return all(
+                isinstance(inner, ast.If)
+                or (isinstance(inner, ast.Assign) and "tol" in ast.unparse(inner.targets[0]))
+                for inner in ast.walk(node)
+                if isinstance(inner, ast.stmt)
+            )
+    return False
+
+
+def runs_on_a_tpu(tests, row):
+    return not SKIPS_A_TPU.search(row["test"]) and all(
+        only_sets_a_tolerance(tests, site) for site in row["asked"].split()
+    )
 
 
 def summarize(options):
@@ -160,7 +186,8 @@ def summarize(options):
     ran = [
         row for row in {row["test"]: row for row in rows}.values() if row["outcome"] != "skipped"
     ]
-    counted = [row for row in ran if options.set == "missing" or not row["asked"]]
+    tests = options.checkout / "tests"
+    counted = [row for row in ran if options.set == "missing" or runs_on_a_tpu(tests, row)]
     flagged = [row for row in counted if "cannot lower" in row["section"]]
     for row in counted:
         if row["outcome"] != ("failed" if options.set == "missing" else "passed"):

@@ -9,21 +9,24 @@ cannot wait for a lock, so its program is given the effect after all, just befor
 import functools
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import core, dispatch
+from jax._src import dispatch
 from jax._src.callback import _OrderedIOEffect
-from jax._src.core import ClosedJaxpr, Jaxpr, NamedAxisEffect, new_jaxpr_eqn
+from jax._src.core import NamedAxisEffect, Var, new_jaxpr_eqn
 from jax._src.interpreters import mlir
 from jax._src.interpreters.mlir import TokenSet, lower_fun
 from jax._src.lib.mlir.dialects import hlo
-from jax._src.pallas.mosaic import tpu_info
+from jax._src.pallas.mosaic import core as mosaic
+from jax._src.pallas.mosaic.tpu_info import get_tpu_info
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 
 from . import jax_refusals
 from .prediction import Prediction
@@ -40,7 +43,8 @@ _DEVICES = {
     "v6e": ("TPU v6 lite", 1),
     "v7": ("TPU7x", 1),
 }
-_first_token = core.Primitive("first_token")
+_with_a_token = Primitive("with_a_token")
+_with_a_token.multiple_results = True
 
 
 class Kernels:
@@ -61,16 +65,27 @@ class Kernels:
             (primitive, functools.partial(self._for_the_cpu, primitive))
             for primitive in self._rules
         )
-        mlir.register_lowering(_first_token, _add_a_token, cacheable=False)
+        mlir.register_lowering(_with_a_token, _lower_with_a_token)
         kind, cores = _DEVICES[generation]
+        self._cores = cores
+        create = getattr(mosaic, "create_tensorcore_mesh", None)  # its successor reads the table
+        self.wrappers = [(create, self._mesh_of_cores)] if create else []
         has_platform = "platform" in inspect.signature(jax.sharding.AbstractDevice).parameters
         device = jax.sharding.AbstractDevice(kind, cores, *["tpu"] * has_platform)  # since 0.10.1
         with jax.sharding.use_abstract_mesh(
             jax.sharding.AbstractMesh((), (), abstract_device=device)
         ):
-            sizes = tpu_info.get_tpu_info()
+            sizes = get_tpu_info()
         # Mosaic and pipelines look up tile sizes here, in a table, for a device that is no TPU.
-        tpu_info.registry.setdefault("cpu", lambda: sizes)
+        sys.modules[type(sizes).__module__].registry.setdefault("cpu", lambda: sizes)
+
+    def _mesh_of_cores(
+        self, create: Callable[..., Any], axis_name: str, devices: Any = None, num_cores: Any = None
+    ) -> Any:
+        """Left alone, it asks a device for its cores, and a CPU has no answer."""
+        if devices is None and num_cores is None:
+            num_cores = self._cores
+        return create(axis_name, devices, num_cores)
 
     def tpu_rules(self, alone: list[bool]) -> Rules:
         """They add to the list whether each kernel can run outside its program."""
@@ -114,17 +129,22 @@ class Kernels:
 
 def in_order(program: Any) -> Any:
     """The same program to its caller, but it interprets its kernels, one after another."""
-    body = _with_the_effect(program.jaxpr)
-    if _OrderedIOEffect not in program.effects:
-        start = new_jaxpr_eqn([], [], _first_token, {}, frozenset())
-        body = body.replace(eqns=[start, *body.eqns], effects=program.effects)
-    return ClosedJaxpr(body, program.consts)
+    body = _with_the_effect(program)
+    if _OrderedIOEffect in program.effects:
+        return body
+    results = [Var(aval) for aval in program.out_avals]
+    call = new_jaxpr_eqn(
+        program.jaxpr.invars, results, _with_a_token, {"body": body}, program.effects
+    )
+    return ClosedJaxpr(program.jaxpr.replace(eqns=[call], outvars=results), program.consts)
 
 
-def _add_a_token(ctx: Any) -> list[Any]:
-    tokens = {**dict(ctx.tokens_in.items()), _OrderedIOEffect: hlo.create_token()}
-    ctx.set_tokens_out(TokenSet(tokens))
-    return []
+def _lower_with_a_token(ctx: Any, *operands: Any, body: Any) -> Any:
+    given = dict(ctx.tokens_in.items())
+    inner = ctx.replace(tokens_in=TokenSet({**given, _OrderedIOEffect: hlo.create_token()}))
+    results = lower_fun(jaxpr_as_fun(body))(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out.subset(list(given)))
+    return results
 
 
 def _with_the_effect(value: Any) -> Any:
@@ -170,7 +190,8 @@ def _can_run_alone(ctx: Any, params: dict[str, Any]) -> bool:
     return not (
         any(isinstance(e, NamedAxisEffect) or "Comms" in type(e).__name__ for e in effects)
         or any(
-            jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+            not isinstance(aval, jax.core.ShapedArray)
+            or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
             for aval in (*ctx.avals_in, *ctx.avals_out)
         )
         or isinstance(params["interpret"], _pallas_tpu().InterpretParams)

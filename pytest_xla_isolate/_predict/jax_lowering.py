@@ -44,6 +44,8 @@ class JaxLowering(Prediction):
 
     def __init__(self) -> None:
         super().__init__()
+        if not jax.config.jax_platforms:  # or JAX would try libtpu, where that is installed
+            jax.config.update("jax_platforms", "cpu")
         simulated = discovery.host().generation
         self._generation = simulated.name if simulated else DEFAULT_GENERATION
         self._thread = _Thread()
@@ -65,6 +67,7 @@ class JaxLowering(Prediction):
             (jax.lax.platform_dependent, self._platform_dependent),
             (util.test_event, self._event),
             (monitoring.record_event_duration_secs, self._event),
+            *self._kernels.wrappers,
         ]
         for original, wrapper in wrappers:
             _wrap(original, wrapper)
@@ -110,7 +113,8 @@ class JaxLowering(Prediction):
     def _doubt(self, error: Exception, options: dict[str, Any]) -> str | None:
         """Why a machine with a TPU might not have raised this."""
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-        if innermost.f_code is self._asks_for_a_backend:
+        # The second is what a kernel for a SparseCore says.
+        if innermost.f_code is self._asks_for_a_backend or "current device is cpu" in str(error):
             return "programs that need a TPU's runtime to be lowered"
         # Here, jax.devices()[0] and jax.devices("cpu")[0] are the same object.
         shardings = [*(options["arg_shardings"] or ()), *(options.get("result_shardings") or ())]

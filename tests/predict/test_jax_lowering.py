@@ -61,7 +61,8 @@ ALLOWED = """
             copy = pltpu.make_async_remote_copy(x, out, sent, received, device_id=(right,))
             copy.start()
             copy.wait()
-        send = pl.pallas_call(kernel, X[:8], scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)
+        spec, semaphores = pl.BlockSpec(memory_space=pl.ANY), [pltpu.SemaphoreType.DMA] * 2
+        send = pl.pallas_call(kernel, X[:8], in_specs=[spec], out_specs=spec, scratch_shapes=semaphores)
         whole = np.concatenate([X, -X])
         side_by_side = on_all(lambda x: send(x) + jax.jit(send)(pl.pallas_call(twice, x)(x)))
         assert (side_by_side(whole) == np.roll(3 * whole, 8, 0)).all()
@@ -69,7 +70,7 @@ ALLOWED = """
         def body(x, out, buffer):
             pltpu.sync_copy(x, buffer)
             pltpu.sync_copy(buffer, out)
-        mesh = pltpu.create_tensorcore_mesh("core", num_cores=1)
+        mesh = (getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh)(axis_name="core")
         copy = lambda x, out: pl.run_scoped(functools.partial(body, x, out), pltpu.VMEM(X.shape, X.dtype))
         assert (jax.jit(pl.kernel(copy, jax.ShapeDtypeStruct(X.shape, X.dtype), mesh=mesh))(X) == X).all()
     def test_interpreted(): assert (call(X, interpret=pltpu.InterpretParams()) == 2 * X).all()
@@ -87,8 +88,10 @@ ALLOWED = """
     def test_cpu_by_default():
         with jax.default_device("cpu"): jnp.linalg.eig(EYE)
     def test_on_the_host():
-        from jax.experimental.compute_on import compute_on
-        jax.jit(compute_on("device_host")(jax.jit(eigenvalues))).lower(EYE)
+        from jax.experimental import compute_on as module
+        on = getattr(module, "compute_on2", module.compute_on)
+        on_the_host = on(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+        jax.jit(on_the_host(jnp.linalg.cholesky)).lower(EYE)
     def test_exported(): assert jax.export.export(jax.jit(eigenvalues))(EYE).call(EYE).sum() == 4
     def test_expected():
         with pytest.raises(NotImplementedError, match="platform tpu"): jax.scipy.linalg.schur(EYE)
