@@ -87,12 +87,13 @@ class TorchPrecision(Prediction):
             if hasattr(_XLAC, "_xla_get_mat_mul_precision")
             else "torch_xla._XLAC._xla_set_mat_mul_precision"
         )
-        text.append("If that is why the test fails, widen its tolerance, or first call")
-        text.append(f'  {setter}("highest")')
+        text.append("If that is why the test fails, widen its tolerance.")
+        if any(precision != _FIXED for _, precision in lines):
+            text.append(f'For float32, first call {setter}("highest").')
         if any(precision == _FIXED for _, precision in lines[:_MOST_LINES]):
             text.append(
-                "(*) torch_xla ignores that setting in einsum, in transposed convolutions and in"
-                " the gradients of convolutions."
+                "(*) set_mat_mul_precision does not reach einsum, transposed convolutions or the"
+                " gradients\nof convolutions. It does reach matmul, which can replace an einsum."
             )
         return "\n".join(text)
 
