@@ -41,7 +41,7 @@ MISSING = {
     "sparse": "test_sparse_qr_linear_solver",
     "buffer_callback": "test_",
 }
-TIMED = "lax lax_numpy lax_control_flow linalg nn shard_map"
+TIMED = "lax lax_numpy lax_control_flow linalg shard_map"
 # A Pallas test's setUp skips the CPU with these words. The prediction lets it run there.
 NEEDS_A_TPU = re.compile(
     "works only in interpret mode|requires TPUs|supported on non-TPU|on TPU v4|DMAs not supported"

@@ -88,7 +88,7 @@ ALLOWED = """
     def test_cpu_by_default():
         with jax.default_device("cpu"): jnp.linalg.eig(EYE)
     def test_on_the_host():
-        from jax.experimental import compute_on as module
+        from jax._src import compute_on as module
         on = getattr(module, "compute_on2", module.compute_on)
         on_the_host = on(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
         jax.jit(on_the_host(jnp.linalg.cholesky)).lower(EYE)
