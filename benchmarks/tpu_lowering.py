@@ -152,6 +152,7 @@ def run(options, files, *flags):
         "LOWERING_RESULTS": str(options.results.resolve()),
     }
     command = [sys.executable, "-m", "pytest", "-p", Path(__file__).stem, "-q", "--noconftest"]
+    command += ["-s"]  # JAX's helpers read the sys.stdout that they saw when we imported them
     command += ["-p", "no:cacheprovider", "--tb=native", "--no-summary", "--xla-isolate=shared"]
     command += ["--xla-timeout=120", "--continue-on-collection-errors", *flags, *files]
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
