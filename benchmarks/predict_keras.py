@@ -49,10 +49,12 @@ def at_both_tolerances(compare):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     _notes.clear()
+    began = time.process_time()
     try:
         return (yield)
     finally:
         item.user_properties += [("keras", note) for note in _notes]
+        item.user_properties.append(("cpu", time.process_time() - began))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,8 +68,9 @@ def pytest_runtest_logreport(report):
         notes += ["multiplies"] * bool(checked or unchecked)
         notes += ["rounded"] * ("rounded products" in checked)
     outcome = next(name for name in ("failed", "skipped", "passed") if name in outcomes)
+    cpu = dict(report.user_properties).get("cpu", 0)
     with open(os.environ["KERAS_RESULTS"], "a") as file:
-        file.write(json.dumps([report.nodeid, [outcome, *notes]]) + "\n")
+        file.write(json.dumps([report.nodeid, [outcome, *notes], cpu]) + "\n")
 
 
 def run(checkout, results, *arguments):
@@ -84,11 +87,13 @@ def run(checkout, results, *arguments):
     used = os.times()
     cpu = used.children_user + used.children_system
     print(f"{time.monotonic() - began:.1f} s, and {cpu:.1f} s of CPU")
+    lines = map(json.loads, Path(results).read_text().splitlines())
+    print(f"{sum(line[-1] for line in lines):.1f} s of CPU in the bodies of all tests in {results}")
 
 
 def read(results):
     lines = map(json.loads, Path(results).read_text().splitlines())
-    return {test: set(notes) for test, notes in lines if "skipped" not in notes}
+    return {test: set(notes) for test, notes, *_ in lines if "skipped" not in notes}
 
 
 def report(results, without=None):
