@@ -29,9 +29,6 @@ from _pytest.terminal import WarningReport
 from _pytest.unittest import TestCaseFunction
 from _pytest.warnings import catch_warnings_for_item
 
-from ._model.job import Skip
-from ._model.libraries import is_installed
-
 # Configuration
 
 
@@ -242,27 +239,16 @@ def argument_names(item: pytest.Function) -> tuple[str, ...]:
     return item._fixtureinfo.argnames
 
 
-def settled_skip(item: pytest.Item) -> Skip | None:
-    """The skip mark that applies, if finding it out runs none of the user's code."""
+def reason_to_skip(item: pytest.Item) -> str | None:
+    """Of the skip mark that applies, if finding it out runs none of the user's code."""
     for mark in item.iter_markers("skipif"):
         conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
         if any(type(condition) is not bool for condition in conditions):
             return None
     with contextlib.suppress(Exception, pytest.fail.Exception):  # the test's process reports it
         if skip := evaluate_skip_marks(item):
-            return Skip(str(skip.reason), _is_watched(item))
+            return str(skip.reason)
     return None
-
-
-def _is_watched(item: pytest.Item) -> bool:
-    """Whether a hook of the suite's own takes part in a skipped test's phases."""
-    for phase in ("setup", "teardown", "makereport"):
-        for hook in getattr(item.ihook, f"pytest_runtest_{phase}").get_hookimpls():
-            package = module_of(hook.plugin).partition(".")[0]
-            file = getattr(getattr(hook.function, "__code__", None), "co_filename", "")
-            if package not in ("_pytest", __package__) and not is_installed(file):
-                return True
-    return False
 
 
 def applicable_xfail(item: pytest.Item) -> Xfail | None:

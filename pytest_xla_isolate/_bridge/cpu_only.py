@@ -11,7 +11,6 @@ import pytest
 from .. import _frameworks
 from .._config import state
 from .._devices import discovery
-from .._process.fork_server import change_environment
 
 # In the environment, because xdist's workers inherit that, and have to undo it as well.
 _USERS = "XLA_ISOLATE_USERS_VARIABLES"
@@ -30,4 +29,7 @@ def begin(config: pytest.Config) -> None:
 def end() -> None:
     """A variable that has been changed since is left as it is."""
     ours, users = _frameworks.cpu_variables(None), json.loads(os.environ.pop(_USERS, "{}"))
-    change_environment({k: v for k, v in users.items() if os.environ.get(k) == ours.get(k)})
+    for name, value in users.items():
+        if os.environ.get(name) == ours[name]:
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})

@@ -7,11 +7,11 @@ from typing import cast
 
 import pytest
 
-from .._compat import settled_skip
 from .._config import state
 from .._config.fingerprints import Fingerprints, as_drawn
 from .._config.markers import names_in_file
 from .._config.prefork import fixtures_of
+from .._config.skips import settled_skip
 from .._model.cases import Cases
 from .._model.job import Fixture, Job
 from .._model.settings import Settings

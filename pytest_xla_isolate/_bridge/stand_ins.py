@@ -21,7 +21,8 @@ from typing import Any, NoReturn
 
 import pytest
 
-from .._compat import exact_id, is_pytests_own, settled_skip
+from .._compat import exact_id, is_pytests_own
+from .._config.skips import settled_skip
 from .._model.job import Skip, Source
 from .._model.listing import Edit, Node, Outline, by_name
 from .._model.settings import Environment

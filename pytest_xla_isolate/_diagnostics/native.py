@@ -75,9 +75,11 @@ def how_to_get_more(dumps: list[Dump]) -> str | None:
     outputs = [dump.native for dump in dumps if dump.native is not None]
     if not outputs:
         return "For native frames, install pystack (the extra 'native')."
-    if any("(C) " in output for output in outputs):
+    if any(map(of_a_hang, dumps)):
         return None
     said = next((output.strip().splitlines()[-1] for output in outputs if output.strip()), "")
+    if "(C) " in "".join(outputs):
+        said = "the main thread had none below its last line of Python"
     if re.search("not permitted|cannot be traced", "".join(outputs)):
         said = "it needs ptrace. In a container, add --cap-add=SYS_PTRACE"
     return f"pystack gave no native frames: {said.strip()[:160] or 'it ran out of time'}"

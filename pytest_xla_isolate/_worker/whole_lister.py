@@ -8,12 +8,13 @@ from typing import Any
 import pytest
 
 from .. import _frameworks
-from .._compat import header_arguments, settled_skip
+from .._compat import header_arguments
 from .._config import state
 from .._config.fingerprints import as_drawn
 from .._config.markers import environments_of, known_marks, names_in_file, settings_for
 from .._config.prefork import fixtures_of
 from .._config.selection import select
+from .._config.skips import settled_skip
 from .._config.values import SettingsError
 from .._model import events
 from .._model.collection import Collection, Collector, Test

@@ -146,7 +146,7 @@ BAD = {
     "env=['A']": "env=['A']",
     "env={'A=': '1'}": "'A='",
     "env={'A': True}": "value of A",
-    "scope='session'": "one of function, class, module",
+    "scope='package'": "one of function, class, module, session",
     "memory_limit=2": "'2GB'",
     "fresh='yes'": "fresh='yes'",
     "exitcode=300": "exitcode=300",

@@ -151,7 +151,7 @@ def test_with_args_a_module_is_imported_as_a_program_is_started(suite):
     )
     option = rules(suite, '[[rule]]\nmatch = "package"\nargs = ["--size=3"]')
     suite.run(option, "--xla-isolate=imports").expect(test_it="passed")
-    assert "--xla-isolate=imports" in suite.run(option).expect(test_it="error").text("test_it")
+    assert "--xla-isolate=shared" in suite.run(option).expect(test_it="error").text("test_it")
 
 
 CASE = "import unittest\nclass Case(unittest.TestCase):\n  {}\nunittest.main()"
