@@ -268,13 +268,18 @@ def compare(name: str, repeats: int) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+def parse_arguments(description: str, workloads: dict) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workloads", nargs="*", help=", ".join(workloads))
     parser.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
     arguments = parser.parse_args()
-    if set(arguments.workloads) - set(WORKLOADS) or arguments.repeats < 1:
-        parser.error(f"--repeats must be 1 or more, and the workloads among {', '.join(WORKLOADS)}")
+    if set(arguments.workloads) - set(workloads) or arguments.repeats < 1:
+        parser.error(f"--repeats must be 1 or more, and the workloads among {', '.join(workloads)}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, WORKLOADS)
     python = install()
     imports = [
         float(subprocess.check_output([python, "-c", IMPORT], env=environment())) for _ in range(5)

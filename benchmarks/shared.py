@@ -5,7 +5,6 @@ figure is of the whole command, and the median of the repeats. CPU time is that 
 processes, and memory is the peak of the largest.
 """
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -14,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from run import PLUGIN, environment
+from run import PLUGIN, environment, parse_arguments
 
 OPTIONS = {
     "plain pytest": (),
@@ -76,12 +75,7 @@ def compare(name: str, repeats: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
-    arguments = parser.parse_args()
-    if set(arguments.workloads) - set(WORKLOADS) or arguments.repeats < 1:
-        parser.error(f"--repeats must be 1 or more, and the workloads among {', '.join(WORKLOADS)}")
+    arguments = parse_arguments(__doc__, WORKLOADS)
     print(f"{os.cpu_count()} CPUs, load {os.getloadavg()[0]:.1f}")
     print("| Workload | Tests | Run with | Wall, ms per test | Ratio | CPU, ms per test | MB |")
     print("|---|---|---|---|---|---|---|")

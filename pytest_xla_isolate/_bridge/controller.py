@@ -81,7 +81,7 @@ def _context(session: pytest.Session) -> Context:
 
 
 def _imported() -> Source:
-    framework = next((framework.module for framework in _frameworks.imported()), None)
+    framework = _frameworks.first_imported()
     return Source(framework, at_import=True, libraries=installed_modules())
 
 

@@ -17,6 +17,11 @@ def imported() -> list[Framework]:
     return [framework for framework in ALL if sys.modules.get(framework.module)]
 
 
+def first_imported() -> str | None:
+    """The name of the framework to import ahead of tests like this process's."""
+    return next((framework.module for framework in imported()), None)
+
+
 def by_module(name: str) -> Framework:
     return next(framework for framework in ALL if framework.module == name)
 

@@ -104,10 +104,7 @@ class FileCollection:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = self.reports[collector] = yield
-        if not report.passed:
-            self.finder.problems.append(
-                f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}"
-            )
+        self.finder.note(report)
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -65,6 +65,11 @@ class Finder:
         for file, own in files.items():
             self.cases[file] = cases_of(own, original_names, self.values_of)
 
+    def note(self, report: pytest.CollectReport) -> None:
+        """A collector that did not pass may be why a test is not found."""
+        if not report.passed:
+            self.problems.append(f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}")
+
     def values_of(self, item: pytest.Item) -> Fingerprint | None:
         return self._values[item]
 

@@ -22,7 +22,7 @@ def listing_of(collection: FileCollection) -> list[events.Warned | events.Listed
     found = listing.Listing(
         collectors=[_describe(collection, file) for file in files],
         sections=wire.plain([section for file in files for section in reports[file].sections]),
-        framework=next((framework.module for framework in _frameworks.imported()), None),
+        framework=_frameworks.first_imported(),
         libraries=collection.libraries,
     )
     return [*map(warned, collection.warnings), events.Listed(listing.dump(found, PLAIN_CLASSES))]

@@ -126,10 +126,7 @@ class WholeCollection:
         self._progress.enter(outer)
         if report.failed:
             self._failed[collector] = report
-        if not report.passed:
-            self.finder.problems.append(
-                f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}"
-            )
+        self.finder.note(report)
         return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

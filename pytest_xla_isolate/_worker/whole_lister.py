@@ -48,7 +48,7 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         for item in items
     ]
     serialize = config.hook.pytest_report_to_serializable
-    framework = next((framework.module for framework in _frameworks.imported()), None)
+    framework = _frameworks.first_imported()
     collection = Collection(
         collectors=tree.collectors,
         tests=tests,
