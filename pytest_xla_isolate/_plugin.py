@@ -165,10 +165,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if state.RULES in config.stash and collects_for_the_run:
         config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
     config.pluginmanager.register(run := summary.WholeRun(session), "xla-isolate-run")
-    if config.stash[OPTIONS].predict and not state.is_a_test_process(config):
+    sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
+    if (names := config.stash[OPTIONS].predict) and sees_all:
         from ._predict.summary import Summary
 
-        predicted = Summary(config, on_a_tpu=discovery.host().kind == "TPU")
+        predicted = Summary(names, on_a_tpu=discovery.host().kind == "TPU")
         config.pluginmanager.register(predicted, "xla-isolate-predicted")
         run.checks.append(predicted.problem)
     if config.stash[OPTIONS].isolate == "imports" and not state.is_a_test_process(config):

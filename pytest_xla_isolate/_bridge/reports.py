@@ -32,6 +32,9 @@ def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.Test
     _add_the_rest_of_the_time(reports, attempt)
     ours = map(_shared, _our_properties(attempt))
     reports[-1].user_properties = [*reports[-1].user_properties, *ours]
+    sent = (event.data for _, event in attempt.log if isinstance(event, events.Report))
+    if counts := [entry for data in sent for entry in data.get("xla_predict", ())]:
+        vars(reports[-1])["xla_predict"] = counts  # of all ranks, for the summary
     return reports
 
 
@@ -89,9 +92,6 @@ def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]
 def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
     setup, call = _blank(item, attempt, "setup"), _blank(item, attempt, "call")
     teardown = _blank(item, attempt, "teardown")
-    for sent in attempt.reports(0):
-        if "xla_predict" in sent.data:  # its counts, for the summary
-            vars(teardown)["xla_predict"] = sent.data["xla_predict"]
     # junit XML takes the output from this report, and the terminal does not repeat it.
     teardown.sections = [(title, output.excerpt(text)) for title, text in output.by_stream(attempt)]
     causes = [finding.cause for finding in attempt.outcome.causes]

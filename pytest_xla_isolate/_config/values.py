@@ -131,7 +131,7 @@ def one_of(*choices: str) -> Callable[[object], str]:
 
 def some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
     def parse(value: object) -> tuple[str, ...]:
-        given = {*map(one_of(*choices, "all", "none"), words(value))}
+        given = {*map(one_of(*choices, "all", "none"), words(value) or [""])}
         return tuple(choice for choice in choices if given & {choice, "all"})
 
     return parse

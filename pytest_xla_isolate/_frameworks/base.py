@@ -176,6 +176,10 @@ class Framework(abc.ABC):
         Called in a new thread, and only once the runtime has started.
         """
 
+    def forget_programs(self) -> None:
+        """Have the next call of each function traced and compiled again."""
+        return  # a lazy framework traces every call
+
     def finds_its_chips(self) -> bool:
         """Whether a rank that it starts on a whole host confines itself. This imports nothing."""
         return False

@@ -49,6 +49,9 @@ class Jax(Framework):
     def backend(self) -> str | None:
         return str(sys.modules[self.module].default_backend()).upper()
 
+    def forget_programs(self) -> None:
+        sys.modules[self.module].clear_caches()
+
     def attach(self) -> None:
         jax, started = sys.modules[self.module], self.runtime_started()
         self._counter = self._counter or WorkCounter()

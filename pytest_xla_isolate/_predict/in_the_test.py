@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -11,6 +13,7 @@ from .. import _frameworks
 from .._config import state
 from .._frameworks.base import when_imported
 from .._process import spawned_children, wire
+from .._worker.script import Script
 from .prediction import Prediction
 
 COUNTS = "xla_predict"  # an attribute of a teardown report
@@ -56,19 +59,58 @@ class InTheTest:
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self._install = functools.cache(functools.partial(install, names))
+        # What there was to explain before a test began, since it may use the results.
+        self._at_import: dict[Prediction, str] | None = None
+        self._in_fixtures: dict[str, dict[Prediction, str]] = {}
 
     def start(self, config: pytest.Config) -> None:
-        if state.is_a_test_process(config):
-            self._install()
+        """As pytest starts. Only another plugin can have used a runtime before that."""
+        if not state.is_a_test_process(config):
+            return
+        self._install()
+        for (_, module), prediction in _active().items():
+            if (framework := _frameworks.by_module(module)).runtime_started():
+                framework.forget_programs()  # or tests would run them as they were compiled
+                prediction.unchecked["what a plugin computed as pytest started"] += 1
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if state.is_a_test_process(item.config):
+            self._install()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        self.start(item.config)
         _refuse_if_broken()
-        for prediction in filter(None, _installed.values()):
+        if self._at_import is None:
+            self._at_import = _explanations()
+        for prediction in _active().values():
             prediction.begin_test()
         return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if fixturedef.scope == "function":
+            return (yield)
+        before = _explanations()
+        try:
+            return (yield)
+        finally:
+            self._in_fixtures[fixturedef.argname] = dict(_explanations().items() - before.items())
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        """A script that exits has no failed report here, but its output is shown."""
+        __tracebackhide__ = True
+        try:
+            return (yield)
+        except SystemExit as leaving:
+            if leaving.code and isinstance(item, Script):
+                for title, text in self._sections(item, leaving):
+                    print(f"{f' {title} ':-^80}\n{text}", file=sys.stderr)
+            raise
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -78,13 +120,35 @@ class InTheTest:
         if not state.is_a_test_process(item.config):
             return report
         _refuse_if_broken()
-        active = {key: found for key, found in _installed.items() if found}
-        for prediction in active.values() if report.failed else ():
-            if text := prediction.explain(call.excinfo.value if call.excinfo else None):
-                _add_a_section(report, prediction.title, wire.text(text))
+        if report.failed:
+            for title, text in self._sections(item, call.excinfo.value if call.excinfo else None):
+                _add_a_section(report, title, wire.text(text))
         if call.when == "teardown":
-            setattr(report, COUNTS, [(*key, *_take_counts(active[key])) for key in active])
+            counts = [(*key, *_take_counts(found)) for key, found in _active().items()]
+            setattr(report, COUNTS, counts)
         return report
+
+    def _sections(self, item: pytest.Item, error: BaseException | None) -> list[tuple[str, str]]:
+        """What each prediction did in the test, or else before it."""
+        own = _explanations(error)
+        earlier = {"at import": self._at_import or {}} | {
+            f"in the fixture {name}": self._in_fixtures.get(name, {})
+            for name in getattr(item, "fixturenames", ())
+        }
+        return [(found.title, found.preface + text) for found, text in own.items()] + [
+            (f"{found.title}, {where}", text)
+            for where, texts in earlier.items()
+            for found, text in texts.items()
+            if found not in own
+        ]
+
+
+def _active() -> dict[tuple[str, str], Prediction]:
+    return {key: found for key, found in _installed.items() if found}
+
+
+def _explanations(error: BaseException | None = None) -> dict[Prediction, str]:
+    return {found: text for found in _active().values() if (text := found.explain(error))}
 
 
 def _refuse_if_broken() -> None:

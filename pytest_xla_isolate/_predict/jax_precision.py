@@ -65,6 +65,7 @@ class _Result:
 
 class JaxPrecision(Prediction):
     title = "TPU precision"
+    preface = "This test multiplied matrices as a TPU does.\n"
 
     def __init__(self) -> None:
         super().__init__()
@@ -144,7 +145,7 @@ class JaxPrecision(Prediction):
                 found.setdefault(how, {}).setdefault(line or caller, caller)
         if not found:
             return None
-        text = ["This test multiplied matrices as a TPU does."]
+        text = []
         for how, lines in found.items():
             text.append(f"The inputs here were {_MEANINGS[how]}:")
             for place, caller in list(lines.items())[-_MOST_LINES:]:

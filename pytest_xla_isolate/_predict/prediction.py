@@ -12,6 +12,7 @@ class Prediction(abc.ABC):
     """
 
     title: str  # of its section in a failure's report
+    preface = ""  # of that section, if it is about the test itself
 
     def __init__(self) -> None:
         # For the summary, each under a plural noun: "matrix products". Emptied after each test.

@@ -266,7 +266,9 @@ def test_ranks_and_fresh_interpreters(suite):
         JAX,
         """
         @xla_spawn(2, framework="jax")
-        def test_ranks():
+        def test_ranks(xla_rank):
+            if xla_rank == 1:
+                jnp.dot(A.astype("float16"), B.astype("float16"))
             close(jnp.dot(A, B), wide(A) @ B)
 
         @xla_isolated(fresh=True)
@@ -277,6 +279,74 @@ def test_ranks_and_fresh_interpreters(suite):
     run = suite.run("--xla-predict=all").expect(test_ranks="failed", test_fresh="failed")
     for name in run.outcomes:
         assert "close(jnp.dot(A, B)" in run.text(name).partition("TPU precision")[2], run.output
+    assert "predicted precision in 2 jax tests: rounded products (3)" in run.output
+    assert "could not predict precision for products of float16 (1)" in run.output
+
+
+def test_what_was_rounded_before_a_test_is_named(suite):
+    suite.write(
+        JAX,
+        """
+        WANTED = jnp.dot(A, B)  # import
+
+        @pytest.fixture(scope="session")
+        def product():
+            return jnp.dot(A, B)  # fixture
+
+        def test_first(product): pass
+        def test_second(product): assert False
+        def test_other(): assert False
+        def test_skipped(): pytest.skip()
+        """,
+    )
+    run = suite.run(*PREDICT)
+    assert "# fixture" in run.text("test_second").partition("in the fixture product")[2], run.output
+    assert "# import" in run.text("test_other").partition("TPU precision, at import")[2]
+    assert "# fixture" not in run.text("test_other")
+    assert "predicted precision in 3 jax tests" in run.output
+
+
+@pytest.mark.parametrize("name", ["early", "conftest"])
+def test_a_program_that_another_plugin_compiled_first(suite, name):
+    hook = """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_protocol():
+            if os.getpid() != PYTEST:
+                jnp.dot(A, B)
+            return (yield)
+
+        PYTEST = os.getpid()
+        """
+    suite.write(JAX, {"early": "jnp.dot(A, B)", "conftest": hook}[name], name=name)
+    suite.write(JAX, "@xla_isolated\ndef test_it(): close(jnp.dot(A, B), bf16(A) @ bf16(B))")
+    run = suite.run("--xla-predict=precision", *["-p", "early"] * (name == "early"))
+    run.expect(test_it="passed")
+    assert ("for what a plugin computed as pytest started" in run.output) == (name == "early")
+
+
+def test_a_script_that_exits_names_its_lines(suite):
+    suite.write(JAX, "jnp.dot(A, B)  # here\nsys.exit(1)")
+    (suite.path / "rules.toml").write_text('[[rule]]\nmatch = "test_it.py"\nscript = true\n')
+    run = suite.run("--xla-predict=precision", "--xla-rules=rules.toml")
+    assert run.code == 1, run.output
+    assert "# here" in run.output.partition("TPU precision")[2], run.output
+    assert "predicted precision in 1 jax test: rounded products (1)" in run.output
+
+
+def test_a_name_that_is_missed_only_in_a_tests_body(suite):
+    suite.write(
+        """
+        @xla_isolated
+        def test_it():
+            import inspect
+            inspect.getsource = lambda _: ""  # as in a release that compiles in another way
+            import jax
+        """
+    )
+    for arguments in (), ("-p", "xdist", "-n1"):
+        run = suite.run("--xla-predict=precision", *arguments)
+        assert run.code == pytest.ExitCode.USAGE_ERROR, run.output
+        assert "--xla-predict=precision does not work with jax 0." in run.output
 
 
 def test_a_release_that_lacks_a_name_is_refused(suite):
