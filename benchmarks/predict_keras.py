@@ -9,6 +9,7 @@ sees only the CPU, and it tries each loosened comparison at its CPU tolerance to
 """
 
 import functools
+import inspect
 import json
 import os
 import subprocess
@@ -54,6 +55,8 @@ def pytest_runtest_call(item):
         return (yield)
     finally:
         item.user_properties += [("keras", note) for note in _notes]
+        function = inspect.unwrap(item.function).__qualname__  # without absl's parameters
+        item.user_properties.append(("function", f"{item.path.name}::{function}"))
         item.user_properties.append(("cpu", time.process_time() - began))
 
 
@@ -68,9 +71,10 @@ def pytest_runtest_logreport(report):
         notes += ["multiplies"] * bool(checked or unchecked)
         notes += ["rounded"] * ("rounded products" in checked)
     outcome = next(name for name in ("failed", "skipped", "passed") if name in outcomes)
-    cpu = dict(report.user_properties).get("cpu", 0)
+    properties = dict(report.user_properties)
+    line = [report.nodeid, [outcome, *notes], properties.get("function"), properties.get("cpu", 0)]
     with open(os.environ["KERAS_RESULTS"], "a") as file:
-        file.write(json.dumps([report.nodeid, [outcome, *notes], cpu]) + "\n")
+        file.write(json.dumps(line) + "\n")
 
 
 def run(checkout, results, *arguments):
@@ -107,6 +111,13 @@ def report(results, without=None):
     loosened = {test for test, notes in tests.items() if {"loosened", "multiplies"} <= notes}
     missed = {test for test in loosened if "fails at its CPU tolerance" not in tests[test]}
     print(f"{len(loosened - missed)} of {len(loosened)} loosened tests that multiply are caught")
+    functions = {
+        line[0]: line[2] for line in map(json.loads, Path(results).read_text().splitlines())
+    }
+    every, caught = ({functions[test] for test in some} for some in (loosened, loosened - missed))
+    print(f"{len(caught)} of their {len(every)} functions have a case that is caught")
+    for function in sorted(every - caught):
+        print("no case is caught:", function)
     for test in sorted(missed):
         print("missed:", test, "(rounded)" * ("rounded" in tests[test]))
 
