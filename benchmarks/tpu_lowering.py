@@ -64,6 +64,7 @@ def pytest_collectstart():
     _record(jtu, "test_device_matches", lambda kinds: ("cpu" in kinds) != ("tpu" in kinds))
     for name in ("device_under_test", "is_device_tpu", "is_device_tpu_at_least", "is_cloud_tpu"):
         _record(jtu, name)
+    _record(jtu, "get_tpu_version")
     _record(sys.modules["jax"], "default_backend")
     skip = unittest.TestCase.skipTest
 
@@ -189,12 +190,14 @@ def summarize(options):
     ]
     tests = options.checkout / "tests"
     counted = [row for row in ran if options.set == "missing" or runs_on_a_tpu(tests, row)]
-    flagged = [row for row in counted if "cannot lower" in row["section"]]
+    flagged = [row for row in counted if re.search("cannot lower|a fault", row["section"])]
     for row in counted:
         if row["outcome"] != ("failed" if options.set == "missing" else "passed"):
             print(row["test"], row["outcome"], row["section"] or row["error"], sep="\n    ")
-    failed = sum(row["outcome"] == "failed" for row in counted) - len(flagged)
-    print(f"{len(ran)} ran, {len(counted)} count: {len(flagged)} flagged, {failed} else failed")
+    limits = sum("limit of the interpreter" in row["section"] for row in counted)
+    failed = sum(row["outcome"] == "failed" for row in counted) - len(flagged) - limits
+    print(f"{len(ran)} ran, {len(counted)} count: {len(flagged)} flagged,", end=" ")
+    print(f"{limits} beyond the interpreter, {failed} else failed")
 
 
 def main():

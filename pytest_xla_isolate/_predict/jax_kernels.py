@@ -7,18 +7,15 @@ cannot wait for a lock, so its program is given the effect after all, just befor
 """
 
 import functools
-import importlib
 import inspect
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import dispatch
 from jax._src.callback import _OrderedIOEffect
-from jax._src.core import NamedAxisEffect, Var, new_jaxpr_eqn
+from jax._src.core import NamedAxisEffect, ShapedArray, Var, new_jaxpr_eqn
 from jax._src.interpreters import mlir
 from jax._src.interpreters.mlir import TokenSet, lower_fun
 from jax._src.lib.mlir.dialects import hlo
@@ -28,7 +25,8 @@ from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 
-from . import jax_refusals
+from .jax_interpreter import Interpreter, pallas_tpu, with_scalars_in_memory
+from .jax_refusals import kernel_name
 from .prediction import Prediction
 
 Rules = tuple[tuple[Any, Callable[..., Any]], ...]  # each after its primitive
@@ -55,12 +53,10 @@ class Kernels:
         generation: str,
         counts: Prediction,
         as_ours: Callable[[], AbstractContextManager[None]],
-        note: Callable[[str], object],
+        interpreter: Interpreter,
     ) -> None:
-        self._counts, self._as_ours, self._note = counts, as_ours, note
-        self._one_at_a_time = threading.Lock()
+        self._counts, self._as_ours, self._interpreter = counts, as_ours, interpreter
         self._rules = {p: mlir._lowerings[p].rule for p in (pallas_call_p, mpmd_map_p)}
-        self._tokens = dispatch.runtime_tokens
         self.cpu_rules: Rules = tuple(
             (primitive, functools.partial(self._for_the_cpu, primitive))
             for primitive in self._rules
@@ -88,17 +84,17 @@ class Kernels:
         return create(axis_name, devices, num_cores)
 
     def tpu_rules(self, alone: list[bool]) -> Rules:
-        """They add to the list whether each kernel can run outside its program."""
+        """They add to the list whether each kernel for a TPU can run outside its program."""
         return tuple((p, functools.partial(self._for_a_tpu, alone, p)) for p in self._rules)
 
     def _for_a_tpu(
         self, alone: list[bool], primitive: Any, ctx: Any, /, *operands: Any, **params: Any
     ) -> Any:
         __tracebackhide__ = True
-        alone.append(_can_run_alone(ctx, params))
         if _is_for_a_gpu(params):
             self._counts.unchecked["Pallas kernels for GPUs"] += 1
         else:
+            alone.append(_can_run_alone(ctx, params))
             self._counts.checked["Pallas kernels"] += 1
             params |= {"interpret": False, "debug": False}
         results = self._rules[primitive](ctx, *operands, **params)
@@ -107,24 +103,34 @@ class Kernels:
         return results
 
     def _for_the_cpu(self, primitive: Any, ctx: Any, /, *operands: Any, **params: Any) -> Any:
-        if not (_needs_the_interpreter(params) and _can_run_alone(ctx, params)):
+        is_in_its_program = params["interpret"] is _in_its_program()
+        if not (
+            is_in_its_program or (_needs_the_interpreter(params) and _can_run_alone(ctx, params))
+        ):
             return self._rules[primitive](ctx, *operands, **params)
-        kernel = jax.jit(functools.partial(primitive.bind, **_interpreted(params)))
+        name = kernel_name(_bodies(params)[0])
+        ctx.avals_in = [*map(_in_plain_memory, ctx.avals_in)]
+        with self._interpreter.answering_for(name), self._as_ours():
+            if is_in_its_program:
+                params = _interpreted(params, self._interpreter.noting_each_run(name))
+                return self._rules[primitive](ctx, *operands, **params)
+            return lower_fun(self._as_a_callback(name, primitive, params, ctx))(ctx, *operands)
+
+    def _as_a_callback(self, name: str, primitive: Any, params: dict[str, Any], ctx: Any) -> Any:
+        checks = not getattr(params["compiler_params"], "disable_semaphore_checks", False)
+        params = _interpreted(params, pallas_tpu().InterpretParams())
+        kernel = jax.jit(functools.partial(primitive.bind, **params))
 
         def interpret(*arrays: Any) -> Any:
-            with self._one_at_a_time, self._as_ours(), jax.disable_jit(False):
-                try:
-                    return jax.block_until_ready(kernel(*arrays))
-                except Exception as error:
-                    name = _bodies(params)[0].debug_info.func_src_info
-                    self._note(jax_refusals.failed_in_the_interpreter(error, name))
-                    # Or every later kernel would fail with this one's error.
-                    _pallas_tpu().reset_tpu_interpret_mode_state()
-                    self._tokens.clear()
-                    raise
+            with self._as_ours(), jax.disable_jit(False):
+                return self._interpreter.run_alone(name, kernel, arrays, checks)
 
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
-        return lower_fun(functools.partial(jax.pure_callback, interpret, shapes))(ctx, *operands)
+        return functools.partial(jax.pure_callback, interpret, shapes)
+
+
+def has_a_kernel_to_interpret(program: Any) -> bool:
+    return _with_the_effect(program) is not program
 
 
 def in_order(program: Any) -> Any:
@@ -163,7 +169,7 @@ def _with_the_effect(value: Any) -> Any:
 
 def _equation_with_the_effect(equation: Any) -> Any:
     if _needs_the_interpreter(equation.params):
-        params = _interpreted(equation.params)
+        params = {**equation.params, "interpret": _in_its_program()}
     else:
         params = {name: _with_the_effect(value) for name, value in equation.params.items()}
     if not _differ(params.values(), equation.params.values()):
@@ -180,8 +186,23 @@ def _needs_the_interpreter(params: dict[str, Any]) -> bool:
     return is_a_kernel and not params["interpret"] and not _is_for_a_gpu(params)
 
 
-def _interpreted(params: dict[str, Any]) -> dict[str, Any]:
-    return {**params, "interpret": _pallas_tpu().InterpretParams()}
+@functools.cache
+def _in_its_program() -> Any:
+    """This very object marks a kernel that ``in_order`` has sent to the interpreter."""
+    return pallas_tpu().InterpretParams()
+
+
+def _interpreted(params: dict[str, Any], settings: Any) -> dict[str, Any]:
+    if "jaxprs" in params:
+        params = {**params, "jaxprs": tuple(map(with_scalars_in_memory, params["jaxprs"]))}
+    return {**params, "interpret": settings}
+
+
+def _in_plain_memory(aval: Any) -> Any:
+    """Neither a callback nor the interpreter takes an array that is tied to a TPU's memory."""
+    if isinstance(aval, ShapedArray) and not isinstance(aval.memory_space, jax.memory.Space):
+        return ShapedArray.update(aval, memory_space=jax.memory.Space.Device)
+    return aval
 
 
 def _can_run_alone(ctx: Any, params: dict[str, Any]) -> bool:
@@ -190,11 +211,11 @@ def _can_run_alone(ctx: Any, params: dict[str, Any]) -> bool:
     return not (
         any(isinstance(e, NamedAxisEffect) or "Comms" in type(e).__name__ for e in effects)
         or any(
-            not isinstance(aval, jax.core.ShapedArray)
+            not isinstance(aval, ShapedArray)
             or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
             for aval in (*ctx.avals_in, *ctx.avals_out)
         )
-        or isinstance(params["interpret"], _pallas_tpu().InterpretParams)
+        or isinstance(params["interpret"], pallas_tpu().InterpretParams)
     )
 
 
@@ -204,11 +225,6 @@ def _bodies(params: dict[str, Any]) -> Any:
 
 def _is_for_a_gpu(params: dict[str, Any]) -> bool:
     return (
-        not isinstance(params["compiler_params"], _pallas_tpu().CompilerParams | None)
+        not isinstance(params["compiler_params"], pallas_tpu().CompilerParams | None)
         or "GPU" in type(params["interpret"]).__name__
     )
-
-
-def _pallas_tpu() -> Any:
-    """It is slow to import, and most processes have no kernel."""
-    return importlib.import_module("jax.experimental.pallas.tpu")

@@ -23,7 +23,8 @@ from jax._src.lib import xla_client
 
 from .._devices import discovery
 from . import jax_refusals
-from .jax_kernels import Kernels, Rules, in_order
+from .jax_interpreter import Interpreter
+from .jax_kernels import Kernels, Rules, has_a_kernel_to_interpret, in_order
 from .prediction import Prediction
 
 DEFAULT_GENERATION = "v6e"
@@ -34,6 +35,7 @@ _OPTIONS = {"platforms", "backend", "lowering_parameters", "donated_args", "arg_
 class _Thread(threading.local):
     lowers_for_a_tpu = False
     is_ours = False  # what it does is no part of the test's program
+    is_in_a_cpu_branch = False
     refused: BaseException | None = None
 
 
@@ -50,7 +52,8 @@ class JaxLowering(Prediction):
         self._generation = simulated.name if simulated else DEFAULT_GENERATION
         self._thread = _Thread()
         self._findings: dict[str, None] = {}
-        self._kernels = Kernels(self._generation, self, self._as_ours, self._findings.setdefault)
+        self._interpreter = Interpreter(self)
+        self._kernels = Kernels(self._generation, self, self._as_ours, self._interpreter)
         if missing := _OPTIONS - set(inspect.signature(mlir.lower_jaxpr_to_module).parameters):
             raise TypeError(f"lower_jaxpr_to_module takes no {', '.join(sorted(missing))}")
         _with_rules(mlir.LoweringParameters(), ())
@@ -74,9 +77,10 @@ class JaxLowering(Prediction):
 
     def begin_test(self) -> None:
         self._findings.clear()
+        self._interpreter.begin_test()
 
     def explain(self, error: BaseException | None) -> str | None:
-        return "\n\n".join(self._findings) or None
+        return "\n\n".join(self._findings or self._interpreter.explain(error)) or None
 
     def _lower(self, lower: Callable[..., Any], name: str, program: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -99,8 +103,10 @@ class JaxLowering(Prediction):
             with self._as_ours(lowers_for_a_tpu=True):
                 lower(name, program, **on_a_tpu)
         except Exception as error:
-            if why := self._doubt(error, options):
+            to_interpret = has_a_kernel_to_interpret(program)
+            if why := self._doubt(error, options, is_for_a_tpu=to_interpret or bool(alone)):
                 self.unchecked[why] += 1
+                alone.append(not to_interpret)  # the lowering may not have reached them all
             elif not _raises_the_same(functools.partial(lower, name, program, **options), error):
                 self.checked["programs"] += 1
                 self._findings[jax_refusals.refused(error, self._generation)] = None
@@ -110,12 +116,14 @@ class JaxLowering(Prediction):
             self.checked["programs"] += 1
         return lower(name, program if all(alone) else in_order(program), **options)
 
-    def _doubt(self, error: Exception, options: dict[str, Any]) -> str | None:
+    def _doubt(self, error: Exception, options: dict[str, Any], is_for_a_tpu: bool) -> str | None:
         """Why a machine with a TPU might not have raised this."""
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
         # The second is what a kernel for a SparseCore says.
         if innermost.f_code is self._asks_for_a_backend or "current device is cpu" in str(error):
             return "programs that need a TPU's runtime to be lowered"
+        if is_for_a_tpu and not self._thread.is_in_a_cpu_branch:
+            return None
         # Here, jax.devices()[0] and jax.devices("cpu")[0] are the same object.
         shardings = [*(options["arg_shardings"] or ()), *(options.get("result_shardings") or ())]
         if jax.config.jax_default_device is not None or any(
@@ -185,8 +193,12 @@ class JaxLowering(Prediction):
                 raise
         self._findings.clear()
         self._findings.update(findings)
-        with jax.default_device(jax.local_devices()[0]):  # which JAX's caches keep apart
-            return choose(*args, **branches)
+        before, self._thread.is_in_a_cpu_branch = self._thread.is_in_a_cpu_branch, True
+        try:
+            with jax.default_device(jax.local_devices()[0]):  # which JAX's caches keep apart
+                return choose(*args, **branches)
+        finally:
+            self._thread.is_in_a_cpu_branch = before
 
 
 def _raises_the_same(lower: Callable[[], object], error: Exception) -> bool:

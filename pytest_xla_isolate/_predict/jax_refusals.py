@@ -25,18 +25,43 @@ def refused(error: BaseException, generation: str) -> str:
         about = jaxpr.debug_info
         is_own = _is_users(about.func_filename or "") or (is_own and about.traced_for != "jit")
         if is_own:
-            frames = getattr(equation.source_info.traceback, "frames", ())
-            places.append(_users_line((frame.file_name, frame.line_num) for frame in frames))
+            places.append(_line_of(equation))
     what = equations[-1][1].primitive.name if equations else "this program"
     lines = "".join(dict.fromkeys(places))
     return f"JAX cannot lower {what} for a TPU {generation}:\n{lines}{_in_short(error)}"
 
 
-def failed_in_the_interpreter(error: BaseException, kernel: str) -> str:
+def kernel_name(body: Any) -> str:
+    """Its function, or its first line if JAX has wrapped that in a function of its own."""
+    if not _is_users(body.debug_info.func_filename or ""):
+        for equation in body.eqns:
+            if line := _line_of(equation):
+                return line.strip()
+    return str(body.debug_info.func_src_info).replace(os.getcwd() + os.sep, "")
+
+
+def fault_in_a_kernel(fault: str, kernels: list[str]) -> str:
+    return f"JAX's TPU interpreter found a fault in {_named(kernels)}{fault}"
+
+
+def beyond_the_interpreter(error: BaseException, kernels: list[str]) -> str:
     return (
-        f"The kernel {kernel} can be lowered for a TPU, but failed in JAX's TPU interpreter:\n"
-        f"{_in_short(error)}"
+        f"JAX's TPU interpreter cannot run {_named(kernels)}{_in_short(error)}\n"
+        "This is a limit of the interpreter. The test may well pass on a TPU."
     )
+
+
+def ran_in_the_interpreter(kernels: list[str]) -> str:
+    return (
+        f"JAX's TPU interpreter ran {_named(kernels)}"
+        "Its results can differ from a TPU's: it rounds as the CPU does, its random bits are all\n"
+        "zero, and memory that was never written holds NaN or the largest integer."
+    )
+
+
+def _named(kernels: list[str]) -> str:
+    lines = "".join(f"  {kernel}\n" for kernel in kernels)
+    return f"{'this kernel' if len(kernels) == 1 else 'these kernels'}:\n{lines}"
 
 
 def _being_lowered(error: BaseException | None) -> Iterator[tuple[Any, Any]]:
@@ -50,6 +75,11 @@ def _being_lowered(error: BaseException | None) -> Iterator[tuple[Any, Any]]:
 
 def _is_users(path: str) -> bool:
     return bool(path) and is_user_filename(path) and not path.startswith(_PACKAGE)
+
+
+def _line_of(equation: Any) -> str:
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return _users_line((frame.file_name, frame.line_num) for frame in frames)
 
 
 def _users_line(innermost_first: Iterable[tuple[str, int]]) -> str:

@@ -21,6 +21,12 @@ JAX = """
         shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
         return pl.pallas_call(kernel, shape, grid=grid, in_specs=[spec], out_specs=spec, **options)(x)
     def eigenvalues(a): return jnp.linalg.eigvals(a).real
+    def with_a_semaphore(use, **options):
+        def kernel(x, out, semaphore):
+            use(semaphore)
+            twice(x, out)
+        return call(X, kernel, scratch_shapes=[pltpu.SemaphoreType.REGULAR], **options).block_until_ready()
+    def cores(): return (getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh)(axis_name="core")
     def on_all(function):
         mesh = jax.sharding.Mesh(jax.devices(), "x")
         return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False))
@@ -44,6 +50,33 @@ REFUSED = """
     def test_out_of_bounds():
         def past_the_end(x, out): out[...] = x[pl.ds(8 * pl.program_id(0) + 8, 8), :]
         call(X, past_the_end).block_until_ready()
+    def test_block_on_one_device(): call(jax.device_put(X, jax.devices()[0]), block=(4, 64), interpret=True)
+    def test_beside_a_kernel_on_one_device():
+        jax.jit(lambda x: (eigenvalues(x[:4, :4]), call(x)))(jax.device_put(X, jax.devices()[0]))
+    def test_out_of_bounds_by_a_scalar():
+        @jax.jit
+        def pick(x, i):
+            def body(x, out): pltpu.sync_copy(x.at[i], out)
+            return pl.kernel(body, jax.ShapeDtypeStruct(X.shape, X.dtype), mesh=cores())(x)
+        pick(X[None], 5).block_until_ready()
+    def test_left_signalled(): with_a_semaphore(pl.semaphore_signal)
+    def test_deadlock(): with_a_semaphore(pl.semaphore_wait)
+    def test_out_of_bounds_on_each_device():
+        def asks_its_place(x, out): out[...] = x[pl.ds(8 * jax.lax.axis_index("x") + 8, 8), :]
+        on_all(lambda x: call(x, asks_its_place))(np.tile(X, (4, 1))).block_until_ready()
+"""
+# A TPU would pass these.
+BEYOND_THE_INTERPRETER = """
+    def test_not_implemented(): with_a_semaphore(lambda semaphore: pl.semaphore_wait(semaphore, pl.semaphore_read(semaphore)))
+    def test_not_implemented_on_each_device():
+        def kernel(x, out, semaphore): out[...] = x[...] + pl.semaphore_read(semaphore) + jax.lax.axis_index("x")
+        on_all(lambda x: call(x, kernel, scratch_shapes=[pltpu.SemaphoreType.REGULAR]))(np.tile(X, (4, 1)))
+    def noise(x, out):
+        pltpu.prng_seed(jax.lax.axis_index("x"))
+        out[...] = pltpu.prng_random_bits(out.shape).astype("float32")
+    noisy = on_all(lambda x: call(x, noise))
+    def test_random(): assert noisy(np.tile(X, (4, 1))).any()
+    def test_random_again(): assert noisy(np.tile(X, (4, 1))).any()
 """
 ALLOWED = """
     def test_kernel(): assert (call(X) == 2 * X).all()
@@ -70,9 +103,21 @@ ALLOWED = """
         def body(x, out, buffer):
             pltpu.sync_copy(x, buffer)
             pltpu.sync_copy(buffer, out)
-        mesh = (getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh)(axis_name="core")
         copy = lambda x, out: pl.run_scoped(functools.partial(body, x, out), pltpu.VMEM(X.shape, X.dtype))
-        assert (jax.jit(pl.kernel(copy, jax.ShapeDtypeStruct(X.shape, X.dtype), mesh=mesh))(X) == X).all()
+        assert (jax.jit(pl.kernel(copy, jax.ShapeDtypeStruct(X.shape, X.dtype), mesh=cores()))(X) == X).all()
+    def test_kernel_that_closes_over_scalars():
+        @functools.partial(jax.jit, static_argnums=0)
+        def pick(own_place, x, i, j):
+            def body(x, out): pltpu.sync_copy(x.at[i - j + (jax.lax.axis_index("core") if own_place else 0)], out)
+            return pl.kernel(body, jax.ShapeDtypeStruct(X.shape, X.dtype), mesh=cores())(x)
+        for own_place in (False, True):
+            assert (pick(own_place, np.stack([X, -X]), 3, 2) == -X).all()
+    def test_kernel_with_an_input_in_vmem():
+        tied = lambda x: pl.pallas_call(twice, X)(pltpu.with_memory_space_constraint(x, pltpu.VMEM))
+        assert (jax.jit(tied)(X) == 2 * X).all()
+    def test_semaphore(): with_a_semaphore(lambda s: (pl.semaphore_signal(s), pl.semaphore_wait(s)))
+    def test_unchecked_semaphore():
+        with_a_semaphore(pl.semaphore_signal, compiler_params=pltpu.CompilerParams(disable_semaphore_checks=True))
     def test_interpreted(): assert (call(X, interpret=pltpu.InterpretParams()) == 2 * X).all()
     def test_callbacks():
         seen = []
@@ -84,6 +129,8 @@ ALLOWED = """
         assert program(EYE).sum() == 3 and len(seen) == 1
     def test_cpu_branch(): jax.jit(lambda a: platform_dependent(a, cpu=eigenvalues, default=jnp.diag))(EYE)
     def test_eager_cpu_branch(): platform_dependent(EYE, cpu=jnp.linalg.eig, default=jnp.diag)
+    def test_kernel_in_an_eager_cpu_branch():
+        platform_dependent(X, cpu=lambda x: call(x, block=(4, 64), interpret=True), default=call)
     def test_put_on_the_cpu(): jnp.linalg.eig(jax.device_put(EYE, jax.devices("cpu")[0]))
     def test_cpu_by_default():
         with jax.default_device("cpu"): jnp.linalg.eig(EYE)
@@ -120,9 +167,10 @@ def test_in_a_shared_process_each_test_gets_its_own_verdict_and_lines(suite):
     # What was allowed must not hide a refusal, nor a failed kernel harm the next.
     after = "def test_kernel_afterwards(): assert (call(X + 1) == 2 * X + 2).all()"
     imports = "import jax.extend, jax.experimental.checkify"
-    suite.write(JAX, imports, ALLOWED, REFUSED, unrelated, after)
+    suite.write(JAX, imports, ALLOWED, REFUSED, BEYOND_THE_INTERPRETER, unrelated, after)
     run = suite.run(SHARED, LOWERING, "--xla-simulate=v5e-4", JAX_PLATFORMS="cpu")
-    run.expect(**outcomes(ALLOWED + after, "passed"), **outcomes(REFUSED + unrelated, "failed"))
+    failing = REFUSED + BEYOND_THE_INTERPRETER + unrelated
+    run.expect(**outcomes(ALLOWED + after, "passed"), **outcomes(failing, "failed"))
     for name, words in {
         "test_eager": ["lower eig for a TPU v5e", "def test_eager()", "not found for platform tpu"],
         "test_eager_again": ["def test_eager_again()"],
@@ -134,13 +182,23 @@ def test_in_a_shared_process_each_test_gets_its_own_verdict_and_lines(suite):
         "test_ffi": ["lapack_sgeqrf_ffi is registered for the CPU"],
         "test_tpu_branch": ["lower eig "],
         "test_no_tpu_branch": ["platform_index"],
-        "test_out_of_bounds": ["past_the_end at ", "Out-of-bounds read"],
+        "test_out_of_bounds": ["a fault", "past_the_end at ", "Out-of-bounds read"],
+        "test_out_of_bounds_on_each_device": ["a fault", "asks_its_place", "Out-of-bounds read"],
+        "test_block_on_one_device": ["block shape"],
+        "test_beside_a_kernel_on_one_device": ["lower eig "],
+        "test_out_of_bounds_by_a_scalar": ["a fault", "test_it.py:", "reading [(5,"],
+        "test_left_signalled": ["a fault", "semaphore that is not zero"],
+        "test_deadlock": ["a fault", "nothing will signal"],
+        "test_not_implemented": ["kernel at ", "limit of the interpreter"],
+        "test_not_implemented_on_each_device": ["kernel at ", "limit of the interpreter"],
+        "test_random": ["noise at ", "random bits"],
+        "test_random_again": ["noise at ", "random bits"],
     }.items():
         assert all(word in section(run, name) for word in words), run.text(name)
     assert "def test_eager()" not in section(run, "test_eager_again")
     assert not section(run, "test_wrong") + section(run, "test_wrong_everywhere")
     [unchecked] = [line for line in run.output.splitlines() if "could not predict" in line]
-    for what in ("meant as the CPU", "exported programs", "platform_dependent outside jit"):
+    for what in ("meant as the CPU", "exported programs", "outside jit", "interpreter cannot"):
         assert what in unchecked
 
 
