@@ -481,6 +481,12 @@ def terminal_descriptors(config: pytest.Config) -> list[int]:
     return [getattr(capture, "targetfd_save", fd) for fd, capture in enumerate(_captures(config))]
 
 
+def capture_descriptors(config: pytest.Config) -> list[int]:
+    """Those of the files behind pytest's captures, which are written without a buffer."""
+    by_descriptor = (capture for capture in _captures(config) if hasattr(capture, "targetfd_save"))
+    return [capture.tmpfile.fileno() for capture in by_descriptor]
+
+
 def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:
     """Have pytest capture into these files, where the output survives a crash.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pytest
 
 from .. import _frameworks
-from .._compat import get_basetemp, junit_writer, terminal_descriptors
+from .._compat import capture_descriptors, get_basetemp, junit_writer, terminal_descriptors
 from .._config import state
 from .._controller.context import Context, Directories
 from .._controller.scheduler import Scheduler
@@ -69,6 +69,7 @@ def _context(session: pytest.Session) -> Context:
         notify=functools.partial(summary.say, config),
         notify_on_a_terminal=notify_on_a_terminal,
         terminal=tuple(terminal_descriptors(config)),
+        streams=(*terminal_descriptors(config), *capture_descriptors(config)),
         style=Style(
             root=config.invocation_params.dir,
             full_trace=bool(config.getoption("fulltrace", False)),

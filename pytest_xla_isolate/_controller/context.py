@@ -82,6 +82,7 @@ class Context:
     notify: Callable[[str], None]  # tells the user at once
     notify_on_a_terminal: Callable[[str], None]
     terminal: tuple[int, ...] = (0, 1, 2)  # where uncaptured input and output go
+    streams: tuple[int, ...] = ()  # those, and the files that capture them
     style: Style = Style()  # noqa: RUF009
     baseline: Baseline = Baseline()  # noqa: RUF009
     junit_family: str | None = None

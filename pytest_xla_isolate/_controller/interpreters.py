@@ -66,7 +66,7 @@ class Interpreters:
 
     def _start_an_executor(self) -> ForkServer:
         # By now this process may have run tests, so a copy of it is good for nothing more.
-        inherited = forking.prepare(many_forks=False)
+        inherited = forking.prepare(many_forks=False, streams=self._context.streams)
         return ForkServer.forked(self._context.directories.scratch(), None, inherited)
 
     def close(self) -> None:

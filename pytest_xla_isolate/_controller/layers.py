@@ -112,7 +112,8 @@ class Layers(Origins):
                 None
             )
             return
-        inherited = forking.prepare(sum(not job.batch for job in users) >= forking.MANY)
+        many_forks = sum(not job.batch for job in users) >= forking.MANY
+        inherited = forking.prepare(many_forks, streams=context.streams)
         for_ranks = any(job.settings.spawn or job.settings.devices for job in users)
         prepare = functools.partial(
             context.become_a_layer, for_ranks or self._allocator.host.simulated

@@ -22,6 +22,7 @@ from . import crash_frames, forking, libc, tree
 from .forking import InheritedState
 from .traces import Traces
 from .wire import Channel
+from .working_set import WorkingSet
 
 Changes: TypeAlias = dict[str, str | None]  # to the environment; None unsets
 
@@ -144,6 +145,7 @@ class _Server:
         self._inherited = inherited
         self._child: _Fork | subprocess.Popen[bytes] | None = None
         self._sweep_is_due = False
+        self._working_set = WorkingSet()
         self._selector = selectors.PollSelector()
         self._woken, self._wake = os.pipe()
 
@@ -196,10 +198,12 @@ class _Server:
 
     def _fork(self, traces: Traces, connection: int) -> _Fork:
         stdin = sys.stdin
+        self._working_set.before_a_fork(traces.pages)
 
         def run() -> None:
             assert self._work is not None
             libc.die_with_parent()
+            self._working_set.load()
             while os.getpgid(os.getppid()) == os.getpgid(0):  # the server is about to leave it
                 os.sched_yield()
             signal.set_wakeup_fd(-1)
@@ -210,6 +214,7 @@ class _Server:
             sys.stdin = stdin
             self._inherited.restore()
             code = self._work(socket.socket(fileno=connection), traces, self._inherited)
+            self._working_set.sample()
             forking.leave(code, self._inherited)
 
         # Named as in a fresh start: libraries take any other name for one of their workers.
@@ -230,6 +235,7 @@ class _Server:
                     child, self._child, code = self._child, None, os.waitstatus_to_exitcode(status)
                     if isinstance(child, _Fork):
                         child.ended(code)
+                        self._working_set.learn()
                     else:
                         child.returncode = code
                     self._channel.send(Reaped(code, usage.ru_maxrss * 1024))

@@ -23,7 +23,7 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,16 +42,21 @@ def _open_files() -> list[Any]:
     return found
 
 
-def _offsets_of_readers() -> dict[int, int]:
-    """Of regular files, also those that no file object stands for."""
+def _regular_files() -> dict[int, bool]:
+    """Their descriptors, also those that no file object stands for, and whether each only reads."""
     found = {}
     with contextlib.suppress(OSError):
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0}:
             with contextlib.suppress(OSError):
-                reads = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-                if reads and stat.S_ISREG(os.fstat(fd).st_mode):
-                    found[fd] = os.lseek(fd, 0, os.SEEK_CUR)
+                if stat.S_ISREG(os.fstat(fd).st_mode):
+                    found[fd] = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
     return found
+
+
+def _is_one_of(fd: int, others: Iterable[int]) -> bool:
+    with contextlib.suppress(OSError):
+        return any(os.path.sameopenfile(fd, other) for other in others)
+    return False
 
 
 def _flush(files: Iterable[Any]) -> None:
@@ -63,10 +68,16 @@ def _flush(files: Iterable[Any]) -> None:
 class _OpenFiles:
     """The files that are open in the pytest process when it forks the server."""
 
-    def __init__(self, earlier: Iterable[Any]) -> None:
-        self.files = [*earlier, *_open_files()]
+    def __init__(self, earlier: Iterable[Any], streams: Sequence[int]) -> None:
+        files = _regular_files()
+        # The search takes a fifth of a second beside torch, and is mostly for nothing.
+        is_due = any(not (reads or _is_one_of(fd, streams)) for fd, reads in files.items())
+        self.files = [*earlier, *(_open_files() if is_due else ())]
         _flush(self.files)
-        self._offsets = _offsets_of_readers()
+        self._offsets = {}
+        for fd in filter(files.get, files):
+            with contextlib.suppress(OSError):
+                self._offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
 
     def detach_readers(self) -> None:
         """Give this process offsets of its own, so that it reads what the last test read."""
@@ -105,13 +116,15 @@ def fork(body: Callable[[], None]) -> int:
         libc.exit_now(0)
 
 
-def prepare(many_forks: bool, earlier: InheritedState | None = None) -> InheritedState:
-    """``earlier``: what this process has inherited itself."""
+def prepare(
+    many_forks: bool, earlier: InheritedState | None = None, streams: Sequence[int] = ()
+) -> InheritedState:
+    """``earlier``: what this process has inherited. ``streams``: where its standard ones lead."""
     openmp.end_pools()
     # Or the child would write what is buffered a second time.
-    _flush([sys.stdout, sys.stderr])
+    _flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     libc.flush()
-    inherited = InheritedState(_OpenFiles(earlier.files.files if earlier else ()))
+    inherited = InheritedState(_OpenFiles(earlier.files.files if earlier else (), streams))
     if many_forks:  # it costs as much as it saves in a few dozen
         libc.use_huge_pages()
     return inherited

@@ -15,6 +15,8 @@ _PR_SET_PTRACER = 0x59616D61
 
 # PyDLL keeps the GIL, so daemon threads stand still during exit(), as in a real shutdown.
 _libc = ctypes.PyDLL(None)
+advise = _libc.madvise
+advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _prctl(option: int, value: int) -> None:
@@ -43,7 +45,7 @@ def use_huge_pages() -> None:
         ):
             first, last = -(-int(start, 16) // _HUGE) * _HUGE, int(end, 16) // _HUGE * _HUGE
             if first < last:
-                _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), _MADV_COLLAPSE)
+                advise(first, last - first, _MADV_COLLAPSE)
 
 
 def fork_and_exit() -> None:

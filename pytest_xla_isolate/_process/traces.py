@@ -39,6 +39,11 @@ class Traces:
         """What a new interpreter is to do."""
         return Path(self.directory, "boot")
 
+    @property
+    def pages(self) -> Path:
+        """Those that a fork has touched, for its server."""
+        return Path(self.directory, "pages")
+
     def file(self, pid: int, kind: str) -> Path:
         """``stacks`` is the process's own; ``state`` and ``native`` are from a snapshot."""
         return Path(self.directory, f"{pid}.{kind}")
