@@ -9,13 +9,11 @@ from typing import Any, cast
 import pytest
 
 from . import _frameworks
-from ._bridge import costs, cpu_only, summary, unseen
-from ._bridge.rule_check import RuleCheck
+from ._bridge import cpu_only, summary, unseen
 from ._bridge.selection import Refusals, meets_other_hosts, would_have_held_one
 from ._config import state
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
-from ._config.rules import Rules
 from ._config.selection import refuse_other_systems, select
 from ._config.state import FORK_SAFETY, OPTIONS
 from ._config.variants import grouped_by_env, one_per_value
@@ -86,6 +84,8 @@ def _apply_options(config: pytest.Config, command_line: object) -> None:
     cpu_only.end()
     options = config.stash[OPTIONS] = read_options(config, command_line)
     if options.rules and state.RULES not in config.stash:
+        from ._config.rules import Rules
+
         config.stash[state.RULES] = Rules(options.rules, not state.is_a_test_process(config))
     if state.is_a_test_process(config):
         return  # told by the pytest process
@@ -151,8 +151,14 @@ def pytest_configure_last(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    if not state.is_a_test_process(config):
-        costs.load_baseline(config)
+    options = config.stash[OPTIONS]
+    run_costs = None
+    if options.baseline or options.costs is not None:
+        from ._bridge import costs
+
+        if not state.is_a_test_process(config):
+            costs.load_baseline(config)
+        run_costs = costs.RunCosts(config)
     if _leaves_the_collection_to_another(config):
         from ._bridge import shared
 
@@ -163,8 +169,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash
     )
     if state.RULES in config.stash and collects_for_the_run:
+        from ._bridge.rule_check import RuleCheck
+
         config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
-    config.pluginmanager.register(run := summary.WholeRun(session), "xla-isolate-run")
+    config.pluginmanager.register(run := summary.WholeRun(session, run_costs), "xla-isolate-run")
     sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
     if (names := config.stash[OPTIONS].predict) and sees_all:
         from ._predict.summary import Summary

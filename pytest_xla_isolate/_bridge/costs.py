@@ -72,7 +72,7 @@ def _update(path: Path, passed: list[tuple[str, str, Costs]]) -> int:
 
 
 class RunCosts:
-    """The counts of the tests so far, if an option wants them."""
+    """The counts of the tests so far."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._options = config.stash[state.OPTIONS]
@@ -84,7 +84,7 @@ class RunCosts:
 
     def add(self, nodeid: str, facts: Facts) -> None:
         self._tests.pop(nodeid, None)  # only a test's last attempt counts
-        if facts.runtime and (self._options.baseline or self._options.costs is not None):
+        if facts.runtime:
             self._tests[nodeid] = facts
 
     def add_unisolated(self, nodeid: str) -> None:

@@ -12,10 +12,10 @@ from .._config.fingerprints import Fingerprints, as_drawn
 from .._config.markers import names_in_file
 from .._config.prefork import fixtures_of
 from .._config.skips import settled_skip
-from .._model.cases import Cases
+from .._model.cases import Cases, Drawn
 from .._model.job import Fixture, Job
 from .._model.settings import Settings
-from .._model.steps import CollectAll, Drawn
+from .._model.steps import CollectAll
 from .._other_plugins import dependency
 from .._worker.finder import marks_of
 from .._worker.script import MAIN

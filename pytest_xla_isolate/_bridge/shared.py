@@ -23,8 +23,8 @@ from .._model.cases import Survey
 from .._model.collection import Collection
 from .._model.facts import Facts
 from .._model.job import Goal, Job, Source
-from .._model.settings import Settings
-from .._model.steps import CollectAll, Part
+from .._model.settings import Part, Settings
+from .._model.steps import CollectAll
 from .._other_plugins import homes
 from . import replay, summary
 from .collection import Import, list_file

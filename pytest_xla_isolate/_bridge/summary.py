@@ -6,7 +6,7 @@ It learns everything from reports, which are all that a controller sees.
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -14,7 +14,9 @@ from .._config import state
 from .._devices import discovery
 from .._model.facts import Facts
 from .._other_plugins import snapshots
-from .costs import RunCosts
+
+if TYPE_CHECKING:
+    from .costs import RunCosts
 
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 _RUN = "xla-isolate::run"
@@ -88,26 +90,27 @@ class Tally:
 class WholeRun:
     """A plugin that holds the run to its options, and writes the summary."""
 
-    def __init__(self, session: pytest.Session) -> None:
+    def __init__(self, session: pytest.Session, costs: "RunCosts | None") -> None:
         self.checks: list[Callable[[], str | None]] = []  # more reasons to fail the run
         self._session = session
         self._of_workers: dict[str, None] = {}  # why xdist's workers have failed the run
         self._options = session.config.stash[state.OPTIONS]
         self._tally = Tally()
-        self._costs = RunCosts(session.config)
+        self._costs = costs
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if isinstance(report, pytest.CollectReport) and self._options.isolate == "imports":
             self._tally.incomplete |= report.failed  # its import may have crashed
         if (fields := getattr(report, _FACTS, None)) is None:
-            if getattr(report, "when", None) == "teardown" and report.passed:
+            if self._costs and getattr(report, "when", None) == "teardown" and report.passed:
                 self._costs.add_unisolated(report.nodeid)
             return
         facts = Facts(**fields)
         if not state.is_an_xdist_worker(self._session.config):
             delattr(report, _FACTS)  # pytest keeps every report
         self._tally.add(report.nodeid, facts)
-        self._costs.add(report.nodeid, facts)
+        if self._costs:
+            self._costs.add(report.nodeid, facts)
         if facts.hung and 0 < (most := self._options.max_hangs) <= self._tally.hangs:
             self._session.shouldfail = reason = f"stopping after {most} timeouts (--xla-max-hangs)"
             if controller := self._session.config.pluginmanager.get_plugin("dsession"):
@@ -132,7 +135,8 @@ class WholeRun:
             result = yield
         finally:  # also after -x or Ctrl-C
             try:
-                self._costs.save()
+                if self._costs:
+                    self._costs.save()
             except (OSError, pytest.UsageError) as error:
                 fail_the_run(session, f"the baseline could not be written: {error}")
         if problems := [*self._of_workers, *self._problems()]:
@@ -196,7 +200,7 @@ def fail_the_run(session: pytest.Session, text: str) -> None:
     hook.pytest_runtest_logfinish(nodeid=_RUN, location=location)
 
 
-def _lines(tally: Tally, costs: RunCosts, verbose: bool) -> Iterator[tuple[str, bool]]:
+def _lines(tally: Tally, costs: "RunCosts | None", verbose: bool) -> Iterator[tuple[str, bool]]:
     """Each with whether it is to stand out."""
     if tally.hosts:
         yield f"xla-isolate: {tally.describe_ran()} on {' and '.join(tally.hosts)}", False
@@ -206,11 +210,11 @@ def _lines(tally: Tally, costs: RunCosts, verbose: bool) -> Iterator[tuple[str, 
         yield from ((f"  {entry}", False) for entry in shown)
         if more := len(entries) - len(shown):
             yield f"  ... and {more} more; -v lists them", False
-    yield from ((line, False) for line in costs.lines())
+    yield from ((line, False) for line in (costs.lines() if costs else ()))
     yield from ((f"xla-isolate: {note}", True) for note in tally.notes)
 
 
-def _lists(tally: Tally, costs: RunCosts) -> Iterator[tuple[str, list[str]]]:
+def _lists(tally: Tally, costs: "RunCosts | None") -> Iterator[tuple[str, list[str]]]:
     remarkable = sorted(tally.remarkable.items())
     if skips := Counter(facts.skip for _, facts in remarkable if facts.skip is not None):
         yield f"{skips.total()} skipped", [f"{n}: {reason}" for reason, n in skips.most_common()]
@@ -238,6 +242,6 @@ def _lists(tally: Tally, costs: RunCosts) -> Iterator[tuple[str, list[str]]]:
             f"{name}: {facts.doubt}" for name, facts in remarkable if facts.doubt
         ],
     }
-    for heading, entries in [*lists.items(), *costs.lists()]:
+    for heading, entries in [*lists.items(), *(costs.lists() if costs else ())]:
         if entries:
             yield f"{len(entries)} {heading}", entries

@@ -18,11 +18,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
 from .._config import keywords, state
-from .._config.fingerprints import Fingerprints, cases_of
 from .._config.markers import (
     ISOLATED,
     SPAWN,
@@ -32,9 +32,11 @@ from .._config.markers import (
     original_names,
 )
 from .._config.values import SettingsError
-from .._model import events
 from .._model.cases import Cases, Names, Survey, function_of, paired
 from .._model.settings import Environment
+
+if TYPE_CHECKING:
+    from .._model.events import Collected
 
 PLUGIN = "xla-isolate-unseen"
 
@@ -89,6 +91,8 @@ class Unseen:
 
     def _cases_in(self, path: Path) -> dict[Names, Cases]:
         if path not in self._cases:
+            from .._config.fingerprints import Fingerprints, cases_of
+
             take = Fingerprints().of
             self._cases[path] = cases_of(
                 self._items[path],
@@ -159,7 +163,7 @@ class Unseen:
 
 
 def failures(
-    surveys: Sequence[Survey], collected: Sequence[events.Collected], directory: Path
+    surveys: Sequence[Survey], collected: Sequence["Collected"], directory: Path
 ) -> list[str]:
     """The texts of the run's failure, if an environment has tests that no survey has."""
     survey = Survey({}, set(), set(), {})
@@ -194,9 +198,7 @@ def failures(
     ]
 
 
-def _unknown(
-    survey: Survey, collected: Sequence[events.Collected]
-) -> Iterator[tuple[str, list[Names]]]:
+def _unknown(survey: Survey, collected: Sequence["Collected"]) -> Iterator[tuple[str, list[Names]]]:
     """By file: the tests that were not collected, and have not run in the place of another."""
     orders = defaultdict(set)
     for found in collected:

@@ -22,8 +22,7 @@ from typing import Any
 
 import pytest
 
-from .._model.cases import Cases, Names, function_of
-from .._model.steps import Drawn, Fingerprint
+from .._model.cases import Cases, Drawn, Fingerprint, Names, function_of
 
 _PRIMITIVE = (type(None), bool, int, float, complex, str, bytes)
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|id='\d+'")

@@ -10,8 +10,7 @@ import pytest
 
 from .. import _frameworks
 from .._compat import make_mark, raw_ini_value
-from .._model.settings import DEFAULT_TIMEOUT, Environment, Options, Settings
-from .._model.steps import Part
+from .._model.settings import DEFAULT_TIMEOUT, Environment, Options, Part, Settings
 from . import keywords, state, values
 from .options import NO_XDIST_IN_A_POD
 from .values import SettingsError

@@ -1,22 +1,26 @@
 """Any process: what the plugin keeps on pytest's ``Config``."""
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from .._fork_safety import ForkSafety
-from .._model.baseline import Baseline
-from .._model.job import Source
 from .._model.settings import Options
-from .rules import Rules
+
+if TYPE_CHECKING:
+    from .._model.baseline import Baseline
+    from .._model.job import Source
+    from .rules import Rules
 
 OPTIONS = pytest.StashKey[Options]()
 MARKS_ELSEWHERE = pytest.StashKey[set[str]]()  # that the processes which collect for us know
-RULES = pytest.StashKey[Rules]()  # if there is a file
-BASELINE = pytest.StashKey[Baseline]()  # if tests are to be held to one
+RULES: "pytest.StashKey[Rules]" = pytest.StashKey()  # if there is a file
+BASELINE: "pytest.StashKey[Baseline]" = pytest.StashKey()  # if tests are to be held to one
 FORK_SAFETY = pytest.StashKey[ForkSafety]()
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()  # before any test module was imported
 COLLECTED = pytest.StashKey[list[pytest.Item]]()  # before any was deselected
 COLLECTED_MARKS = pytest.StashKey[list[pytest.Mark]]()  # on a node: before hooks changed them
-IMPORTED = pytest.StashKey[Source]()  # by the process that has collected, if that is another
+IMPORTED: "pytest.StashKey[Source]" = pytest.StashKey()  # by another process that collected
 COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this process
 HAS_THE_PLUGINS = pytest.StashKey[bool]()  # this is a lasting process, in which they do their work
 _TEST_PROCESS = pytest.StashKey[bool]()

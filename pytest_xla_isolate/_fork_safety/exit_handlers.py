@@ -8,7 +8,6 @@ import atexit
 import functools
 import inspect
 import os
-import sysconfig
 import weakref
 from typing import Any
 
@@ -19,7 +18,7 @@ _LIBRARIES = {
     "pytest_xla_isolate",
     *(name for framework in _frameworks.ALL for name in framework.packages),
 }
-_PYTHONS_OWN = (sysconfig.get_path("stdlib") + os.sep, "<")  # or code that has no file
+_PYTHONS_OWN = (os.path.dirname(inspect.__file__) + os.sep, "<")  # or code that has no file
 
 
 class _Spy(list[object]):

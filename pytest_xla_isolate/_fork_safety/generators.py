@@ -8,7 +8,6 @@ library is imported to ask it.
 import abc
 import contextlib
 import enum
-import pickle
 import random
 import sys
 from collections.abc import Hashable, Iterator
@@ -77,17 +76,26 @@ class _NumPy(_Generator):
     module = "numpy.random"
 
     def state(self) -> Hashable:
-        return pickle.dumps(self.library.get_state(legacy=False))
+        return _pickled(self.library.get_state(legacy=False))
 
     def use(self) -> Use:
         bits = self.library.get_bit_generator()
         if getattr(bits.seed_seq, "entropy", 0) < _LEAST_FROM_THE_OS:  # seed() drops it
             return Use.SEEDED
-        is_as_new = pickle.dumps(type(bits)(bits.seed_seq).state) == pickle.dumps(bits.state)
+        is_as_new = _pickled(type(bits)(bits.seed_seq).state) == _pickled(bits.state)
         return Use.NONE if is_as_new else Use.DRAWN
 
     def seed_from_the_os(self) -> None:
         self.library.set_bit_generator(type(self.library.get_bit_generator())())
+
+
+def _pickled(state: object) -> bytes:
+    import pickle  # as numpy has, and a run without it need not
+
+    try:
+        return pickle.dumps(state)
+    except pickle.PickleError as error:
+        raise TypeError(error) from None
 
 
 class _Torch(_Generator):
@@ -109,7 +117,7 @@ class _Torch(_Generator):
 
 
 # A suite may have put a mock under a library's name.
-_MOCKED = contextlib.suppress(AttributeError, TypeError, pickle.PickleError)
+_MOCKED = contextlib.suppress(AttributeError, TypeError)
 
 
 class Generators:

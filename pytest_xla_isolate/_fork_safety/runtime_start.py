@@ -7,7 +7,6 @@ come, or the collection is over. Tracing every line would slow each import, and 
 import functools
 import inspect
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -60,6 +59,8 @@ class RuntimeStart:
 
 def _line_of_the_suite() -> str | None:
     """The innermost that is not an installed library's, such as Keras's."""
+    import sysconfig
+
     paths = sysconfig.get_paths()
     installed = ("<", paths["stdlib"], paths["purelib"], paths["platlib"], paths["scripts"])
     for frame, _ in traceback.walk_stack(sys._getframe()):

@@ -7,13 +7,15 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._model.costs import UNKNOWN, Costs
-from .._model.job import Placement
 from .base import Framework, RankRuntime, Spend, Work, World
 from .jax_traces import TraceCounter
 from .jax_work import WorkCounter
+
+if TYPE_CHECKING:
+    from .._model.job import Placement
 
 # Settings that would forbid a computation of ours, or have it print something.
 _IN_THE_WAY = ("disable_jit", "no_tracing", "no_execution", "log_compiles", "explain_cache_misses")
@@ -137,7 +139,7 @@ class Jax(Framework):
     def device(self) -> Any:
         return importlib.import_module(self.module).local_devices()[0]
 
-    def start_ranks(self, placement: Placement) -> RankRuntime:
+    def start_ranks(self, placement: "Placement") -> RankRuntime:
         return JaxRanks(placement)
 
 
@@ -151,7 +153,7 @@ def _hide_our_frames() -> None:
 class JaxRanks(RankRuntime):
     """Joins the other ranks through ``jax.distributed``, and starts the runtime."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: "Placement") -> None:
         super().__init__(placement)
         jax = self._jax = importlib.import_module("jax")
         # Its exit handler would wait minutes for a rank that has failed.

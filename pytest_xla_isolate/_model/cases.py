@@ -10,6 +10,10 @@ from typing import NamedTuple, TypeAlias
 Names: TypeAlias = tuple[str, ...]  # that lead to a test in its file
 # The tests that one import has made of one function, in order: each name, and its values' digest.
 Cases: TypeAlias = dict[str, str | None]
+# Digests of a test's parameters: with the contents of their arrays, and without.
+Fingerprint: TypeAlias = tuple[str, str]
+# A test's place among those of its function, their number, and its plain parameters, marshalled.
+Drawn: TypeAlias = tuple[int, int, bytes]
 
 
 class Survey(NamedTuple):

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from .cases import Cases, Survey
+from .cases import Cases, Drawn, Fingerprint, Survey
 from .job import Fixture, Skip, Source
-from .settings import Environment, Settings
-from .steps import Drawn, Fingerprint, Part
+from .settings import Environment, Part, Settings
 
 
 class Collector(NamedTuple):

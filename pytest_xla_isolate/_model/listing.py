@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, Literal, NamedTuple
 
-from .steps import Drawn, Fingerprint
+from .cases import Drawn, Fingerprint
 
 _PLAIN = (
     type(None),

@@ -11,6 +11,9 @@ MAX_JOBS = 128
 LOCK_DIR_VARIABLE = "XLA_ISOLATE_LOCK_DIR"
 
 Environment = tuple[tuple[str, str | None], ...]  # sorted; None unsets
+# What rules give a file as a whole: its env, its args, and whether it has ranks. Files that agree
+# in these are collected together.
+Part = tuple[Environment, tuple[str, ...] | None, bool]
 
 
 class Options(NamedTuple):

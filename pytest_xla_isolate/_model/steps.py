@@ -12,19 +12,12 @@ layer is known by the steps that led to it. All but the first are sent to the pr
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from .cases import Cases
-from .settings import Environment
+from .cases import Cases, Drawn, Fingerprint
+from .settings import Environment, Part
 
-# Digests of a test's parameters: with the contents of their arrays, and without.
-Fingerprint: TypeAlias = tuple[str, str]
-# A test's place among those of its function, their number, and its plain parameters, marshalled.
-Drawn: TypeAlias = tuple[int, int, bytes]
 # A test's index in the pytest process, its file, the names that lead to it there, and its values.
 # Under an env, the cases of its function are sent instead of values to run with.
 Address: TypeAlias = tuple[int, str, tuple[str, ...], Fingerprint | None, Drawn | Cases | None]
-# What rules give a file as a whole: its env, its args, and whether it has ranks. Files that agree
-# in these are collected together.
-Part: TypeAlias = tuple[Environment, tuple[str, ...] | None, bool]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import pytest
 
-from . import copies
-
 
 def is_updating(config: pytest.Config) -> bool:
     return bool(vars(config.option).get("update_snapshots"))
@@ -30,6 +28,8 @@ def keep_unused(config: pytest.Config) -> list[str]:
 
 def missing_extensions(config: pytest.Config) -> Iterator[str]:
     """An error for each extension that tests have used, and whose class is not known here."""
+    from . import copies
+
     session = vars(config).get("_syrupy")
     used = [vars(made).get("_extension") for made in getattr(session, "_assertions", ())]
     used += [

@@ -22,8 +22,9 @@ from .._config.fingerprints import as_drawn
 from .._config.markers import merged_keywords, names_in_file, original_names
 from .._config.values import SettingsError
 from .._model import events
+from .._model.cases import Drawn
 from .._model.settings import Environment
-from .._model.steps import Collect, Drawn
+from .._model.steps import Collect
 from .._process import wire
 from .finder import Finder, NotFound
 from .preload import installed_modules

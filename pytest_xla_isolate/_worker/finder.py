@@ -21,9 +21,9 @@ from .._config.fingerprints import (
 from .._config.markers import names_in_file, original_names
 from .._config.variants import renamed
 from .._model import listing
-from .._model.cases import Cases, Names, function_of, paired
+from .._model.cases import Cases, Drawn, Fingerprint, Names, function_of, paired
 from .._model.job import Run
-from .._model.steps import Address, Drawn, Fingerprint
+from .._model.steps import Address
 
 _SAME_ID = "A test's id must be unique, and the same in every interpreter."
 _OTHER_VALUES = (

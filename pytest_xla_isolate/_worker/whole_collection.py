@@ -18,8 +18,8 @@ from .._compat import failure_repr, is_pytests_own, path_of_an_argument
 from .._config import state
 from .._config.markers import parts_of
 from .._model import events
-from .._model.settings import Environment
-from .._model.steps import CollectAll, Part
+from .._model.settings import Environment, Part
+from .._model.steps import CollectAll
 from .._other_plugins import homes
 from .._process import wire
 from .collection import found_under, why_it_left

@@ -19,8 +19,7 @@ from .._config.values import SettingsError
 from .._model import events
 from .._model.collection import Collection, Collector, Test
 from .._model.job import Source
-from .._model.settings import Settings
-from .._model.steps import Part
+from .._model.settings import Part, Settings
 from .._other_plugins import copies, homes
 from .._process import wire
 from .finder import marks_of
