@@ -110,6 +110,24 @@ def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> N
             caller._remove_plugin(plugin)
 
 
+def debug_writer(config: pytest.Config, tag: str) -> Callable[[str], None] | None:
+    """For the log of ``--debug``. It flushes each line, since a run that hangs gets killed."""
+    file = getattr(config.trace.root._writer, "__self__", None)
+    trace = config.trace.root.get(tag)
+
+    def write(line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # it is full, or closed
+            trace(line)
+            cast(Any, file).flush()
+
+    return write if hasattr(file, "flush") else None
+
+
+def stop_the_debug_log(config: pytest.Config) -> None:
+    """In a fork, whose lines would land in the middle of the pytest process's."""
+    config.trace.root.setwriter(None)
+
+
 def path_of_an_argument(config: pytest.Config, argument: str) -> Path | None:
     """The file or directory that it names. None if pytest is about to refuse it."""
     # pytest 9 added a place among the arguments.

@@ -152,6 +152,10 @@ def pytest_configure_last(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     options = config.stash[OPTIONS]
+    if options.trace and not state.is_a_test_process(config):
+        from ._trace.plugin import Trace
+
+        config.pluginmanager.register(Trace(config, options.trace), "xla-isolate-trace")
     run_costs = None
     if options.baseline or options.costs is not None:
         from ._bridge import costs

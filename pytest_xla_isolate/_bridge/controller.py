@@ -3,14 +3,23 @@
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 
 from .. import _frameworks
-from .._compat import capture_descriptors, get_basetemp, junit_writer, terminal_descriptors
+from .._compat import (
+    capture_descriptors,
+    debug_writer,
+    get_basetemp,
+    junit_writer,
+    terminal_descriptors,
+)
 from .._config import state
 from .._controller.context import Context, Directories
+from .._controller.debug_log import DebugLog, variables_text
 from .._controller.scheduler import Scheduler
 from .._devices import discovery
 from .._diagnostics.report import Style
@@ -26,6 +35,7 @@ from . import summary
 
 # A process may take twice as long as this one took to start and collect, and this much more.
 _LEAST_START_UP, _MOST_START_UP = 5.0, 180.0
+_OF_RUNTIMES = ("CPU_NUM_", "JAX_", "LIBTPU_", "MEGASCALE_", "PJRT_", "TPU_", "XLA_")
 _SCHEDULER = pytest.StashKey[Scheduler]()
 
 
@@ -57,6 +67,7 @@ def _context(session: pytest.Session) -> Context:
         return min(seconds, _MOST_START_UP)
 
     boot = _boot(config, measurement)
+    trace: Any = config.pluginmanager.get_plugin("xla-isolate-trace")
     return Context(
         options=config.stash[state.OPTIONS],
         directories=Directories(functools.partial(get_basetemp, config), measurement),
@@ -78,7 +89,25 @@ def _context(session: pytest.Session) -> Context:
         junit_family=junit and junit.family,
         setup_only=bool(config.getoption("setuponly", False)),
         stops_at_failures=bool(config.getoption("maxfail", 0)),
+        log=_debug_log(config),
+        record=trace and trace.add,
     )
+
+
+def _debug_log(config: pytest.Config) -> DebugLog:
+    if not (write := debug_writer(config, "xla-isolate")):
+        return DebugLog()
+    began = time.monotonic()
+    log = DebugLog(
+        lambda line: write(f"{time.monotonic() - began:.3f} {wire.text(line)}"), os.environ
+    )
+    options = config.stash[state.OPTIONS]
+    given = {k: v for k, v in options._asdict().items() if v != options._field_defaults[k]}
+    releases = ", ".join(framework.release() for framework in _frameworks.imported())
+    log(f"the host is {discovery.host()}; options: {given}; imported: {releases or 'no framework'}")
+    ours = (pair for pair in sorted(os.environ.items()) if pair[0].startswith(_OF_RUNTIMES))
+    log(f"variables: {variables_text(ours)}")
+    return log
 
 
 def _imported() -> Source:

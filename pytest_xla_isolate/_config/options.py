@@ -105,6 +105,7 @@ _OPTIONS = {
         values.switch, "", "Find the earlier tests that made a test fail in a shared process"
     ),
     "logs": _Option(values.path, "DIR", "Keep each process's output and stack dumps here"),
+    "trace": _Option(values.path, "FILE", "Write a timeline of the run, for Perfetto"),
     "min_tests": _Option(values.number(0), "N", "Fail if fewer isolated tests than this ran"),
     "costs": _Option(values.number(0), "N", "Show the N tests that compile most; 0 for all"),
     "baseline": _Option(values.path, "FILE", "Fail a test that exceeds its counts in this file"),

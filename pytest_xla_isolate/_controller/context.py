@@ -11,12 +11,14 @@ from pathlib import Path
 
 from .._diagnostics.report import Style
 from .._fork_safety import ForkSafety
+from .._model.attempt import Course
 from .._model.baseline import Baseline
 from .._model.job import Boot, Source
 from .._model.settings import Options
 from .._process.fork_server import Work
 from .._process.line_coverage import Measurement
 from .._process.loop import Loop
+from .debug_log import DebugLog
 
 _SCRATCH_VARIABLE = "XLA_ISOLATE_SCRATCH_DIR"
 
@@ -88,5 +90,7 @@ class Context:
     junit_family: str | None = None
     setup_only: bool = False
     stops_at_failures: bool = False  # as with -x
+    log: DebugLog = field(default_factory=DebugLog)
+    record: Callable[[Course], None] | None = None  # for --xla-trace
     loop: Loop = field(default_factory=Loop)
     interrupted: threading.Event = field(default_factory=threading.Event)  # by Ctrl-C

@@ -28,6 +28,7 @@ from .._model.job import Command, Goal, Job, Quit
 from .._process.traces import STOP_SIGNAL
 from .._process.tree import KILL_LIMIT
 from .context import Context
+from .debug_log import event_text
 from .local import LocalProcesses
 from .waiting import Standstill
 
@@ -201,8 +202,23 @@ class WorkerGroup:
 
     def _note(self, log: events.Log) -> None:
         for index, event in log:
+            if self._context.log:
+                self._context.log(f"{self._name(index)}: {event_text(event)}", self._job)
             self.log.append((index, event))
             self._react(index, event)
+
+    def _name(self, index: int) -> str:
+        if index == events.ELSEWHERE:
+            return "another host"
+        return f"process {index} (pid {self.local.children.members[index].pid or 'to come'})"
+
+    def _signal(self, processes: list[int], number: int, why: str) -> None:
+        for index in processes:
+            name = (
+                "the signal to tear down" if number == STOP_SIGNAL else signal.Signals(number).name
+            )
+            self._context.log(f"{self._name(index)} gets {name}, since {why}", self._job)
+        self.local.signal(processes, number)
 
     def _react(self, index: int, event: events.Event) -> None:
         if self._at_the_prompt == index and isinstance(event, events.Phase | events.Finished):
@@ -368,6 +384,7 @@ class WorkerGroup:
         """Return once all processes are gone."""
         local = self.local
         if self._has_seen(events.OverLimit):
+            self._context.log("all get SIGKILL, since they are over the memory_limit", self._job)
             local.kill()  # they may still be growing
         self._ask_to_tear_down()
         await self._escalate(self._not_reacting, _TO_REACT)
@@ -384,7 +401,7 @@ class WorkerGroup:
     def _ask_to_tear_down(self) -> None:
         running = self.local.running()
         self._note([(index, events.Stopped()) for index in running])
-        self.local.signal(running, STOP_SIGNAL)
+        self._signal(running, STOP_SIGNAL, "the job is over or cannot pass")
 
     def _not_reacting(self) -> list[int]:
         return [index for index in self.local.running() if self._phases[index] != "teardown"]
@@ -392,7 +409,7 @@ class WorkerGroup:
     async def _escalate(self, late: Callable[[], list[int]], patience: float) -> None:
         for seconds, number in ((patience, signal.SIGTERM), (_TO_TERMINATE, signal.SIGKILL)):
             await self._wait(seconds, lambda: not late())
-            self.local.signal(late(), number)
+            self._signal(late(), number, f"it is still there after {seconds:g} s")
 
     async def _wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> None:
         """Or until all processes are gone. No timer fires meanwhile."""

@@ -17,6 +17,7 @@ from .._process.kernel import OomKills
 from .._process.memory import MemoryLimit
 from .allocator import Allocation
 from .context import Context
+from .debug_log import steps_text, variables_text
 from .local import LocalProcesses
 
 _WORTH_A_SPARE = 3  # uses of a pool. A second server costs as much as it saves in a few tests
@@ -87,10 +88,28 @@ class Launcher:
             )
             steps = (step for step in origins[index].steps if not isinstance(step, Interpreter))
             children.send(index, placement, *steps)
+        if self._context.log:
+            self._log(job, allocation, origins)
         memory = _memory_limit(job, allocation, children)
         return LocalProcesses(
             children, memory, self._oom, allocation.host.kind == "TPU", plan.size > 1
         )
+
+    def _log(self, job: Job, allocation: Allocation, origins: Sequence[Origin]) -> None:
+        log, lease = self._context.log, allocation.lease
+        what = "the whole host" if allocation.plan.alone else "a share of the host"
+        chips = [chip.number for chip in lease.chips]
+        log(f"leased {what}, chips {chips}" if lease.descriptors else "needs no lease", job)
+        for index, (origin, variables) in enumerate(zip(origins, allocation.variables)):  # noqa: B905
+            taken = origin.all_steps[: len(origin.all_steps) - len(origin.steps)]
+            how = (
+                "a new interpreter" if origin.request.program else f"a fork of {steps_text(taken)}"
+            )
+            log(
+                f"process {index} is {how}, and takes {steps_text(origin.steps)};"
+                f" variables: {variables_text(variables.items())}",
+                job,
+            )
 
     def fork_ahead(self) -> None:
         """For the next job, while this runs. A fork touches no device before its placement."""

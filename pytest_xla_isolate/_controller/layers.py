@@ -35,6 +35,7 @@ from .._process.children import Request
 from .._process.client import ForkServer, Pool
 from .allocator import Allocator
 from .context import Context
+from .debug_log import steps_text
 from .interpreters import Interpreters
 from .launcher import Origin
 from .peers import Peers
@@ -108,9 +109,7 @@ class Layers(Origins):
     def _fork_this_process(self, users: Sequence[Job]) -> None:
         context = self._context
         if (hazard := context.fork_safety.hazard()) and context.options.start == "auto":
-            self.notes[f"the pytest process cannot be forked, which costs an import: {hazard}"] = (
-                None
-            )
+            self._note(f"the pytest process cannot be forked, which costs an import: {hazard}")
             return
         many_forks = sum(not job.batch for job in users) >= forking.MANY
         inherited = forking.prepare(many_forks, streams=context.streams)
@@ -129,6 +128,13 @@ class Layers(Origins):
                 unseeded=context.fork_safety.unseeded,
             )
             self._plan.has_the_pytest_process = True
+            context.log(
+                f"the pytest process is safe to fork, and is the layer of {len(users)} jobs"
+            )
+
+    def _note(self, text: str) -> None:
+        self.notes[text] = None
+        self._context.log(text)
 
     # Where a job's processes come from.
 
@@ -209,7 +215,7 @@ class Layers(Origins):
             if not isinstance(steps[-1], Preload):
                 raise NotPrepared(dataclasses.replace(attempt, job=job))
             first_line = failure_text(attempt, self._context.style).partition("\n")[0]
-            self.notes[f"{_WITHOUT_A_LAYER[Preload]}: {first_line}"] = None
+            self._note(f"{_WITHOUT_A_LAYER[Preload]}: {first_line}")
         await self._make_room()
 
     def _should_try_again(self, job: Job, origin: Origin, attempt: Attempt) -> bool:
@@ -237,7 +243,7 @@ class Layers(Origins):
                     self._plan.note_the_import(job, is_safe=not stayed.hazard)
                 if stayed.hazard:
                     self._plan.unsafe.add(steps)
-                    self.notes[f"{_WITHOUT_A_LAYER[type(steps[-1])]}: {stayed.hazard}"] = None
+                    self._note(f"{_WITHOUT_A_LAYER[type(steps[-1])]}: {stayed.hazard}")
                 elif not attempt.outcome.failures and (process := slot.lend()):
                     await self._end(steps)  # pytest may list a file twice
                     [child] = process.members
@@ -248,6 +254,7 @@ class Layers(Origins):
                         pool, process.is_quiet, until, slot, stayed.unseeded, stayed.size
                     )
                     self._layers[steps].users.add(user)
+                    self._context.log(f"is kept as the layer {steps_text(steps)}", job)
                     on_failure.pop_all()
         return attempt
 
@@ -266,7 +273,7 @@ class Layers(Origins):
                 layer.until = max(layer.until, until)
                 drawn = layer.unseeded.get(None) or layer.unseeded.get(job.file)
                 if drawn and processes > 1:
-                    self.notes[f"{_WITHOUT_A_LAYER[Build]}: {drawn}, and ranks must differ"] = None
+                    self._note(f"{_WITHOUT_A_LAYER[Build]}: {drawn}, and ranks must differ")
                     break
                 steps = wanted
                 found = self._deepest(steps, job, user) if fixture in job.prefork else found
@@ -321,7 +328,7 @@ class Layers(Origins):
             if not idle:
                 return
             if not isinstance((steps := max(idle, key=dispensability))[-1], Collect):
-                self.notes["memory was short, so some environments were started twice"] = None
+                self._note("memory was short, so some environments were started twice")
             await self._end(steps)
 
     def _is_full(self) -> bool:
@@ -342,6 +349,7 @@ class Layers(Origins):
         """How it exits counts, as in plain pytest. A lost one is missed only for its teardown."""
         if (layer := self._layers.pop(steps, None)) is None:
             return
+        self._context.log(f"the layer {steps_text(steps)} {'was lost' if was_lost else 'ends'}")
         layer.pool.close()
         if layer.slot:
             with contextlib.closing(layer.slot), contextlib.ExitStack() as stack:

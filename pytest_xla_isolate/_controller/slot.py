@@ -10,7 +10,7 @@ from dataclasses import replace
 from .._devices import leases, topology
 from .._diagnostics import diagnosis, evidence
 from .._model import events
-from .._model.attempt import Attempt, Evidence
+from .._model.attempt import Attempt, Course, Evidence
 from .._model.causes import Broken, Cause, Refused, Skipped, Unfinished
 from .._model.facts import Facts
 from .._model.hosts import Host
@@ -22,6 +22,7 @@ from .._process import loop
 from .._process.children import Children
 from .allocator import Allocation, Allocator
 from .context import Context
+from .debug_log import settings_text
 from .group import State, WorkerGroup
 from .launcher import Launcher, Origin
 from .peers import NotStartedElsewhere, Peers
@@ -76,6 +77,7 @@ class Slot:
         self._began: float | None = None  # the job's first try, after any wait for devices
         self._stays_busy = False
         self._early: Job | None = None  # that has begun before ``run`` was called for it
+        self._marks: list[tuple[str, float]] = []  # as in ``Course``
 
     @property
     def is_empty(self) -> bool:
@@ -92,6 +94,7 @@ class Slot:
         if group and last and last.job.shares_with(job) and not needs_watching:
             assert self._allocation is not None
             self._early, self._began = job, time.time()
+            self._marks = [("", time.monotonic())]
             self._begin(group, job, following)
             self._allocation.lease.rename(job.nodeid)
 
@@ -103,8 +106,9 @@ class Slot:
         try:
             while True:
                 began = time.monotonic()
-                attempt = await self._attempt(job, following, peers)
+                attempt = await self._recorded_attempt(job, following, peers)
                 if self._would_start_otherwise(job, attempt, peers):
+                    self._context.log("starts again: it set what a library had read", job)
                     self._release()
                     continue
                 if job.skip and not (attempt.earlier or _has_begun(attempt)):
@@ -140,9 +144,41 @@ class Slot:
             return False
         return self._allocation.host.is_exclusive and when < self._allocation.freed + _BUSY_FOR
 
+    async def _recorded_attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
+        if not self._early:
+            self._marks = [("", time.monotonic())]
+        verdict = "interrupted"
+        try:
+            attempt = await self._attempt(job, following, peers)
+            verdict = attempt.outcome.verdict.value
+            return attempt
+        finally:
+            self._record(job, verdict)
+
+    def _record(self, job: Job, verdict: str, since: int | None = None) -> None:
+        """``since``: for processes that had stayed, where their exit begins in the log."""
+        self._context.log(verdict or "its processes have exited", job)
+        if record := self._context.record:
+            group, now = self._group, time.monotonic()
+            log = group.log[since:] if group else []
+            ranks = self._ranks if group and job.settings.spawn else ()
+            exits = not (group and group.state is State.IDLE)
+            is_an_exit = since is not None
+            record(
+                Course(job, self.number, self._marks, log, now, ranks, verdict, exits, is_an_exit)
+            )
+
+    def _mark(self, stage: str) -> None:
+        self._marks.append((stage, time.monotonic()))
+
     async def _attempt(self, job: Job, following: Job | None, peers: Peers) -> Attempt:
         host = self._allocator.host_for(job.settings)
         self._last = None
+        if log := self._context.log:
+            where = (
+                f"the processes of group {self._group.number}" if self._group else "new processes"
+            )
+            log(f"slot {self.number}, on {host}, in {where}; settings: {settings_text(job)}", job)
         try:
             if self._group is None:
                 attempt = await self._start(job, following, host, peers)
@@ -182,7 +218,9 @@ class Slot:
         if group is None or last is None or last.job.shares_with(unless_for):
             return None
         try:
+            self._marks = [("exit", time.monotonic())]
             await group.stop()
+            self._record(last.job, "", since=len(last.log))
             again = self._conclude(group, last.job, last.began)
             failures = self._judge(group, last.job).failures  # too late for a mark to expect them
         finally:
@@ -220,7 +258,9 @@ class Slot:
         if self._allocation is None:  # or this is another try
             self._allocation = await self._allocate(job, host)
         self.on_lease()
+        self._mark("waiting for the other hosts" if self._context.options.pod else "")
         allocation, others = peers.meet(job, self._allocation, reusing=False)
+        self._mark("start")
         self._ranks = list(allocation.plan.ranks)
         self._began = self._began or time.time()
         local = self._launcher.launch(job, allocation, self._found)
@@ -230,9 +270,11 @@ class Slot:
     async def _allocate(self, job: Job, host: Host) -> Allocation:
         plan = self._allocator.plan(job.settings, host)
         self._allocator.refuse_if_held(host)
+        self._mark("waiting for a layer")
         self._found = await self._origins.find(job, len(plan.ranks), self)  # may take leases too
         if not self._found[0].needs_a_lease:
             return self._allocator.without_devices(job, host, plan)
+        self._mark("waiting for the lease")
         return await self._allocator.allocate(job, host, plan)
 
     async def _run_in(
@@ -341,6 +383,8 @@ class Slot:
         ]
         ranks = tuple(self._ranks) if job.settings.spawn else ()
         leftovers = [] if events.of(events.Stopped, log) else children.leftovers
+        for pid, _ in children.leftovers:
+            self._context.log(f"pid {pid} got SIGKILL, since it was left behind", job)
         attempt = Attempt(
             job, outcome, facts, log, began, found, ranks, earlier, leftovers, group=group.number
         )
@@ -366,6 +410,7 @@ class Slot:
             return replace(attempt, notes=[note])
 
     def _not_started(self, job: Job, host: Host, kind: Kind, cause: Cause) -> Attempt:
+        self._context.log(f"not started: {cause}", job)
         judged = decide([Finding(kind, cause)])
         outcome, facts = apply_policy(judged, [], job, self._context.options, host)
         return Attempt(job, outcome, facts, [], time.time())

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from . import events
 from .causes import Cause
@@ -65,3 +66,17 @@ class Attempt:
 
     def reports(self, process: int) -> list[events.Report]:
         return events.of(events.Report, (entry for entry in self.log if entry[0] == process))
+
+
+class Course(NamedTuple):
+    """When what happened in a try at a job, even an interrupted one. By the monotonic clock."""
+
+    job: Job
+    slot: int
+    marks: Sequence[tuple[str, float]]  # what the slot did before its processes ran, and since when
+    log: events.Log
+    ended: float
+    ranks: Sequence[tuple[int, ...]]  # as in ``Attempt``
+    verdict: str
+    exits: bool  # its processes did not stay for another job
+    is_an_exit: bool = False  # of processes that had stayed, and all that is left of the job

@@ -6,6 +6,7 @@ is a function of that log alone. Their fields are builtins, so that they can be 
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from .cases import Cases, Names
@@ -17,6 +18,12 @@ Stage: TypeAlias = When | Literal["start", "import", "exit"]
 Status: TypeAlias = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "stopped"]
 Classes: TypeAlias = tuple[tuple[str, str], ...]  # an exception's: module and name, along the MRO
 Section: TypeAlias = tuple[str, str]  # of captured output: a title and a text
+
+
+def _now() -> Any:
+    """A field for when an event was made. All processes of a host share that clock."""
+    return field(default_factory=monotonic, compare=False, repr=False)
+
 
 # Sent by the test's process.
 
@@ -44,6 +51,7 @@ class Phase:
     """The file's import, setup, call or teardown began."""
 
     name: Stage
+    at: float = _now()
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Collecting:
 
     nodeid: str  # of the collector that it is in. Empty between two
     timeout: float | None = None  # that a rule gives that collector's file
+    at: float = _now()
 
 
 @dataclass(frozen=True)
@@ -280,6 +289,8 @@ class Leaving:
 class Finished:
     """The test's protocol returned."""
 
+    at: float = _now()
+
 
 @dataclass(frozen=True)
 class Trouble:
@@ -297,6 +308,7 @@ class Exited:
 
     code: int  # negative: a signal
     peak: int = 0  # resident bytes
+    at: float = _now()
 
 
 @dataclass(frozen=True)

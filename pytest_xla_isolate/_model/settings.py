@@ -39,6 +39,7 @@ class Options(NamedTuple):
     max_hangs: int = 0
     bisect: bool = False
     logs: str | None = None
+    trace: str | None = None  # the file
     costs: int | None = None
     baseline: str | None = None  # the file
     baseline_update: bool = False

@@ -123,6 +123,12 @@ class Start:
             if hasattr(namespace, name):
                 setattr(namespace, name, value)
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
+        config = yield
+        config.option.debug = None  # or it would empty the pytest process's log
+        return config
+
     # Inside the capture plugin's wrapper, and before pytest-cov starts.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_load_initial_conftests(

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import pytest
 
 from .. import _frameworks
-from .._compat import capture_into, release_logging
+from .._compat import capture_into, release_logging, stop_the_debug_log
 from .._config import state
 from .._fork_safety import ForkSafety
 from .._model import events
@@ -256,6 +256,7 @@ class Worker:
     ) -> "Worker":
         """In a fork of it, which has taken every step."""
         safety = session.config.stash[state.FORK_SAFETY]
+        stop_the_debug_log(session.config)
         worker = cls(boot, (1, 2), safety)
         worker._session, worker._runner = session, Runner(session, InheritedItems(session))
         for framework in _frameworks.ALL:

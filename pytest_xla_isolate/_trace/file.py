@@ -1,0 +1,49 @@
+"""The pytest process: the trace's file."""
+
+import fcntl
+import json
+import os
+
+_HEAD = b'[{"ph":"M","name":"written_by","pid":0,"args":{"name":"pytest-xla-isolate"}}'
+
+
+class InUse(Exception):
+    """Another run is writing that file."""
+
+
+def begin(path: str) -> int:
+    """Return a descriptor to give to ``end``. Raises InUse or OSError."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    # Only to read: the forks that inherit it then get one of their own, without the lock.
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InUse from None
+        if not _HEAD.startswith(os.pread(descriptor, len(_HEAD), 0)):
+            raise FileExistsError("that file is not an earlier trace, so it is left as it is")
+        with open(path, "wb") as file:
+            file.write(_HEAD)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def append(path: str, entries: list[dict[str, object]]) -> None:
+    """In one write, so that those of several processes do not mix. Raises OSError."""
+    _write(path, "".join(f",\n{json.dumps(entry, separators=(',', ':'))}" for entry in entries))
+
+
+def end(path: str, descriptor: int) -> None:
+    """Raises OSError."""
+    try:
+        _write(path, "]\n")
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: str, text: str) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+        file.write(text.encode())

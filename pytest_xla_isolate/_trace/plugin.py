@@ -1,0 +1,139 @@
+"""The pytest process, and each of xdist's: puts the spans of the run on their tracks."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Generator, Iterable, Iterator
+from time import monotonic
+from typing import Any
+
+import pytest
+
+from .._config import state
+from .._model.attempt import Course
+from .._model.job import Goal
+from .._model.secrets import Secrets
+from . import file, spans
+from .spans import Span
+
+# Tracks are shown in the order of these: a kind, a job's slot or a lane, and a process.
+Track = tuple[int, int, int]
+_PYTEST, _JOB, _BESIDE = range(3)
+_MOST = 1000  # slots, lanes or processes
+
+
+class Trace:
+    """A plugin that writes the trace. An error in that changes no verdict."""
+
+    def __init__(self, config: pytest.Config, path: str) -> None:
+        """Raises UsageError."""
+        self._path = path
+        self._pid = os.getpid()
+        self._secrets = Secrets(os.environ.items())
+        self._named: dict[Track, str] = {}
+        self._lanes: list[float] = []  # when the last span in each ended
+        self._problem: str | None = None
+        self._descriptor: int | None = None
+        try:
+            if not state.is_an_xdist_worker(config):
+                self._descriptor = file.begin(path)
+                config.add_cleanup(self._end)
+        except file.InUse:  # as by the run whose test has started this one
+            self._problem = "another run is writing that file"
+        except OSError as error:
+            raise pytest.UsageError(f"--xla-trace={path}: {error}") from None
+        name = getattr(config, "workerinput", {}).get("workerid", "pytest")
+        self._write([self._entry("M", "process_name", args={"name": name})])
+
+    def add(self, course: Course) -> None:
+        job = course.job
+        secrets = self._secrets.and_those_of(job.settings.env)
+        whole = Span(spans.title(course), course.marks[0][1], course.ended)
+        about = {"outcome": course.verdict} if job.goal is Goal.TEST and course.verdict else {}
+        if job.goal is Goal.TEST:
+            kind, number, name = _JOB, course.slot, f"job {course.slot + 1}"
+        else:  # several may be made for one job at once
+            kind, number, name = _BESIDE, self._lane_for(whole), "other processes"
+        entries: list[dict[str, object]] = []
+        for process, ranks in enumerate(course.ranks or [()]):
+            track = kind, number, process
+            entries += self._naming(track, f"{name}, rank {process}" if process else name)
+            own = about | ({"ranks": ", ".join(map(str, ranks))} if ranks else {})
+            entries += self._spans(track, [whole], secrets, own)
+            entries += self._spans(track, spans.stages(course, process), secrets)
+        self._write(entries)
+
+    def _lane_for(self, span: Span) -> int:
+        lanes = self._lanes
+        lane = next(n for n in itertools.count() if n == len(lanes) or lanes[n] <= span.start)
+        lanes[lane : lane + 1] = [span.end]
+        return lane
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with self._here("collection"):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self._here(item.nodeid):
+            return (yield)
+
+    @contextlib.contextmanager
+    def _here(self, name: str) -> Iterator[None]:
+        """For what runs in this process, and not in a fork of it."""
+        track, start = (_PYTEST, 0, 0), monotonic()
+        try:
+            yield
+        finally:
+            if os.getpid() == self._pid:
+                entries = self._spans(track, [Span(name, start, monotonic())], self._secrets)
+                self._write([*self._naming(track, "pytest"), *entries])
+
+    def _naming(self, track: Track, name: str) -> list[dict[str, object]]:
+        if track in self._named:
+            return []
+        self._named[track] = name
+        return [
+            self._entry("M", "thread_name", tid=_number(track), args={"name": name}),
+            self._entry(
+                "M", "thread_sort_index", tid=_number(track), args={"sort_index": _number(track)}
+            ),
+        ]
+
+    def _spans(
+        self, track: Track, found: Iterable[Span], secrets: Secrets, about: object = None
+    ) -> list[dict[str, object]]:
+        entries = []
+        for name, start, end in found:
+            since, until = int(1e6 * start), int(1e6 * end)
+            entry = self._entry("X", secrets.hide(name), tid=_number(track), ts=since)
+            entries.append(entry | {"dur": until - since} | ({"args": about} if about else {}))
+        return entries
+
+    def _entry(self, kind: str, name: str, **more: object) -> dict[str, object]:
+        return {"ph": kind, "name": name, "pid": self._pid, **more}
+
+    def _write(self, entries: list[dict[str, object]]) -> None:
+        try:
+            if self._problem is None:
+                file.append(self._path, entries)
+        except OSError as error:
+            self._problem = str(error)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._problem:
+            line = f"xla-isolate: the trace {self._path} could not be written: {self._problem}"
+        else:
+            line = f"xla-isolate: the trace is in {self._path}; Perfetto opens it"
+        terminalreporter.write_line(line, yellow=bool(self._problem))
+
+    def _end(self) -> None:
+        if self._descriptor is not None and os.getpid() == self._pid:
+            with contextlib.suppress(OSError):
+                file.end(self._path, self._descriptor)
+
+
+def _number(track: Track) -> int:
+    kind, place, process = track
+    return 1 + (kind * _MOST + place) * _MOST + process
