@@ -67,7 +67,6 @@ class Collecting:
 
     nodeid: str  # of the collector that it is in. Empty between two
     timeout: float | None = None  # that a rule gives that collector's file
-    at: float = _now()
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ class Trace:
         if job.goal is Goal.TEST:
             kind, number, name = _JOB, course.slot, f"job {course.slot + 1}"
         else:  # several may be made for one job at once
-            kind, number, name = _BESIDE, self._lane_for(whole), "other processes"
+            kind, number = _BESIDE, self._lane_for(whole)
+            name = f"other process {number + 1}"
         entries: list[dict[str, object]] = []
         for process, ranks in enumerate(course.ranks or [()]):
             track = kind, number, process

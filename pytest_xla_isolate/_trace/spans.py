@@ -27,9 +27,9 @@ def title(course: Course) -> str:
         return f"exit of a process kept for {file}"
     if job.builds:
         return f"prefork fixture {job.builds}"
-    if job.goal is Goal.FINISH:
-        return "finishing the session"
-    return f"collecting {file}".strip() if job.goal is Goal.LISTING else f"layer for {file}"
+    if job.settings.lasts:
+        return job.nodeid  # such as "the collection"
+    return f"collecting {file}" if job.goal is Goal.LISTING else f"layer for {file}"
 
 
 def stages(course: Course, process: int) -> Iterator[Span]:
@@ -41,8 +41,6 @@ def stages(course: Course, process: int) -> Iterator[Span]:
         match event:
             case events.Phase(name, at):
                 marks.append((name, at))
-            case events.Collecting(nodeid, at=at):
-                marks.append((f"import {nodeid}" if nodeid else "start", at))
             case events.Finished(at):
                 marks.append(("exit" if course.exits else "", at))
             case events.Exited(at=at):

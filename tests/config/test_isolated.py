@@ -209,6 +209,6 @@ def test_an_unmarked_run_is_left_alone(suite):
     suite.write("""
         def test_it():
             with pytest.raises(ChildProcessError): os.waitpid(-1, os.WNOHANG)
-            assert not {"torch", "psutil"} & set(sys.modules)
+            assert not {"torch", "psutil", "pytest_xla_isolate._model.events"} & set(sys.modules)
     """)
     assert "xla" not in suite.run("-q").expect(test_it="passed").output.replace(str(suite.path), "")

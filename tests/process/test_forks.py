@@ -1,0 +1,53 @@
+"""What a fork gets of the pytest process's pages and open files."""
+
+import mmap
+
+import pytest
+
+
+def kernel_can_populate():
+    with mmap.mmap(-1, mmap.PAGESIZE) as page:
+        try:
+            page.madvise(23)
+        except OSError:
+            return False
+    return True
+
+
+@pytest.mark.skipif(not kernel_can_populate(), reason="needs Linux 5.14")
+def test_pages_that_tests_write_are_copied_ahead_and_keep_their_contents(suite):
+    suite.write("""
+        import resource
+        PAGE = resource.getpagesize()
+        DATA = bytearray(b"a" * 1000 * PAGE)
+        @xla_isolated
+        @pytest.mark.parametrize("n", range(14))
+        def test_it(n):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            assert DATA.count(b"a") == len(DATA)
+            DATA[::PAGE] = b"b" * 1000
+            note("faults", resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """)
+    assert suite.run().code == 0
+    faults = [*map(int, suite.notes("faults"))]
+    assert faults[0] >= 1000 > 10 * min(faults)
+
+
+@pytest.mark.parametrize("capture", ["fd", "sys", "no"])
+def test_what_a_hook_has_buffered_is_written_once(suite, capture):
+    suite.write(
+        """
+        def pytest_configure(config):
+            config.log = open("log.txt", "w")
+            config.log.write("configured\\n")
+        def pytest_unconfigure(config): config.log.close()
+        """,
+        name="conftest",
+    )
+    suite.write("""
+        @xla_isolated
+        @pytest.mark.parametrize("n", "ab")
+        def test_it(n, pytestconfig): pytestconfig.log.write(n + "\\n")
+    """)
+    assert suite.run(f"--capture={capture}").code == 0
+    assert suite.notes("log") == ["configured", "a", "b"]
