@@ -112,6 +112,8 @@ class Kernels:
         ctx.avals_in = [*map(_in_plain_memory, ctx.avals_in)]
         with self._interpreter.answering_for(name), self._as_ours():
             if is_in_its_program:
+                if _spans_processes(ctx):  # it would wait for the other devices for ever
+                    raise NotImplementedError("The interpreter's devices must be in one process")
                 params = _interpreted(params, self._interpreter.noting_each_run(name))
                 return self._rules[primitive](ctx, *operands, **params)
             return lower_fun(self._as_a_callback(name, primitive, params, ctx))(ctx, *operands)
@@ -203,6 +205,13 @@ def _in_plain_memory(aval: Any) -> Any:
     if isinstance(aval, ShapedArray) and not isinstance(aval.memory_space, jax.memory.Space):
         return ShapedArray.update(aval, memory_space=jax.memory.Space.Device)
     return aval
+
+
+def _spans_processes(ctx: Any) -> bool:
+    mesh = getattr(ctx.module_context.axis_context, "mesh", None)
+    if isinstance(mesh, jax.sharding.Mesh):
+        return bool(mesh.is_multi_process)
+    return mesh is not None and mesh.size > jax.local_device_count()
 
 
 def _can_run_alone(ctx: Any, params: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import sys
 import threading
 import traceback
@@ -109,12 +110,18 @@ class JaxLowering(Prediction):
                 alone.append(not to_interpret)  # the lowering may not have reached them all
             elif not _raises_the_same(functools.partial(lower, name, program, **options), error):
                 self.checked["programs"] += 1
-                self._findings[jax_refusals.refused(error, self._generation)] = None
-                self._thread.refused = error
+                self._note_refusal(error)
                 raise
         else:
             self.checked["programs"] += 1
         return lower(name, program if all(alone) else in_order(program), **options)
+
+    def _note_refusal(self, error: Exception) -> None:
+        text = jax_refusals.refused(error, self._generation)
+        self._findings[text] = None
+        self._thread.refused = error
+        if "PYTEST_CURRENT_TEST" not in os.environ:  # an import that fails gets no section
+            vars(error).setdefault("__notes__", []).append(f"{self.title}: {text}")
 
     def _doubt(self, error: Exception, options: dict[str, Any], is_for_a_tpu: bool) -> str | None:
         """Why a machine with a TPU might not have raised this."""

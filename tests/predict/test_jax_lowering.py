@@ -209,11 +209,23 @@ def test_forks_and_ranks_have_the_default_generation_and_both_predictions(suite)
     def test_generation(): assert pltpu.get_tpu_info().generation == 6 and call(X).sum() > 0
     @xla_spawn(2, framework="jax")
     def test_ranks(): jnp.linalg.eig(EYE)
+    @xla_spawn(2, framework="jax")
+    def test_kernel_across_ranks():
+        def kernel(x, out): out[...] = x[...] + jax.lax.axis_index("x")
+        on_all(lambda _: call(jnp.asarray(X), kernel))(np.ones(jax.device_count())).block_until_ready()
     """,
     )
     run = suite.run("--xla-isolate=all", "--xla-predict=all", JAX_PLATFORMS="cpu")
-    run.expect(test_generation="passed", test_ranks="failed")
+    run.expect(test_generation="passed", test_ranks="failed", test_kernel_across_ranks="failed")
     assert "JAX cannot lower eig for a TPU v6e" in run.text("test_ranks")
+    assert "must be in one process\nThis is a limit" in run.text("test_kernel_across_ranks")
+
+
+def test_a_refusal_at_import_names_the_prediction(suite):
+    suite.write(JAX, "jnp.linalg.eig(EYE)", "def test_it(): pass")
+    run = suite.run(SHARED, LOWERING, JAX_PLATFORMS="cpu")
+    assert run.code == pytest.ExitCode.INTERRUPTED, run.output
+    assert "TPU lowering: JAX cannot lower eig" in run.output
 
 
 def test_a_missing_private_name_is_a_usage_error(suite):
