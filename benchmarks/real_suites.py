@@ -1,6 +1,7 @@
 """Compare --xla-isolate=shared with plain pytest and xdist on other projects' unedited suites.
 
     python benchmarks/real_suites.py jax=PATH keras=PATH flax=PATH optax=PATH torch_xla=PATH
+    python benchmarks/real_suites.py flax=PATH optax=PATH --runs all-cached two-jobs-cached
 
 Each PATH is a checkout of the tag in SLICES. Run it with a Python that has that release, what its
 tests import, this plugin and pytest-xdist. It exits with 1 if a verdict differs from plain
@@ -28,6 +29,12 @@ from suites import tree_pss
 SHARED = ("--xla-isolate=shared",)
 WITHOUT_US = ("-p", "no:pytest_xla_isolate")
 RUNS = {"plain": WITHOUT_US, "xdist": (*WITHOUT_US, "-n1"), "shared": SHARED, "faults": SHARED}
+# These run only if they are named. One more run, which is not timed, first fills their cache.
+CACHED = {
+    "all-cached": ("--xla-isolate=all",),
+    "shared-cached": SHARED,
+    "two-jobs-cached": (*SHARED, "--xla-jobs=2"),
+}
 CRASHES, HANGS = 10, 3
 SAMPLING_SECONDS = 0.5
 PR_SET_CHILD_SUBREAPER = 36
@@ -156,7 +163,8 @@ def measure(name: str, checkout: Path, run: str, faults: dict[str, str], logs: P
     env |= {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU", **dict(SLICES[name].env)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-p", "probe", f"--junitxml={folder}/junit.xml"]
-    command += [*RUNS[run], *shlex.split(SLICES[name].arguments)]
+    command += [f"--xla-cache={logs}/cache-{name}"] * (run in CACHED)
+    command += [*(RUNS | CACHED)[run], *shlex.split(SLICES[name].arguments)]
     peak, cpu_before, began = 0.0, cpu_seconds_of_children(), time.perf_counter()
     with (folder / "output.txt").open("w") as output:
         process = subprocess.Popen(command, cwd=checkout, env=env, stdout=output, stderr=output)
@@ -185,7 +193,7 @@ def choose_faults(plain: Result) -> dict[str, str]:
     return dict.fromkeys(chosen, "crash") | dict.fromkeys(chosen[2 :: count // HANGS], "hang")
 
 
-def differences(plain: Result, other: Result, faults: dict[str, str]) -> list[str]:
+def differences(plain: Result, other: Result, faults: dict[str, str], run: str) -> list[str]:
     wanted = plain.verdicts | {test: ["failure"] for test in faults}
     found = [
         f"{test}: {other.verdicts.get(test)}, not {wanted.get(test)}"
@@ -194,7 +202,7 @@ def differences(plain: Result, other: Result, faults: dict[str, str]) -> list[st
     ]
     if other.exit_code != (code := 1 if faults else plain.exit_code):
         found.append(f"exit code {other.exit_code}, not {code}")
-    if other.starts != 1 + len(faults):
+    if run not in CACHED and other.starts != 1 + len(faults):
         found.append(f"{other.starts} starts, not {1 + len(faults)}")
     return found
 
@@ -203,13 +211,16 @@ def compare(name: str, checkout: Path, runs: list[str], repeats: int, logs: Path
     """Print the suite's table. Return whether every run of ours agreed with plain pytest."""
     results: dict[str, list[Result]] = {run: [] for run in ("plain", *runs)}
     differing = dict.fromkeys(results, 0)
+    for run in filter(CACHED.__contains__, runs):
+        cold = measure(name, checkout, run, {}, logs)
+        print(f"{name}, {run}: filled the cache in {cold.seconds:.1f} s", flush=True)
     for repeat in range(repeats):
         for run in reversed(results) if repeat % 2 else results:
             if run == "faults" and repeat:
                 continue
             faults = choose_faults(results["plain"][0]) if run == "faults" else {}
             results[run].append(measure(name, checkout, run, faults, logs))
-            found = differences(results["plain"][0], results[run][-1], faults)
+            found = differences(results["plain"][0], results[run][-1], faults, run)
             differing[run] += len(found)
             for difference in found:
                 print(f"{name}, {run}: {difference}", flush=True)
@@ -235,7 +246,9 @@ def main() -> int:
     )
     parser.add_argument("suites", nargs="+", metavar="NAME=PATH")
     others = [run for run in RUNS if run != "plain"]
-    parser.add_argument("--runs", nargs="*", choices=others, default=others, help="besides plain")
+    parser.add_argument(
+        "--runs", nargs="*", choices=[*others, *CACHED], default=others, help="besides plain"
+    )
     parser.add_argument("--repeats", type=int, default=1, help="of every run but faults")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run every Nth test")
     options = parser.parse_args()

@@ -34,7 +34,16 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # A conftest.py may ask for the host, or import a framework.
     _apply_options(early_config, early_config.known_args_namespace)
     _watch_imports(early_config)
+    _cache(early_config)
     _predict(early_config)
+
+
+def _cache(config: pytest.Config) -> None:
+    directory, name = config.stash[OPTIONS].cache, "xla-isolate-cache"
+    if directory and not config.pluginmanager.has_plugin(name):
+        from ._cache.plugin import Cache
+
+        config.pluginmanager.register(Cache(config, directory), name)
 
 
 def _predict(config: pytest.Config) -> None:
@@ -127,6 +136,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     _apply_options(config, config.option)
     _watch_imports(config)  # where a conftest.py has loaded this plugin
+    _cache(config)
     _predict(config)
 
 

@@ -23,6 +23,7 @@ _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
 _LISTED = 10  # without -v
 _AGAIN_AND_AGAIN = 3
+_WORTH_A_CACHE = 10, 0.25  # seconds of compiling, and their share of the tests' time
 BISECTED = 5  # failures
 _FROM_A_WORKER = "xla-isolate::bisected"
 _BISECTIONS = pytest.StashKey[list[tuple[float, list[str]]]]()
@@ -97,10 +98,13 @@ class WholeRun:
         self._options = session.config.stash[state.OPTIONS]
         self._tally = Tally()
         self._costs = costs
+        self._compiling = session.config.stash.setdefault(state.COMPILING, Counter())
+        self._seconds = 0.0  # of all tests
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if isinstance(report, pytest.CollectReport) and self._options.isolate == "imports":
             self._tally.incomplete |= report.failed  # its import may have crashed
+        self._seconds += getattr(report, "duration", 0)
         if (fields := getattr(report, _FACTS, None)) is None:
             if self._costs and getattr(report, "when", None) == "teardown" and report.passed:
                 self._costs.add_unisolated(report.nodeid)
@@ -111,6 +115,8 @@ class WholeRun:
         self._tally.add(report.nodeid, facts)
         if self._costs:
             self._costs.add(report.nodeid, facts)
+        for name, count in facts.compiling:
+            self._compiling[name] += count
         if facts.hung and 0 < (most := self._options.max_hangs) <= self._tally.hangs:
             self._session.shouldfail = reason = f"stopping after {most} timeouts (--xla-max-hangs)"
             if controller := self._session.config.pluginmanager.get_plugin("dsession"):
@@ -174,6 +180,10 @@ class WholeRun:
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         lines = list(_lines(self._tally, self._costs, config.option.verbose > 0))
+        (least, share), seconds = _WORTH_A_CACHE, self._compiling["milliseconds"] / 1000
+        if not self._options.cache and seconds >= max(least, share * self._seconds):
+            advice = "--xla-cache=DIR would save most of that in later runs"
+            lines.append((f"xla-isolate: JAX compiled for {seconds:.0f} s. {advice}", False))
         if bisected := sorted(config.stash.get(_BISECTIONS, []))[:BISECTED]:
             lines.append((f"xla-isolate: {len(bisected)} bisected", True))
             lines += ((f"  {line}", False) for _, found in bisected for line in found)

@@ -51,7 +51,7 @@ class xla_budget(contextlib.ContextDecorator):
         self._at_entry: dict[Framework, Costs] = {}
         self._final: Costs | None = Costs()  # None while the block runs
         self._lines: Counter[report.Spending] = Counter()
-        self._earlier_graphs: list[str] = []
+        self._earlier_graphs = 0
 
     def __call__(self, function: _F) -> _F:
         if inspect.isclass(function) or _runs_later(function):
@@ -68,7 +68,7 @@ class xla_budget(contextlib.ContextDecorator):
         self._pending = _pending_work()
         self._at_entry = {framework: framework.costs() for framework in _frameworks.imported()}
         self._workers = _workers()
-        self._final, self._lines, self._earlier_graphs = None, Counter(), dumps.files()
+        self._final, self._lines, self._earlier_graphs = None, Counter(), len(dumps.graphs())
         _open.append(self)
         return self
 

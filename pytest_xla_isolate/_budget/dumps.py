@@ -2,8 +2,10 @@
 
 A framework forgets a graph as it runs it, and to describe each in advance would slow every step.
 XLA itself can write out the ones that it compiles, but must be told so before its runtime starts.
+It writes none that came from a cache, so for JAX we keep them ourselves.
 """
 
+import functools
 import glob
 import os
 import re
@@ -12,11 +14,17 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import _frameworks
+from .._frameworks.base import Graph
+
 _FLAG = re.compile(r"""--xla_dump_to=(?:"([^"]*)"|(\S+))""")
 _INSTRUCTION = re.compile(r"(?m)^ +(?:ROOT )?\S+ = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$")
 _LAYOUT = re.compile(r"(?<=\])\{[^}]*\}")
 _NAMES = re.compile(r",? ?(\w+=%[\w.-]+|metadata=\{.*\})")  # which differ in equal graphs
+_PLACES = re.compile(r",? ?metadata=\{.*\}")
 _MOST_COMPARED = 30
+NEW_FUNCTION = "jax.jit is given a new function object each time. Define and wrap it once."
+_FORGOTTEN = "a function is made anew each time, as for lax.scan, or runs on another device."
 
 
 class _Operation(NamedTuple):
@@ -34,22 +42,35 @@ class Difference(NamedTuple):
     cause: str
 
 
-def files() -> list[str]:
+def graphs() -> list[Graph]:
     """In the order in which they were compiled."""
+    return _kept() or _dumped()
+
+
+def _kept() -> list[Graph]:
+    return [graph for framework in _frameworks.ALL for graph in framework.graphs]
+
+
+def _dumped() -> list[Graph]:
     found = _FLAG.search(os.environ.get("XLA_FLAGS", ""))
     pattern = found and f"{glob.escape(found[1] or found[2])}/module_*.before_optimizations.txt"
-    return sorted(glob.glob(pattern)) if pattern else []
+    paths = sorted(glob.glob(pattern)) if pattern else []
+    return [functools.partial(Path(path).read_text, errors="replace") for path in paths]
 
 
-def explain(earlier: list[str]) -> Difference | None:
-    """Of the graphs compiled since ``earlier`` were, the first that is like one before it."""
-    every, found = files(), None
-    graphs: dict[str, list[_Operation]] = {}
-    for path in [dump for dump in every if dump not in earlier][:_MOST_COMPARED]:
-        before = every[: every.index(path)][-_MOST_COMPARED:]
-        graphs |= {dump: _parse(dump) for dump in [*before, path] if dump not in graphs}
-        new = graphs[path]
-        if others := [graphs[dump] for dump in reversed(before) if graphs[dump] != new]:
+def explain(earlier: int, has_new_functions: bool) -> Difference | None:
+    """Of the graphs after the ``earlier`` ones, the first that is like one before it."""
+    every, found = graphs(), None
+    text = functools.cache(lambda index: every[index]())
+    parsed = functools.cache(lambda index: _parse(text(index)))
+    for index in range(earlier, len(every))[:_MOST_COMPARED]:
+        before, new = range(index)[-_MOST_COMPARED:][::-1], parsed(index)
+        equal = [other for other in before if parsed(other) == new]
+        if new and equal and has_new_functions:
+            return Difference("nothing changed", NEW_FUNCTION)
+        if new and _kept() and any(_is_the_same(text(index), text(other)) for other in equal):
+            return Difference("nothing changed", _FORGOTTEN)
+        if others := [parsed(other) for other in before if other not in equal]:
             old = min(others, key=lambda graph: _distance(graph, new))
             if not _distance(old, new)[0]:
                 return _changed_numbers(old, new)
@@ -57,8 +78,15 @@ def explain(earlier: list[str]) -> Difference | None:
     return found
 
 
-def _parse(path: str) -> list[_Operation]:
-    text = Path(path).read_text(errors="replace")
+def _is_the_same(*texts: str) -> bool:
+    """Also in its name, and in the operands of each instruction."""
+    parts = (
+        (text.partition("\n")[0], _INSTRUCTION.findall(_PLACES.sub("", text))) for text in texts
+    )
+    return next(parts) == next(parts)
+
+
+def _parse(text: str) -> list[_Operation]:
     return [
         _Operation(
             name,

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from .._frameworks.base import NEW_FUNCTION
 from .._model.costs import Costs, counted
 from . import dumps
 
@@ -20,8 +21,8 @@ class Spending(NamedTuple):
     why: str = ""
 
 
-def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[str]) -> str:
-    """``earlier``: the graphs that were compiled before the block."""
+def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: int) -> str:
+    """``earlier``: how many graphs were compiled before the block."""
     names, text = spent.above(limits), []
     for name in names:
         count = getattr(spent, name)
@@ -41,9 +42,7 @@ def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: list[
     return "\n".join(text)
 
 
-def _cause(
-    name: str, own: Counter[Spending], lines: Counter[Spending], earlier: list[str]
-) -> list[str]:
+def _cause(name: str, own: Counter[Spending], lines: Counter[Spending], earlier: int) -> list[str]:
     if name == "traces":
         reasons = {spending.what: spending.why for spending in lines if spending.why}
         return [
@@ -58,9 +57,12 @@ def _cause(
             )
         ]
     if name == "compiles":
-        if found := dumps.explain(earlier):
+        has_new_functions = any(spending.why == NEW_FUNCTION for spending in lines)
+        if found := dumps.explain(earlier, has_new_functions):
             return [f"Against the nearest earlier graph, {found.what}.", _likely(found.cause)]
-        if dumps.files():
+        if has_new_functions:
+            return [_likely(dumps.NEW_FUNCTION)]
+        if dumps.graphs():
             return [_likely("this graph had not run before. Warm it up before the block.")]
         return ["Graphs are compared only in an isolated test whose own file has xla_budget."]
     if name == "fallbacks":

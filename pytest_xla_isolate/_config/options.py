@@ -70,6 +70,8 @@ _OPTIONS = {
         "precision,lowering|all",
         "Fail on the CPU as a TPU would: by its rounding, or for what it cannot lower",
     ),
+    "cache": _Option(values.path, "DIR", "Keep JAX's compiled programs here, for later tests too"),
+    "cache_size": _Option(values.size, "SIZE", "The most that they may take (default: 2 GiB)"),
     "require": _Option(
         values.one_of("TPU", "CPU"),
         "TPU",

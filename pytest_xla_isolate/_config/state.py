@@ -1,5 +1,6 @@
 """Any process: what the plugin keeps on pytest's ``Config``."""
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import pytest
@@ -23,6 +24,7 @@ COLLECTED_MARKS = pytest.StashKey[list[pytest.Mark]]()  # on a node: before hook
 IMPORTED: "pytest.StashKey[Source]" = pytest.StashKey()  # by another process that collected
 COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this process
 HAS_THE_PLUGINS = pytest.StashKey[bool]()  # this is a lasting process, in which they do their work
+COMPILING = pytest.StashKey[Counter[str]]()  # the run's total of ``Framework.compiling``
 _TEST_PROCESS = pytest.StashKey[bool]()
 
 

@@ -52,6 +52,18 @@ def graph_dump_variables(directory: str, flags: str) -> dict[str, str]:
     return {}
 
 
+def without_graph_dumps(flags: str) -> str:
+    """XLA_FLAGS as they were before ``graph_dump_variables``."""
+    return re.sub(r' --xla_dump_to="[^"]*/graphs" --xla_dump_hlo_as_text', "", flags)
+
+
+def take_compiling() -> tuple[tuple[str, int], ...]:
+    """What has been added to each ``Framework.compiling`` since the last call, and who has run."""
+    tallies = (framework.compiling for framework in ALL)
+    taken = [(name, tally.pop(name)) for tally in tallies for name in list(tally)]
+    return (*taken, *((found.module, 1) for found in imported() if found.runtime_started()))
+
+
 def started_runtime() -> str | None:
     """The name of a framework whose runtime has started in this process."""
     return next((framework.module for framework in imported() if framework.runtime_started()), None)

@@ -8,6 +8,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from .._model.job import Placement
 
 Release = tuple[int, int]
+NEW_FUNCTION = "it is a new function object each time. Define it once"  # why it was traced
+Graph = Callable[[], str]  # gives its text, in HLO
 
 
 class Spend(Protocol):
@@ -113,6 +116,11 @@ class Framework(abc.ABC):
     lost_a_peer: tuple[str, ...] = ()  # regular expressions for what its runtime says then
     rank_is_a_process = False  # with any number of devices, and not one device
     waits_for_peers_in: str  # part of the path of the code in which a rank waits for the others
+
+    def __init__(self) -> None:
+        # For the summary: the "milliseconds" that a cache could save, and what ours has done.
+        self.compiling: Counter[str] = Counter()
+        self.graphs: list[Graph] = []  # those compiled so far, if XLA's dumps would not have all
 
     def release(self) -> str:
         """Such as "torch_xla 2.9.0", without the label of a build."""

@@ -36,6 +36,7 @@ class Jax(Framework):
     waits_for_peers_in = "/jax/"
 
     def __init__(self) -> None:
+        super().__init__()
         self._counter: WorkCounter | None = None
         self._compiles: int | None = None  # until we listen
         self._spend: Spend | None = None
@@ -56,7 +57,12 @@ class Jax(Framework):
 
     def attach(self) -> None:
         jax, started = sys.modules[self.module], self.runtime_started()
-        self._counter = self._counter or WorkCounter()
+        if self._counter is None:
+            self._counter = WorkCounter()
+            if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):
+                from .jax_graphs import record_into
+
+                record_into(self.graphs)
         if not started and (count := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdigit():
             jax.config.update("jax_num_cpu_devices", int(count))  # a fork server read it too early
         self._listen()
@@ -70,8 +76,11 @@ class Jax(Framework):
             monitoring.register_event_duration_secs_listener(self._note_event)
         return self._traces
 
-    def _note_event(self, event: str, *_: object, fun_name: str = "", **__: object) -> None:
+    def _note_event(self, event: str, seconds: float, *, fun_name: str = "", **_: object) -> None:
         if "backend_compile" in event:
+            settings = sys.modules[self.module].config
+            if settings.jax_enable_compilation_cache and not settings.jax_compilation_cache_dir:
+                self.compiling["milliseconds"] += round(seconds * 1000)
             self._compiles = (self._compiles or 0) + 1
             if self._spend:
                 self._spend("compiles", 1, fun_name)

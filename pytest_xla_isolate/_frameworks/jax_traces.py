@@ -12,7 +12,7 @@ import weakref
 from types import FunctionType
 from typing import Any
 
-from .base import Spend
+from .base import NEW_FUNCTION, Spend
 
 
 class TraceCounter:
@@ -54,7 +54,7 @@ class TraceCounter:
             return re.sub(r"<class '[\w.]+'> with pytree metadata (?=Static)|\* ", "", reason)
         is_known = about.func_src_info in self._sources
         self._sources.add(about.func_src_info)
-        return "it is a new function object each time. Define it once" if is_known else ""
+        return NEW_FUNCTION if is_known else ""
 
 
 def _announces_traces(tracer: Any) -> bool:

@@ -122,6 +122,7 @@ class Used:
     costs: tuple[int | None, ...] = tuple(Costs())  # ``Costs``; of several processes, the highest
     doubt: str | None = None  # why ``computed`` is unknown, though every process could be asked
     costs_by_rank: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+    compiling: tuple[tuple[str, int], ...] = ()  # ``Framework.compiling``; a name may repeat
 
     @staticmethod
     def total(parts: "list[Used]") -> "Used":
@@ -138,6 +139,7 @@ class Used:
             tuple(Costs.highest(Costs(*part.costs) for part in parts)),
             doubts[0] if doubts and all(doubts) else None,
             tuple(pair for part in parts for pair in part.costs_by_rank),
+            tuple((name, count) for part in parts for name, count in part.compiling),
         )
 
 

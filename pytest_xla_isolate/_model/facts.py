@@ -22,4 +22,5 @@ class Facts(NamedTuple):
     costs: Sequence[int | None] = ()
     recordable: str | None = None  # its id in a baseline, if it passed
     slow_fixtures: Sequence[tuple[str, float]] = ()  # each with its seconds
+    compiling: Sequence[tuple[str, int]] = ()  # as in ``events.Used``
     notes: Sequence[str] = ()

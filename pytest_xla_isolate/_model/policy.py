@@ -150,6 +150,7 @@ def _facts(
         runtime=runtime,
         slow_fixtures=tuple(slow.items()),
         costs=used.costs if runtime else (),
+        compiling=used.compiling,
     )
 
 

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     simulate: str | None = None
     collectives: Literal["lazy", "eager"] | None = None  # None: lazy, where that is possible
     predict: tuple[str, ...] = ()
+    cache: str | None = None  # the directory
+    cache_size: int = 2 * 1024**3  # bytes
     require: str | None = None
     strict: bool = False
     allow_skip: tuple[str, ...] = ()

@@ -137,8 +137,17 @@ class UsageMeter:
         names = tuple(sorted(backends))
         ranks = {rank for framework in started if (rank := framework.rank()) is not None}
         by_rank = tuple((rank, costs) for rank in ranks)
+        compiling = _frameworks.take_compiling()
         return events.Used(
-            bool(frameworks), names, computed, in_fixtures_only, runtime, costs, doubt, by_rank
+            bool(frameworks),
+            names,
+            computed,
+            in_fixtures_only,
+            runtime,
+            costs,
+            doubt,
+            by_rank,
+            compiling,
         )
 
     def begin(self) -> None:

@@ -61,6 +61,7 @@ class TorchXla(Framework):
     waits_for_peers_in = "torch/distributed/"
 
     def __init__(self) -> None:
+        super().__init__()
         self._counting: Counters | None = None
         self._was_imported_ahead = False  # of this process, in a fork server
 

@@ -1,0 +1,170 @@
+"""Any process, once JAX is imported: loads a program from the store where XLA would compile it.
+
+JAX has a cache of its own, but tests can see its settings, its warnings and its logs, and some
+test it. So we leave all that alone, and stand below it, around the one call into XLA. JAX counts
+what we return as a compile. Whatever goes wrong on our side, XLA compiles as it would without us.
+"""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import cache_key, compilation_cache, compiler, config, lib, stages, traceback_util
+
+from .. import _frameworks
+from . import false_alarm
+from .store import Store
+
+HIT_EVENT = "/xla_isolate/cache_hits"  # of jax.monitoring
+_PARAMETERS = ["backend", "module", "executable_devices", "options", "host_callbacks"]
+# For these, XLA calls Python as it compiles, at an address that is written in the program.
+_CALLS_PYTHON = (b"CustomSPMDPartitioning", b"InspectSharding")
+
+
+class JaxPrograms:
+    """Make one for each process. Raises if JAX lacks a private name that it needs."""
+
+    def __init__(self, store: Callable[[], Store | None], processor: str) -> None:
+        self._store = store
+        self._tally: Counter[str] = _frameworks.by_module("jax").compiling
+        self._compiler = f"{jax.__version__} {lib.version_str} {processor}"
+        self._thread = threading.local()
+        # By the id of each executable that was loaded, since it can have no weak reference.
+        self._loaded: dict[int, tuple[Any, Any, Any]] = {}
+        self._without_locations = cache_key._canonicalize_ir
+        self._hash_options = cache_key._hash_serialized_compile_options
+        self._hash_devices = cache_key._hash_accelerator_config
+        self._why_not_for_now()
+        traceback_util.register_exclusion(__file__)
+        self._wrap_the_compiler()
+        self._wrap_compiling_ahead()
+
+    def _wrap_the_compiler(self) -> None:
+        theirs = compiler.backend_compile_and_load
+        if list(inspect.signature(theirs).parameters) != _PARAMETERS:
+            raise LookupError("backend_compile_and_load takes other arguments")
+
+        @functools.wraps(theirs)
+        def load_or_compile(
+            backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any
+        ) -> Any:
+            __tracebackhide__ = True
+            store, key, devices = self._store(), None, executable_devices
+            if store:
+                key = self._key(backend, module, devices, options, host_callbacks)
+            if store and key and (loaded := self._load(store, key, backend, devices, options)):
+                return loaded
+            executable = theirs(backend, module, devices, options, host_callbacks)
+            self._loaded.pop(id(executable), None)
+            if store and key:
+                self._save(store, key, executable)
+            return executable
+
+        compiler.backend_compile_and_load = load_or_compile
+
+    def _key(
+        self, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any
+    ) -> str | None:
+        """None for a program that must be compiled. JAX's own key has pytest's options in it."""
+        flags = _frameworks.without_graph_dumps(os.environ.get("XLA_FLAGS", ""))
+        try:
+            why = self._why_not_for_now() or _why_not(backend, options, callbacks, flags)
+            if why is None:
+                program = self._without_locations(module, cache_key.IgnoreCallbacks.NO)
+                if not any(name in program for name in _CALLS_PYTHON):
+                    digest = hashlib.sha256(program)
+                    self._hash_options(digest, options)
+                    self._hash_devices(digest, np.array(list(devices), object))
+                    settings = flags.split(), os.environ.get("LIBTPU_INIT_ARGS")
+                    runtime = backend.platform, backend.platform_version, backend.process_index()
+                    digest.update(repr((self._compiler, runtime, settings)).encode())
+                    return digest.hexdigest()
+                why = "calls back into Python"
+        except Exception as error:
+            why = f"has no key: {_line(error)}"
+        self._tally[f"left out: {why}"] += 1
+        return None
+
+    def _why_not_for_now(self) -> str | None:
+        if not config.enable_compilation_cache.value:
+            return "jax_enable_compilation_cache is off"
+        if config.compilation_cache_dir.value or compilation_cache._cache is not None:
+            return "JAX's own cache is set"
+        return "compiled with .compile()" if getattr(self._thread, "is_ahead", False) else None
+
+    def _load(self, store: Store, key: str, backend: Any, devices: Any, options: Any) -> Any:
+        try:
+            if (data := store.get(key)) is None:
+                return None
+            with false_alarm.dropped(data):
+                executable = backend.deserialize_executable(data, devices, options)
+        except Exception:  # such as for a custom call that is not registered. XLA will say so
+            return None
+        self._loaded[id(executable)] = backend, devices, options
+        self._tally["hits"] += 1
+        jax.monitoring.record_event(HIT_EVENT)
+        return executable
+
+    def _save(self, store: Store, key: str, executable: Any) -> None:
+        self._tally["misses"] += 1
+        try:
+            store.put(key, executable.serialize())
+        except Exception as error:
+            self._tally[f"not written: {_line(error)}"] += 1
+
+    def _wrap_compiling_ahead(self) -> None:
+        """A test can read what ``.compile()`` returns. An entry has its first writer's names."""
+        theirs = stages.Lowered.compile
+
+        @functools.wraps(theirs)
+        def compile(lowered: Any, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            was_ahead, self._thread.is_ahead = getattr(self._thread, "is_ahead", False), True
+            try:
+                compiled = theirs(lowered, *arguments, **keywords)
+                self._replace_if_loaded(compiled._executable, lowered)
+                return compiled
+            finally:
+                self._thread.is_ahead = was_ahead
+
+        stages.Lowered.compile = compile
+
+    def _replace_if_loaded(self, held: Any, lowered: Any) -> None:
+        """JAX still has the one that was loaded for an earlier call. This is not counted again."""
+        if found := self._loaded.get(id(getattr(held, "xla_executable", None))):
+            backend, devices, options = found
+            module, array = lowered._lowering.stablehlo(), np.array(list(devices), object)
+            executable = compiler.compile_or_get_cached(
+                backend, module, array, options, (), devices
+            )
+            held.xla_executable = executable
+            with contextlib.suppress(AttributeError):
+                held._unloaded_executable.xla_executable = executable
+
+
+def _why_not(backend: Any, options: Any, callbacks: Any, flags: str) -> str | None:
+    """``flags``: the user's own part of XLA_FLAGS."""
+    if callbacks:
+        return "calls back into Python"
+    is_absent = isinstance(backend, lib._jax.CompileOnlyPyClient)
+    if is_absent or backend.platform not in ("cpu", "tpu"):
+        return "not for this host's CPU or TPU"
+    folder = options.executable_build_options.debug_options.xla_dump_to
+    names = " ".join([flags, *(name for name, _ in options.env_option_overrides)])
+    if "xla_dump" in names or folder not in os.environ.get("XLA_FLAGS", ""):
+        return "XLA is to dump it"
+    return None
+
+
+def _line(error: Exception) -> str:
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return re.sub(r"\n.*", "", text, flags=re.DOTALL)[:100]
