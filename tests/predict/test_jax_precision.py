@@ -1,5 +1,7 @@
 """``--xla-predict=precision`` on the real JAX."""
 
+import importlib.metadata
+
 import pytest
 
 pytestmark = pytest.mark.jax
@@ -23,6 +25,10 @@ def wide(x):
 def close(found, wanted, atol=1e-5):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=atol)
 """
+
+
+def has_lowering():
+    return tuple(map(int, importlib.metadata.version("jax").split(".")[:2])) >= (0, 9)
 
 
 def all_pass(run, count):
@@ -160,7 +166,11 @@ def test_products_give_what_a_tpu_gives(suite):
 
         def test_on_the_host():
             from jax.experimental.compute_on import compute_on
-            close(jax.jit(compute_on("device_host")(lambda a: a @ B))(A), wide(A) @ B)
+            try:
+                on_the_host = compute_on("device_host")
+            except TypeError:  # a newer JAX
+                on_the_host = compute_on(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+            close(jax.jit(on_the_host(lambda a: a @ B))(A), wide(A) @ B)
 
         @xla_isolated(devices=2)
         def test_sharded():
@@ -180,6 +190,8 @@ def test_products_give_what_a_tpu_gives(suite):
 
 @pytest.mark.parametrize("names", ["precision", "all"])
 def test_a_failure_names_its_own_lines(suite, names):
+    if names == "all" and not has_lowering():
+        pytest.skip("this JAX is too old for lowering")
     suite.write(
         JAX,
         """
@@ -269,14 +281,16 @@ def test_ranks_and_fresh_interpreters(suite):
         def test_ranks(xla_rank):
             if xla_rank == 1:
                 jnp.dot(A.astype("float16"), B.astype("float16"))
-            close(jnp.dot(A, B), wide(A) @ B)
+            # Rank 0 passes: in an old JAX its exit would abort rank 1, with the counts.
+            close(jnp.dot(A, B), wide(A) @ B, atol=1e-5 if xla_rank else 1)
 
         @xla_isolated(fresh=True)
         def test_fresh():
             close(jnp.dot(A, B), wide(A) @ B)
         """,
     )
-    run = suite.run("--xla-predict=all").expect(test_ranks="failed", test_fresh="failed")
+    names = "all" if has_lowering() else "precision"
+    run = suite.run(f"--xla-predict={names}").expect(test_ranks="failed", test_fresh="failed")
     for name in run.outcomes:
         assert "close(jnp.dot(A, B)" in run.text(name).partition("TPU precision")[2], run.output
     assert "predicted precision in 2 jax tests: rounded products (3)" in run.output
