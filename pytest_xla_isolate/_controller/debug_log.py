@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from .._model import events, secrets
 from .._model.job import Goal, Job
-from .._model.steps import Build, Collect, Interpreter, Preload, Step
+from .._model.steps import Build, Collect, Interpreter, Preload, SetVariables, Step
 
 
 class DebugLog:
@@ -48,10 +48,10 @@ def steps_text(steps: Iterable[Step]) -> str:
 
 def _step_text(step: Step) -> str:
     match step:
-        case Interpreter(env, _, early):
-            return f"Interpreter({variables_text(env + early) if env or early else ''})"
+        case Interpreter(env, _, early) | SetVariables(env, early):
+            return f"{type(step).__name__}({variables_text(env + early) if env or early else ''})"
         case Preload(modules, framework):
-            return f"Preload({framework or f'{len(modules)} modules'})"
+            return f"Preload({', '.join(modules) if framework else f'{len(modules)} modules'})"
         case Collect(name) | Build(name):
             return f"{type(step).__name__}({name})"
     return type(step).__name__

@@ -51,7 +51,12 @@ class Launcher:
         temporary = [self._directories.temporary() for _ in plan.ranks]
         # A pytest run inside the test is already covered by the test's lease.
         nested = {LOCK_DIR_VARIABLE: os.path.join(scratch, "nested-locks")}
-        changes = [nested | own | dict(job.settings.env) for own in allocation.variables]
+        # The rest of env= is set by the steps, before the imports, which may change it.
+        env = dict(job.settings.env)
+        changes = [
+            {name: env.get(name, value) for name, value in (nested | own).items()}
+            for own in allocation.variables
+        ]
         requests = [
             origin.request._replace(changes=own)
             for origin, own in zip(origins, changes, strict=True)
@@ -64,10 +69,7 @@ class Launcher:
         for index, ranks in enumerate(plan.ranks):
             placement = Placement(
                 pytest_pid=os.getpid(),
-                # The rest of env= has been set before the imports, which may have changed it since.
-                changes={
-                    name: changes[index][name] for name in nested | allocation.variables[index]
-                },
+                changes=changes[index],
                 basetemp=temporary[index],
                 junit_family=self._context.junit_family,
                 backend=allocation.host.kind,

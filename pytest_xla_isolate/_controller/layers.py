@@ -153,7 +153,7 @@ class Layers(Origins):
             layer.users.discard(user)
 
     def learn(self, job: Job, origin: Origin, variables: events.SetEarly) -> bool:
-        return self._plan.learn(job, origin.all_steps, variables.variables)
+        return self._plan.learn(job, origin.all_steps, variables)
 
     async def list_tests(self, job: Job, user: Slot) -> Attempt:
         """The process that lists a file's tests stays as that file's layer, if it can."""

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from .. import _frameworks
+from .._model.events import SetEarly
 from .._model.hosts import Host
 from .._model.job import Goal, Job
 from .._model.settings import Environment
@@ -19,6 +20,7 @@ from .._model.steps import (
     Interpreter,
     Preload,
     PytestProcess,
+    SetVariables,
     StartPytest,
     Step,
     Steps,
@@ -37,6 +39,7 @@ class Plan:
         self.unsafe: set[Steps] = set()  # they lead to a process that must not be forked
         self._context = context
         self._host = host
+        self._sets_variables_late = True  # until a plugin is seen to read one sooner
         self._early: dict[tuple[str, Environment], Environment | None] = {}
         self._tried: dict[tuple[str, Environment], set[Environment]] = {}
         self._unsafe_imports: set[tuple[str, Environment]] = set()
@@ -79,9 +82,10 @@ class Plan:
             )
             return Interpreter(job.settings.env, self._hash_seed(job, rank)), collection
         settings, early = job.settings, self._early.get(_import_of(job), ())
-        steps: Steps = (Interpreter(settings.env, self._hash_seed(job, rank), early or ()),)
-        for preload in self._preloads(job, rank) if early is not None else ():
-            steps += () if (*steps, preload) in self.unsafe else (preload,)
+        interpreter = Interpreter(settings.env, self._hash_seed(job, rank), early or ())
+        steps: Steps = ()
+        for step in self._in_order(interpreter, [] if early is None else self._preloads(job, rank)):
+            steps += () if isinstance(step, Preload) and (*steps, step) in self.unsafe else (step,)
         has_cpu_devices = self._host.kind == "CPU" and not (self._host.simulated or settings.spawn)
         collect = Collect(
             job.file,
@@ -89,6 +93,24 @@ class Plan:
             settings.devices if has_cpu_devices else None,
         )
         return (*steps, StartPytest(job.source is not None, rank), collect)
+
+    def _in_order(self, interpreter: Interpreter, preloads: list[Preload]) -> Steps:
+        """Each variable is set as late as it may be, so that more environments share the start."""
+        name = preloads[0].framework if preloads and self._sets_variables_late else None
+        if name is None or not (late := _frameworks.by_module(name).read_last):
+            return interpreter, *preloads
+
+        def those(variables: Environment, are_late: bool) -> Environment:
+            return tuple(pair for pair in variables if pair[0].startswith(late) == are_late)
+
+        env, early, packages = interpreter.env, interpreter.early, preloads[0].modules
+        return (
+            Interpreter(those(env, False), interpreter.hash_seed, those(early, False)),
+            Preload(packages[:-1], name),
+            SetVariables(those(env, True), those(early, True)),
+            Preload(packages[-1:], name),
+            *preloads[1:],
+        )
 
     def _hash_seed(self, job: Job, rank: int | None) -> str:
         """Fixed, so that a file's imports agree on the order of parameters taken from a set."""
@@ -107,12 +129,16 @@ class Plan:
             preloads.append(Preload(source.libraries))
         return preloads
 
-    def learn(self, job: Job, steps: Steps, variables: Environment) -> bool:
-        """The file has set what a preloaded library had read. Whether its steps change."""
+    def learn(self, job: Job, steps: Steps, found: SetEarly) -> bool:
+        """A variable was set after a preloaded library had read it. Whether the steps change."""
+        if found.by_a_step:
+            self._sets_variables_late = False
+            return True
         key, preloads = _import_of(job), [step for step in steps if isinstance(step, Preload)]
-        tried = self._tried.setdefault(key, set())
-        if preloads and preloads[-1].framework and isinstance(steps[0], Interpreter):
-            tried.add(steps[0].early)
+        tried, variables = self._tried.setdefault(key, set()), found.variables
+        if preloads and preloads[-1].framework:
+            setting = (step for step in steps if isinstance(step, Interpreter | SetVariables))
+            tried.add(tuple(sorted(pair for step in setting for pair in step.early)))
         # If they do not settle, the file imports its framework itself.
         self._early[key] = None if variables in tried or len(tried) > 2 else variables
         return bool(preloads)
@@ -125,6 +151,8 @@ class Plan:
         if following is None and _import_of(job) in self._unsafe_imports:
             return False
         if isinstance(following, Preload) and isinstance(steps[-1], Interpreter):
+            return False
+        if isinstance(steps[-1], SetVariables):
             return False
         if job.goal is Goal.LISTING:  # nothing is planned yet, and the listing is its file's layer
             return following is not None
@@ -167,6 +195,9 @@ def _import_of(job: Job) -> tuple[str, Environment]:
 
 def _shape(steps: Steps) -> Steps:
     """Without what is learnt only as the run goes on."""
-    if isinstance(first := steps[0], Interpreter) and first.early:
-        return (dataclasses.replace(first, early=()), *steps[1:])
-    return steps
+    return tuple(
+        dataclasses.replace(step, early=())
+        if isinstance(step, Interpreter | SetVariables) and step.early
+        else step
+        for step in steps
+    )

@@ -111,6 +111,7 @@ class Framework(abc.ABC):
     module: str
     packages: tuple[str, ...]  # its import brings these, each after those before it
     read_at_import: tuple[str, ...] = ()  # how the variables begin that its native code reads
+    read_last: tuple[str, ...] = ()  # of those, the ones that only its last package reads
     tested: tuple[Release, Release] | None = None  # the oldest that works, and the newest tried
     known_errors: tuple[KnownError, ...] = ()
     lost_a_peer: tuple[str, ...] = ()  # regular expressions for what its runtime says then

@@ -59,6 +59,7 @@ class SetEarly:
     """The file set these variables, and a library that was imported ahead has read them."""
 
     variables: tuple[tuple[str, str | None], ...]
+    by_a_step: bool = False  # and not by the file: ``SetVariables`` came too late
 
 
 @dataclass(frozen=True)

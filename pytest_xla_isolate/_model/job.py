@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from .settings import Environment, Settings
-from .steps import Address, Build, Collect, CollectAll, Preload, StartPytest
+from .steps import Address, CollectAll, Taken
 
 
 class Source(NamedTuple):
@@ -187,6 +187,4 @@ class Quit:
     grace: float | None = None  # if the present one cannot pass: how long its ranks may go on
 
 
-Command: TypeAlias = (Placement | Preload | StartPytest | Collect | CollectAll | Build) | (
-    ListTests | Stay | Run | Finish | Quit
-)
+Command: TypeAlias = Placement | Taken | ListTests | Stay | Run | Finish | Quit

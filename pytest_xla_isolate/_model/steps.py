@@ -2,6 +2,9 @@
 
     Interpreter -> Preload -> StartPytest -> Collect -> Build -> the test
 
+torch takes seconds to import, and reads none of torch_xla's variables. So there are two ``Preload``
+steps for them, with ``SetVariables`` between, and environments that differ only in those share one.
+
 A lasting process, which runs the tests of many files, takes ``CollectAll`` as its last step.
 
 A *layer* is a process that has stopped after some step. It is only a cache: a fork of it takes
@@ -38,6 +41,14 @@ class Preload:
 
     def __hash__(self) -> int:
         return hash((len(self.modules), self.framework))  # there may be thousands
+
+
+@dataclass(frozen=True)
+class SetVariables:
+    """Complete the environment, with the variables that only the framework's last package reads."""
+
+    env: Environment
+    early: Environment = ()  # as in ``Interpreter``
 
 
 @dataclass(frozen=True)
@@ -85,5 +96,6 @@ class Build:
     keys: tuple[str, ...] = field(compare=False)  # of all that test's prefork fixtures
 
 
-Step: TypeAlias = Interpreter | Preload | StartPytest | Collect | CollectAll | PytestProcess | Build
+Taken: TypeAlias = Preload | SetVariables | StartPytest | Collect | CollectAll | Build
+Step: TypeAlias = Interpreter | PytestProcess | Taken
 Steps: TypeAlias = tuple[Step, ...]

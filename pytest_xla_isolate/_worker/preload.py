@@ -31,6 +31,7 @@ from .._process.fork_server import Changes, change_environment
 
 # Read by numerical libraries as they are loaded.
 _READ_NATIVELY = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_")
+_EVERY_NAME = "="  # among those that were read. No variable can have it
 _RARELY = 100_000  # new objects between two collections of garbage
 
 
@@ -39,7 +40,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __init__(self, early: Environment, give_up: Callable[[Environment], None]) -> None:
         """``early``: what files will set before they import the framework. ``give_up`` raises."""
-        self.is_new = False  # this very process has imported something
+        self.is_new = False  # this very process has imported a framework, or other libraries
         self._early = dict(early)
         self._give_up = give_up
         self._framework: Framework | None = None  # that is to be hidden
@@ -47,19 +48,42 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._hidden: dict[str, dict[str, ModuleType]] = {}
         self._has_libraries = False
         self._read: set[str] = set()
+        self._read_so_far: set[str] = set()  # by plugins too
+        self._plugins_have_listed = False  # the whole environment
         self._prefixes: tuple[str, ...] = _READ_NATIVELY
         self._read_from: dict[str, str] = {}
         self._edits: Changes = {}  # that the framework's import has made
         self._ours: dict[str, str] = {}  # the environment, but for the file's changes
 
-    def load(self, step: Preload) -> None:
-        self.is_new |= bool(step.modules)
+    def load(self, step: Preload, after_plugins: Callable[[Callable[[], None]], None]) -> None:
+        """``after_plugins`` loads pytest's plugins, and then calls its argument."""
+
+        def load() -> None:
+            self._plugins_have_listed = _EVERY_NAME in self._read_so_far
+            self._load(step)
+
+        with _noting_reads(self._read_so_far):
+            after_plugins(load)
+
+    def may_set(self, variables: Environment) -> bool:
+        """Whether nothing that has been loaded can have read them."""
+        if self._plugins_have_listed or _frameworks.imported():
+            return not variables
+        return self._read_so_far.isdisjoint(dict(variables))
+
+    def expect_early(self, variables: Environment) -> None:
+        self._early.update(variables)
+
+    def _load(self, step: Preload) -> None:
+        self.is_new |= bool(step.modules) and step.framework in (None, *step.modules)
         if step.framework:
             self._framework = _frameworks.by_module(step.framework)
-            self._packages = [name for name in step.modules if name not in sys.modules]
+            self._prefixes += self._framework.read_at_import
+            self._packages += [name for name in step.modules if name not in sys.modules]
             original = dict(os.environ)
             change_environment(self._early)
             self._read_from = dict(os.environ)
+            change_environment(self._edits)  # of the packages before these
             self._import(step)
             self._edits = _changes(self._read_from, os.environ)
             change_environment(_changes(os.environ, original))
@@ -114,7 +138,8 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         """The import system takes whatever is in ``sys.modules`` afterwards."""
         is_last, changed = module.__name__ == self._packages[-1], self._changed()
-        if not (changed == self._early if is_last else changed.items() <= self._early.items()):
+        is_whole = self._framework is not None and module.__name__ == self._framework.module
+        if not (changed == self._early if is_whole else changed.items() <= self._early.items()):
             self._give_up(tuple(sorted(changed.items())))
         for package in self._packages[: self._packages.index(module.__name__) + 1]:
             sys.modules.update(modules := self._hidden.pop(package, {}))
@@ -164,14 +189,18 @@ def _collecting_rarely() -> Iterator[None]:
 @contextlib.contextmanager
 def _noting_reads(read: set[str]) -> Iterator[None]:
     kind: Any = type(os.environ)
-    look_up = kind.__getitem__
+    look_up, iterate = kind.__getitem__, kind.__iter__
 
     def noting(environ: Any, name: str) -> Any:
         read.add(name)
         return look_up(environ, name)
 
-    kind.__getitem__ = noting
+    def noting_all(environ: Any) -> Any:
+        read.add(_EVERY_NAME)
+        return iterate(environ)
+
+    kind.__getitem__, kind.__iter__ = noting, noting_all
     try:
         yield
     finally:
-        kind.__getitem__ = look_up
+        kind.__getitem__, kind.__iter__ = look_up, iterate

@@ -5,6 +5,7 @@ are behind them. See ``_model/steps.py``.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -22,7 +23,7 @@ from .._fork_safety import ForkSafety
 from .._model import events
 from .._model.job import Boot, Command, Finish, ListTests, Placement, Quit, Run, Stay
 from .._model.settings import Environment
-from .._model.steps import Build, Collect, CollectAll, Preload, StartPytest
+from .._model.steps import Build, Collect, CollectAll, Preload, SetVariables, StartPytest
 from .._process import forking, libc, line_coverage, wire
 from .._process.fork_server import Changes, Work, change_environment
 from .._process.forking import InheritedState
@@ -52,6 +53,7 @@ class Worker:
         self._terminal = terminal
         self._safety = safety
         self._is_a_fork = self._is_a_rank = False
+        self._is_one_of_many = False  # environments, which share the pages of a layer
         self._preloaded = Preloaded(boot.early, self._give_up_preloaded)
         self._session: pytest.Session | None = None
         self._listing: Callable[[], Sequence[events.Sent]] = list
@@ -94,6 +96,8 @@ class Worker:
                 match command:
                     case Preload():
                         self._preload(command)
+                    case SetVariables():
+                        self._set_variables(command)
                     case StartPytest():
                         return self._start_pytest(command, lambda: self._obey(commands))
                     case CollectAll():
@@ -142,11 +146,23 @@ class Worker:
     # The steps.
 
     def _preload(self, step: Preload) -> None:
+        self._safety.excuse_descriptors()  # a fork's own connection
         try:
-            sessions.with_plugins_loaded(self._boot, lambda: self._preloaded.load(step))
+            self._preloaded.load(step, functools.partial(sessions.with_plugins_loaded, self._boot))
         except Exception as error:
             raise NotFound(f"a library could not be imported ahead: {error!r}") from None
         self._safety.check("a library")
+
+    def _set_variables(self, step: SetVariables) -> None:
+        if not self._preloaded.may_set(step.env + step.early):
+            self._channel.send(events.SetEarly((), by_a_step=True))
+            os._exit(1)
+        env = tuple(sorted(self._boot.env + step.env))
+        self._boot = dataclasses.replace(self._boot, env=env)
+        self._preloaded.expect_early(step.early)
+        self._is_one_of_many = self._is_a_fork and bool(step.env or step.early)
+        change_environment(dict(step.env))
+        self._take_variables()
 
     def _start_pytest(self, step: StartPytest, go_on: Callable[[], int]) -> int:
         def in_the_session(session: pytest.Session) -> int:
@@ -214,7 +230,9 @@ class Worker:
         if hazard is None:
             self._change_variables({name: self._unplaced[name] for name in untouched})
             self.is_a_layer = True
-            self.inherited = forking.prepare(self._preloaded.is_new, self.inherited)
+            # Huge pages make forks cheaper, but would be this layer's alone.
+            has_many_forks = self._preloaded.is_new and not self._is_one_of_many
+            self.inherited = forking.prepare(has_many_forks, self.inherited)
         self._channel.send(events.Stayed(hazard, self._safety.unseeded, private_memory()))
         self._channel.send(events.Finished())
         if self.inherited and self.is_a_layer:

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 
 def test_an_env_can_replace_pythonpath(suite):
     for name in ("old", "new"):
@@ -21,3 +23,37 @@ def test_an_env_can_replace_pythonpath(suite):
                 import dropped
     """)
     suite.run(PYTHONPATH=old).expect(test_old="passed", test_new="passed")
+
+
+COUNT_IMPORTS = """
+    def count(event, args):
+        if event == "import" and args[0] in ("torch._C", "_XLAC") and args[1]: note(args[0])
+    sys.addaudithook(count)
+"""
+TWO_ENVIRONMENTS = """
+    import plugin
+    AT_IMPORT = os.environ.get("XLA_IR_DEBUG")
+    @xla_isolated(env=[{"XLA_IR_DEBUG": "1"}, {"XLA_HLO_DEBUG": "1"}])
+    def test_it():
+        graph = torch_xla._XLAC._get_xla_tensors_text([torch.ones(1, device="xla").sin()])
+        note("seen", AT_IMPORT, "location=" in graph, os.environ.get("XLA_HLO_DEBUG"), getattr(plugin, "SEEN", AT_IMPORT))
+"""
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("plugin", "imports_of_torch"),
+    [
+        ("", 1),
+        ("SEEN = os.environ.get('XLA_IR_DEBUG')", 3),
+        ("SEEN = dict(os.environ).get('XLA_IR_DEBUG')", 3),
+    ],
+)
+def test_environments_share_torch_unless_a_plugin_reads_them(suite, plugin, imports_of_torch):
+    suite.write(COUNT_IMPORTS, plugin, name="plugin")
+    suite.write(TWO_ENVIRONMENTS, xla=True)
+    run = suite.run("-p", "plugin")
+    assert run.code == 0, run.output
+    assert suite.notes("seen") == ["1 True None 1", "None True 1 None"]
+    assert len(suite.notes("torch._C")) == 1 + imports_of_torch  # the first is pytest's own
+    assert len(suite.notes("_XLAC")) == 3

@@ -56,6 +56,7 @@ class TorchXla(Framework):
     module = "torch_xla"
     packages = ("torch", "torch_xla")
     read_at_import = ("XLA_", "PT_XLA_", "TF_", "TORCH", "PYTORCH_", "ATEN_", "C10_")
+    read_last = ("XLA_", "PT_XLA_")
     tested = (2, 6), (2, 9)
     known_errors = _KNOWN_ERRORS
     waits_for_peers_in = "torch/distributed/"
