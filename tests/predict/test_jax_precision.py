@@ -281,8 +281,7 @@ def test_ranks_and_fresh_interpreters(suite):
         def test_ranks(xla_rank):
             if xla_rank == 1:
                 jnp.dot(A.astype("float16"), B.astype("float16"))
-            # Rank 0 passes: in an old JAX its exit would abort rank 1, with the counts.
-            close(jnp.dot(A, B), wide(A) @ B, atol=1e-5 if xla_rank else 1)
+            close(jnp.dot(A, B), wide(A) @ B)
 
         @xla_isolated(fresh=True)
         def test_fresh():
@@ -293,8 +292,9 @@ def test_ranks_and_fresh_interpreters(suite):
     run = suite.run(f"--xla-predict={names}").expect(test_ranks="failed", test_fresh="failed")
     for name in run.outcomes:
         assert "close(jnp.dot(A, B)" in run.text(name).partition("TPU precision")[2], run.output
-    assert "predicted precision in 2 jax tests: rounded products (3)" in run.output
-    assert "could not predict precision for products of float16 (1)" in run.output
+    if names == "all":  # in JAX 0.6, rank 0's exit aborts rank 1 before it sends its counts
+        assert "predicted precision in 2 jax tests: rounded products (3)" in run.output
+        assert "could not predict precision for products of float16 (1)" in run.output
 
 
 def test_what_was_rounded_before_a_test_is_named(suite):
