@@ -30,9 +30,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
     # A conftest.py may ask for the host, or import a framework.
     _apply_options(early_config, early_config.known_args_namespace)
+    if early_config.stash[OPTIONS].doctor:
+        # A conftest.py may start a runtime. Without it, the options that it adds would be errors.
+        early_config.known_args_namespace.noconftest = True
+        args.clear()
+        return
     _watch_imports(early_config)
     _cache(early_config)
     _predict(early_config)
@@ -76,9 +81,19 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_cmdline_main(config: pytest.Config) -> None:
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if OPTIONS not in config.stash:  # a conftest.py has loaded this plugin
+        _apply_options(config, config.option)
+    if (options := config.stash[OPTIONS]).doctor:
+        from ._doctor.report import Examination
+
+        refuse_other_systems(pytest.UsageError)
+        found = Examination(discovery.host(), options, os.environ)
+        print(found.text())
+        return int(bool(found.obstacles))
     if FORK_SAFETY in config.stash:
         config.stash[FORK_SAFETY].check()  # after the first conftest.py files
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -106,7 +121,7 @@ def _apply_options(config: pytest.Config, command_line: object) -> None:
         config.add_cleanup(patch.undo)
         for name, value in _frameworks.cpu_variables(None).items():
             patch.setenv(name, value)
-    if options.isolate == "shared":
+    if options.isolate == "shared" and not options.doctor:
         refuse_other_systems(pytest.UsageError)
         cpu_only.begin(config)
 

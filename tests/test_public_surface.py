@@ -48,7 +48,7 @@ def test_keywords_and_fixtures(suite):
 
 def test_options(suite):
     text = suite.run("--help").output
-    flags = "baseline baseline-update bisect cache cache-size collectives costs isolate jobs lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout predict require rules simulate start strict timeout trace"
+    flags = "baseline baseline-update bisect cache cache-size collectives costs doctor isolate jobs lock-dir lock-timeout logs max-hangs min-tests pod pod-index pod-port pod-timeout predict require rules simulate start strict timeout trace"
     assert sorted(set(re.findall(r"(?m)^  --xla-([\w-]+)", text))) == flags.split()
     twins = {flag.replace("-", "_") for flag in flags.split()}
     assert set(re.findall(r"(?m)^  xla_(\w+)", text)) == twins | {

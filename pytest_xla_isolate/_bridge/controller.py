@@ -35,7 +35,6 @@ from . import summary
 
 # A process may take twice as long as this one took to start and collect, and this much more.
 _LEAST_START_UP, _MOST_START_UP = 5.0, 180.0
-_OF_RUNTIMES = ("CPU_NUM_", "JAX_", "LIBTPU_", "MEGASCALE_", "PJRT_", "TPU_", "XLA_")
 _SCHEDULER = pytest.StashKey[Scheduler]()
 
 
@@ -105,7 +104,9 @@ def _debug_log(config: pytest.Config) -> DebugLog:
     given = {k: v for k, v in options._asdict().items() if v != options._field_defaults[k]}
     releases = ", ".join(framework.release() for framework in _frameworks.imported())
     log(f"the host is {discovery.host()}; options: {given}; imported: {releases or 'no framework'}")
-    ours = (pair for pair in sorted(os.environ.items()) if pair[0].startswith(_OF_RUNTIMES))
+    ours = (
+        pair for pair in sorted(os.environ.items()) if pair[0].startswith(_frameworks.VARIABLES)
+    )
     log(f"variables: {variables_text(ours)}")
     return log
 

@@ -108,6 +108,7 @@ _OPTIONS = {
     ),
     "logs": _Option(values.path, "DIR", "Keep each process's output and stack dumps here"),
     "trace": _Option(values.path, "FILE", "Write a timeline of the run, for Perfetto"),
+    "doctor": _Option(values.switch, "", "Run no test: show the host, and who holds its device"),
     "min_tests": _Option(values.number(0), "N", "Fail if fewer isolated tests than this ran"),
     "costs": _Option(values.number(0), "N", "Show the N tests that compile most; 0 for all"),
     "baseline": _Option(values.path, "FILE", "Fail a test that exceeds its counts in this file"),

@@ -9,8 +9,10 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import NamedTuple
 
 from .._model.hosts import Chip, Host
 from .discovery import owners
@@ -22,7 +24,7 @@ _POLL_OWNERS = 0.25  # a scan of /proc is not cheap
 _FIRST_NOTICE, _LATER_NOTICES = 3.0, 60.0
 SETTLING = 0.5  # a real chip can stay busy briefly after its owner has exited
 
-_SHARE = "share-"
+_SHARE, _CHIP = "share-", "chip-"
 
 
 class LeaseError(Exception):
@@ -71,10 +73,9 @@ def tries(
     root: str, host: Host, plan: Plan, test: str, wait: "Wait"
 ) -> Generator[float | Lease, None, None]:
     """Yields the seconds to pause before each further try, and at last the lease."""
-    kind = f"simulated-{host.name}" if host.simulated else host.kind.lower()
     try:
         with (
-            contextlib.closing(LockDirectory(root, kind)) as directory,
+            contextlib.closing(_directory(root, host)) as directory,
             directory.ticket() as ticket,
         ):
             locker = _Locker(directory)
@@ -93,6 +94,31 @@ def tries(
         lease.release()
         raise
     yield lease
+
+
+class Holding(NamedTuple):
+    """A lease that some process holds now."""
+
+    record: Record | None
+    chips: list[int]
+    alone: bool
+
+
+def holdings(root: str, host: Host) -> list[Holding]:
+    """Raises OSError."""
+    with contextlib.closing(_directory(root, host)) as directory:
+        held = _Locker(directory).held([ALONE, *directory.names(_SHARE), *directory.names(_CHIP)])
+    names: dict[Record | None, list[str]] = {}
+    for name, record in held.items():
+        names.setdefault(record, []).append(name)
+    return [
+        Holding(record, sorted(map(int, re.findall(rf"{_CHIP}(\d+)", " ".join(own)))), ALONE in own)
+        for record, own in names.items()
+    ]
+
+
+def _directory(root: str, host: Host) -> LockDirectory:
+    return LockDirectory(root, f"simulated-{host.name}" if host.simulated else host.kind.lower())
 
 
 def _until_free(lease: Lease, wait: "Wait") -> Iterator[float]:
@@ -152,10 +178,10 @@ class _Locker:
     def take(self, plan: Plan) -> tuple[list[LockFile], tuple[Chip, ...]] | None:
         for chips in plan.choices:
             with contextlib.ExitStack() as undo:
-                files = [self._lock(f"chip-{chip.number}.lock", undo) for chip in chips]
+                files = [self._lock(f"{_CHIP}{chip.number}.lock", undo) for chip in chips]
                 files.append(self._lock(ALONE, undo) if plan.alone else self._share(undo))
                 rivals = self._directory.names(_SHARE) if plan.alone else [ALONE]
-                if all(files) and not self._held(rivals):
+                if all(files) and not self.held(rivals):
                     undo.pop_all()
                     return [file for file in files if file], chips
         return None
@@ -172,12 +198,12 @@ class _Locker:
                     return file
         raise AssertionError
 
-    def _held(self, names: Iterable[str]) -> list[Record | None]:
-        records = []
+    def held(self, names: Iterable[str]) -> dict[str, Record | None]:
+        records = {}
         for name in names:
             with contextlib.closing(self._directory.open(name)) as file:
                 if not file.try_lock():
-                    records.append(file.read())
+                    records[name] = file.read()
         return records
 
     def holders(self) -> list[str]:
@@ -185,5 +211,5 @@ class _Locker:
             f"pid {record.pid} for {time.time() - record.since:.0f} s ({record.test})"
             if record and not record.released
             else "a process that left no name"
-            for record in self._held([ALONE, *self._directory.names(_SHARE)])
+            for record in self.held([ALONE, *self._directory.names(_SHARE)]).values()
         ]

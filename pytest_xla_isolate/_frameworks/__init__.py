@@ -3,7 +3,6 @@
 import importlib.machinery
 import re
 import sys
-from collections.abc import Iterator
 
 from .._errors import Unsupported
 from .base import Framework, Release
@@ -11,6 +10,8 @@ from .jax import Jax
 from .torch_xla import TorchXla
 
 ALL: tuple[Framework, ...] = (TorchXla(), Jax())
+# How the variables begin that steer them.
+VARIABLES = ("CLOUD_TPU_", "CPU_NUM_", "JAX_", "LIBTPU_", "MEGASCALE_", "PJRT_", "TPU_", "XLA_")
 
 
 def imported() -> list[Framework]:
@@ -75,28 +76,38 @@ def started_backends() -> list[str | None]:
 
 def check_releases() -> None:
     """Raises Unsupported if an imported framework is too old."""
-    for name, release, (oldest, newest) in _releases():
-        if release < oldest:
-            raise Unsupported(
-                f"{name} is too old for pytest-xla-isolate, which works with"
-                f" {_text(oldest)} to {_text(newest)}"
-            )
+    for framework in imported():
+        if problem := too_old(framework, _version(framework)):
+            raise Unsupported(problem)
+
+
+def too_old(framework: Framework, version: str) -> str | None:
+    """Says so, if that version of it is."""
+    if framework.tested and (_release(version) or framework.tested[0]) < framework.tested[0]:
+        return (
+            f"{framework.module} {version} is too old for pytest-xla-isolate, which works with"
+            f" {' to '.join(map(_text, framework.tested))}"
+        )
+    return None
 
 
 def untested_releases() -> list[str]:
     """A newer release gets its chance, so that nightly builds can be tested."""
     return [
-        f"{name} is newer than the {_text(newest)} that this plugin has been tested with"
-        for name, release, (_, newest) in _releases()
-        if release > newest
+        f"{framework.module} {_version(framework)} is newer than the {_text(framework.tested[1])}"
+        " that this plugin has been tested with"
+        for framework in imported()
+        if framework.tested and (_release(_version(framework)) or ()) > framework.tested[1]
     ]
 
 
-def _releases() -> Iterator[tuple[str, Release, tuple[Release, Release]]]:
-    for framework in imported():
-        version = getattr(sys.modules[framework.module], "__version__", "")
-        if framework.tested and (found := re.match(r"(\d+)\.(\d+)", str(version))):
-            yield f"{framework.module} {version}", (int(found[1]), int(found[2])), framework.tested
+def _version(framework: Framework) -> str:
+    return str(getattr(sys.modules[framework.module], "__version__", ""))
+
+
+def _release(version: str) -> Release | None:
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _text(release: Release) -> str:

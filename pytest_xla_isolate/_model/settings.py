@@ -42,6 +42,7 @@ class Options(NamedTuple):
     bisect: bool = False
     logs: str | None = None
     trace: str | None = None  # the file
+    doctor: bool = False
     costs: int | None = None
     baseline: str | None = None  # the file
     baseline_update: bool = False
