@@ -71,6 +71,8 @@ def test_the_commands(project, page):
         if "--xla-require=TPU" in arguments:
             assert run.code == 1
             assert "--xla-require=TPU, but the host is CPU" in run.output
+        elif "--xla-doctor" in arguments:
+            assert (run.code, run.cases) == (0, [])
         else:
             assert run.code == 0
             assert re.search(r"\d+ (passed|tests collected)", run.output)
