@@ -77,6 +77,11 @@ WORKLOADS = {
     ),
     "shared": Workload(TORCH, SMALL, (NONE, isolated("scope=module", "scope='module'"))),
     "no-torch": Workload("", "pass", (FORKED, isolated(), FLOOR, NONE)),
+    "trace": Workload(
+        "",
+        "pass",
+        (isolated(), isolated("--xla-trace")._replace(options=(*PLUGIN, "--xla-trace=run.json"))),
+    ),
     "all-reduce": Workload(
         TORCH,
         SUM,
@@ -176,11 +181,16 @@ def pytest_runtestloop(session):
     return result
 """
 
+# In a real run, so that it counts only what pytest has not imported by then.
 IMPORT = """
 import time, pytest
-began = time.perf_counter()
-import pytest_xla_isolate._plugin
-print(1000 * (time.perf_counter() - began))
+class Timer:
+    def pytest_cmdline_main(self):
+        began = time.perf_counter()
+        import pytest_xla_isolate._plugin
+        print(1000 * (time.perf_counter() - began))
+        return 0
+pytest.main(["-c", "/dev/null", "--noconftest"], [Timer()])
 """
 
 

@@ -13,13 +13,13 @@ from .._config import state
 from .._model.attempt import Course
 from .._model.job import Goal
 from .._model.secrets import Secrets
+from .._model.settings import MAX_JOBS
 from . import file, spans
 from .spans import Span
 
-# Tracks are shown in the order of these: a kind, a job's slot or a lane, and a process.
-Track = tuple[int, int, int]
-_PYTEST, _JOB, _BESIDE = range(3)
-_MOST = 1000  # slots, lanes or processes
+# The numbers of tracks, in whose order they are shown. A job's processes follow its first.
+_PYTEST, _PER_JOB = 1, 100
+_BESIDE = _PER_JOB * (MAX_JOBS + 1)
 
 
 class Trace:
@@ -30,7 +30,7 @@ class Trace:
         self._path = path
         self._pid = os.getpid()
         self._secrets = Secrets(os.environ.items())
-        self._named: dict[Track, str] = {}
+        self._named: set[int] = set()
         self._lanes: list[float] = []  # when the last span in each ended
         self._problem: str | None = None
         self._descriptor: int | None = None
@@ -51,13 +51,13 @@ class Trace:
         whole = Span(spans.title(course), course.marks[0][1], course.ended)
         about = {"outcome": course.verdict} if job.goal is Goal.TEST and course.verdict else {}
         if job.goal is Goal.TEST:
-            kind, number, name = _JOB, course.slot, f"job {course.slot + 1}"
+            first, name = _PER_JOB * (course.slot + 1), f"job {course.slot + 1}"
         else:  # several may be made for one job at once
-            kind, number = _BESIDE, self._lane_for(whole)
-            name = f"other process {number + 1}"
+            lane = self._lane_for(whole)
+            first, name = _BESIDE + _PER_JOB * lane, f"other process {lane + 1}"
         entries: list[dict[str, object]] = []
         for process, ranks in enumerate(course.ranks or [()]):
-            track = kind, number, process
+            track = first + process
             entries += self._naming(track, f"{name}, rank {process}" if process else name)
             own = about | ({"ranks": ", ".join(map(str, ranks))} if ranks else {})
             entries += self._spans(track, [whole], secrets, own)
@@ -83,7 +83,7 @@ class Trace:
     @contextlib.contextmanager
     def _here(self, name: str) -> Iterator[None]:
         """For what runs in this process, and not in a fork of it."""
-        track, start = (_PYTEST, 0, 0), monotonic()
+        track, start = _PYTEST, monotonic()
         try:
             yield
         finally:
@@ -91,24 +91,19 @@ class Trace:
                 entries = self._spans(track, [Span(name, start, monotonic())], self._secrets)
                 self._write([*self._naming(track, "pytest"), *entries])
 
-    def _naming(self, track: Track, name: str) -> list[dict[str, object]]:
+    def _naming(self, track: int, name: str) -> list[dict[str, object]]:
         if track in self._named:
             return []
-        self._named[track] = name
-        return [
-            self._entry("M", "thread_name", tid=_number(track), args={"name": name}),
-            self._entry(
-                "M", "thread_sort_index", tid=_number(track), args={"sort_index": _number(track)}
-            ),
-        ]
+        self._named.add(track)
+        return [self._entry("M", "thread_name", tid=track, args={"name": name})]
 
     def _spans(
-        self, track: Track, found: Iterable[Span], secrets: Secrets, about: object = None
+        self, track: int, found: Iterable[Span], secrets: Secrets, about: object = None
     ) -> list[dict[str, object]]:
         entries = []
         for name, start, end in found:
             since, until = int(1e6 * start), int(1e6 * end)
-            entry = self._entry("X", secrets.hide(name), tid=_number(track), ts=since)
+            entry = self._entry("X", secrets.hide(name), tid=track, ts=since)
             entries.append(entry | {"dur": until - since} | ({"args": about} if about else {}))
         return entries
 
@@ -133,8 +128,3 @@ class Trace:
         if self._descriptor is not None and os.getpid() == self._pid:
             with contextlib.suppress(OSError):
                 file.end(self._path, self._descriptor)
-
-
-def _number(track: Track) -> int:
-    kind, place, process = track
-    return 1 + (kind * _MOST + place) * _MOST + process
