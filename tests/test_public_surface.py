@@ -27,7 +27,10 @@ def test_names():
         "devices",
         "simulated",
     )
-    assert " ".join(hosts.SIMULATED) == "v2-8 v3-8 v4-8 v5e-1 v5e-4 v5e-8 v5p-8 v6e-1 v6e-4 v6e-8"
+    assert (
+        " ".join(hosts.SIMULATED)
+        == "v2-8 v3-8 v4-8 v5e-1 v5e-4 v5e-8 v5p-8 v6e-1 v6e-4 v6e-8 v7x-8"
+    )
 
 
 def test_keywords_and_fixtures(suite):

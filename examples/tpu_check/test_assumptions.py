@@ -2,6 +2,7 @@
 
     pytest examples/tpu_check --xla-require=TPU
 
+No TPU has run these yet: they pass on simulated hosts, which cannot show what libtpu accepts.
 Each test's docstring names the setting to fall back on, and is shown if the test fails.
 """
 
@@ -59,8 +60,8 @@ def test_all_cores_after_one(xla_rank, xla_world_size, xla_device):
 def allowed_sizes():
     """Of the meshes that the plugin makes on this host."""
     per_chip = host().devices // max(host().chips, 1)
-    parts = [] if host().name.startswith("v7") else [1, *(n * per_chip for n in (1, 2, 4))]
-    return sorted({n for n in (*parts, host().devices) if 0 < n <= host().devices}) or [1]
+    parts = [] if host().name.startswith("v7") else [n * per_chip for n in (1, 2, 4)]
+    return sorted({n for n in (1, *parts, host().devices) if 0 < n <= host().devices}) or [1]
 
 
 @xla_spawn(allowed_sizes(), timeout=120)
@@ -102,7 +103,8 @@ def test_your_own_spawn(size):
 def test_the_order_of_the_chips(xla_device, record_property):
     """Leave out devices=, and run one pytest at a time: a lease may name another chip."""
     compute()
-    leased = host().usable[int(os.environ["TPU_VISIBLE_CHIPS"])].nodes
+    per_chip = 2 if host().name.startswith("v7") else 1  # torch_xla numbers each half there
+    leased = host().usable[int(os.environ["TPU_VISIBLE_CHIPS"]) // per_chip].nodes
     links = {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
     opened = sorted(links & {node for chip in host().usable for node in chip.nodes})
     record_property("chip", f"{os.environ['TPU_VISIBLE_CHIPS']}: {' '.join(opened)}")

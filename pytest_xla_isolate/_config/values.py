@@ -139,8 +139,8 @@ def some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
 
 def host_name(*names: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        typed = re.sub(r"^tpu[-_ ]?", "", _text(str(value)).lower()).replace("_", "-")
-        return one_of(*names)(typed.replace("v5litepod", "v5e"))
+        typed = re.sub(r"^tpu[-_ ]?v?", "v", _text(str(value)).lower()).replace("_", "-")
+        return one_of(*names)(re.sub("v5lite(pod)?", "v5e", typed).replace("v7-", "v7x-"))
 
     return parse
 

@@ -120,7 +120,8 @@ class Allocator:
         """Raises NoTopology, LeaseError or OSError."""
         settings = job.settings
         is_apart = self._options.pod and plan.hosts == 1 and host.is_exclusive
-        single = confinement.as_a_single_host(host) if is_apart else {}
+        hosts = len(self._options.pod)
+        single = confinement.as_a_single_host(host, hosts, self._environment) if is_apart else {}
         inherited = {k: v for k, v in (self._environment | single).items() if v is not None}
         lease = await self.lease(job.nodeid, host, plan)
         try:

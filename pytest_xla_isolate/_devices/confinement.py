@@ -1,22 +1,28 @@
 """The pytest process: the variables that confine a test's processes to their chips.
 
 Pure functions. They follow what the frameworks' own launchers set for the same purpose.
+
+The runtime takes two bounds: the shape of one process's chips, and the shape of the grid of
+processes. One rule gives both. A part of a host is the host's mesh, halved along its longest side
+until it is small enough. The grid is the shape of all the test's chips over that of one process's.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
 from .._model.hosts import Chip, Host
-from .topology import CHIP_BOUNDS, PROCESS_BOUNDS, NoTopology, Plan, TooSmall, plan_spawn
+from .topology import NoTopology, Plan, TooSmall, plan_spawn
 
 _FIRST_PORT = 8476  # on every host of a slice, as the launchers have it
 _PINNED = 4 << 30
+_EIGHT_CHIPS = (2, 4, 1)  # halved, it gives the usual meshes of smaller hosts
 
 Variables = dict[str, str | None]
+_VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
 # A launcher only fills these in where they are unset, so an inherited value would win.
 _DERIVED = (
-    "TPU_VISIBLE_CHIPS",
-    "TPU_VISIBLE_DEVICES",
+    *_VISIBLE,
     "TPU_PROCESS_BOUNDS",
     "TPU_CHIPS_PER_PROCESS_BOUNDS",
     "TPU_PROCESS_ADDRESSES",
@@ -29,19 +35,32 @@ _OTHER_NAME = {
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
     "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
 }
+# What else Kubernetes says of the whole slice. The runtime needs none of it on one host.
+_OF_THE_SLICE = (
+    "TPU_TOPOLOGY",
+    "TPU_TOPOLOGY_ALT",
+    "TPU_TOPOLOGY_WRAP",
+    "TPU_PROCESS_ADDRESSES_PATH",
+    "ALT",
+    "WRAP",
+    "HOST_BOUNDS",
+    "CHIPS_PER_HOST_BOUNDS",
+    "ENABLE_ICI_RESILIENCY",
+)
 
 
-def as_a_single_host(host: Host) -> Variables:
-    """For one host of a pod. Otherwise its runtime waits for the others."""
-    name = host.name.replace("v5e", "v5litepod").replace("v7", "tpu7x")
+def as_a_single_host(host: Host, hosts: int, inherited: Mapping[str, str]) -> Variables:
+    """For one of a pod's ``hosts``. Otherwise its runtime waits for the others."""
+    stale = (n for n in inherited if n in _OF_THE_SLICE or n.startswith("MEGASCALE_"))
     return {
-        **dict.fromkeys(set(_DERIVED) - {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}),
+        **dict.fromkeys(stale),
+        **dict.fromkeys(name for name in _DERIVED if name not in _VISIBLE),
         "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": name,
+        "TPU_ACCELERATOR_TYPE": _accelerator_type(host, hosts, inherited),
         "TPU_WORKER_ID": "0",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_HOST_BOUNDS": "1,1,1",
-        "TPU_CHIPS_PER_HOST_BOUNDS": _chips_of(host),
+        "TPU_CHIPS_PER_HOST_BOUNDS": _text(_mesh(host, inherited)),
     }
 
 
@@ -60,18 +79,7 @@ def for_processes(
     elif whole and plan.finds_its_chips and plan.local_size == host.devices:
         tpu = [_left_to_the_launcher(host, plan.hosts, inherited) for _ in plan.ranks]
     else:
-        per_worker = len(chips) // count
-        addresses, first = [f"localhost:{port}" for port in ports[:count]], 0
-        bounds = {1: "1,1,1", 2: "2,1,1"}[count] if per_worker == 2 else PROCESS_BOUNDS.get(count)
-        if plan.pod:
-            addresses = [f"{name}:{_FIRST_PORT + n}" for name in plan.pod for n in range(count)]
-            first = plan.ranks[0][0] // plan.local_size * count
-        if plan.pod or bounds is None:
-            bounds = _one_process_per_chip(host, plan.hosts, inherited)
-        tpu = [
-            _confined(chips[n * per_worker : (n + 1) * per_worker], first + n, addresses, bounds)
-            for n in range(count)
-        ]
+        tpu = _laid_out(host, plan, chips, ports, inherited)
     if plan.spawn:
         return [
             own | _of_rank(plan, ranks, ports[-1])
@@ -94,7 +102,7 @@ def for_own_launch(
         plan = plan_spawn(host, devices)
     except (NoTopology, TooSmall) as error:
         return str(error)
-    if plan.size % host.generation.threads:
+    if plan.size % host.generation.devices_per_chip:
         return f"a chip of this {host.name} gives two ranks, so devices= must be even"
     own = chips if len(chips) == len(plan.choices[0]) else plan.choices[0]
     workers = for_processes(host, plan, own, ports, inherited)
@@ -117,16 +125,40 @@ def pinned_memory(host: Host, environment: Mapping[str, str | None]) -> int:
     return 0 if host.kind != "TPU" else int(given) if given.isdecimal() else _PINNED
 
 
-def _chips_of(host: Host) -> str:
-    return {1: "1,1,1", 8: "2,4,1"}.get(host.chips, "2,2,1")
+def _accelerator_type(host: Host, hosts: int, inherited: Mapping[str, str]) -> str | None:
+    """The runtime's name for one host. For a chip that we do not know, its share of the slice's."""
+    if host.generation:
+        return host.name.replace("v5e", "v5litepod").replace("v7x", "tpu7x")
+    family, _, size = inherited.get("TPU_ACCELERATOR_TYPE", "").rpartition("-")
+    return f"{family}-{max(int(size) // hosts, 1)}" if family and size.isdecimal() else None
+
+
+def _mesh(host: Host, inherited: Mapping[str, str]) -> list[int]:
+    """The shape of the chips that we may use. The host's own word counts: some are 4 x 2."""
+    given = inherited.get("TPU_CHIPS_PER_HOST_BOUNDS")
+    if given and host.generation is None:  # then we may have miscounted its chips
+        return _lengths(given)
+    fits = given and math.prod(_lengths(given)) in {n for n in (2, 4, 8) if n >= host.chips}
+    return _part(_lengths(given) if given and fits else _EIGHT_CHIPS, host.chips or 4)
+
+
+def _part(mesh: Sequence[int], chips: int) -> list[int]:
+    """The shape of that many neighbouring chips."""
+    shape = list(mesh)
+    while math.prod(shape) >= 2 * chips:
+        shape[shape.index(max(shape))] //= 2
+    return shape
+
+
+def _text(shape: Sequence[int]) -> str:
+    return ",".join(map(str, shape))
 
 
 def _slice(host: Host, hosts: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """Its bounds, as far as they are known. Ray removes them from a task that has a whole host."""
     given = {other: inherited.get(other) or inherited.get(n) for n, other in _OTHER_NAME.items()}
-    chips = given["TPU_CHIPS_PER_HOST_BOUNDS"] = given["TPU_CHIPS_PER_HOST_BOUNDS"] or _chips_of(
-        host
-    )
+    chips = given["TPU_CHIPS_PER_HOST_BOUNDS"] or _text(_mesh(host, inherited))
+    given["TPU_CHIPS_PER_HOST_BOUNDS"] = chips
     if not given["TPU_HOST_BOUNDS"]:
         if hosts == 1 or host.simulated:
             given["TPU_HOST_BOUNDS"] = f"{hosts},1,1"
@@ -141,12 +173,14 @@ def _lengths(bounds: str) -> list[int]:
     return [*(max(int(n), 1) for n in re.findall(r"\d+", bounds)), 1, 1, 1][:3]
 
 
-def _one_process_per_chip(host: Host, hosts: int, inherited: Mapping[str, str]) -> str:
-    known = _slice(host, hosts, inherited if hosts > 1 else {})
+def _mesh_of_slice(host: Host, hosts: int, inherited: Mapping[str, str]) -> list[int]:
+    known = _slice(host, hosts, inherited)
     if "TPU_HOST_BOUNDS" not in known:
-        raise NoTopology("a process for each chip of a slice needs TPU_HOST_BOUNDS or TPU_TOPOLOGY")
+        raise NoTopology(
+            "several processes on each host of a slice need TPU_HOST_BOUNDS or TPU_TOPOLOGY"
+        )
     both = (_lengths(known[name]) for name in ("TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"))
-    return ",".join(str(a * b) for a, b in zip(*both, strict=True))
+    return [a * b for a, b in zip(*both, strict=True)]
 
 
 def _left_to_the_launcher(host: Host, hosts: int, inherited: Mapping[str, str]) -> Variables:
@@ -157,18 +191,49 @@ def _left_to_the_launcher(host: Host, hosts: int, inherited: Mapping[str, str]) 
     return {**dict.fromkeys(_DERIVED), **missing}
 
 
-def _confined(chips: Sequence[Chip], task: int, addresses: Sequence[str], bounds: str) -> Variables:
-    visible = ",".join(str(chip.visible_as) for chip in chips)
-    return {
-        "TPU_VISIBLE_CHIPS": visible,
-        "TPU_VISIBLE_DEVICES": visible,
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": CHIP_BOUNDS[len(chips)],
-        "TPU_PROCESS_BOUNDS": bounds,
-        "TPU_PROCESS_ADDRESSES": ",".join(addresses),
-        "TPU_PROCESS_PORT": addresses[task].rpartition(":")[2],
-        "CLOUD_TPU_TASK_ID": str(task),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    }
+def _laid_out(
+    host: Host,
+    plan: Plan,
+    chips: Sequence[Chip],
+    ports: Sequence[int],
+    inherited: Mapping[str, str],
+) -> list[Variables]:
+    count, mesh = len(plan.ranks), _mesh(host, inherited)
+    addresses, first = [f"localhost:{port}" for port in ports[:count]], 0
+    if plan.pod:
+        addresses = [f"{name}:{_FIRST_PORT + n}" for name in plan.pod for n in range(count)]
+        first = plan.ranks[0][0] // plan.local_size * count
+    of_all = _mesh_of_slice(host, plan.hosts, inherited) if plan.pod else _part(mesh, len(chips))
+    of_one = _part(mesh, max(len(chips) // count, 1))
+    grid = [a // b for a, b in zip(of_all, of_one, strict=True)]
+    if count > len(chips):  # a fourth length counts the devices of a chip
+        of_one, grid = [*of_one, 1], [*grid, count // len(chips)]
+    return [
+        {
+            **visible,
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": _text(of_one),
+            "TPU_PROCESS_BOUNDS": _text(grid),
+            "TPU_PROCESS_ADDRESSES": ",".join(addresses),
+            "TPU_PROCESS_PORT": addresses[task].rpartition(":")[2],
+            "CLOUD_TPU_TASK_ID": str(task),
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        }
+        for task, visible in enumerate(_visible(host, chips, count), first)
+    ]
+
+
+def _visible(host: Host, chips: Sequence[Chip], processes: int) -> list[Variables]:
+    """What each process sees. Where chips are split, TPU_VISIBLE_DEVICES counts their devices."""
+    numbers, names = [chip.visible_as for chip in chips], list(_VISIBLE)
+    if processes > len(chips):
+        parts = processes // len(chips)
+        numbers = [number * parts + part for number in numbers for part in range(parts)]
+        names.remove("TPU_VISIBLE_CHIPS")
+    elif host.generation and host.generation.splits_chips:
+        names.remove("TPU_VISIBLE_DEVICES")
+    share = len(numbers) // processes
+    shares = (_text(numbers[n * share : (n + 1) * share]) for n in range(processes))
+    return [{name: own if name in names else None for name in _VISIBLE} for own in shares]
 
 
 def _of_rank(plan: Plan, ranks: tuple[int, ...], port: int) -> Variables:

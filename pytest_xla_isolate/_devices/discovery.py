@@ -19,6 +19,8 @@ _settled: Host | None = None
 _GOOGLE = "0x1ae0"
 _BY_SUBSYSTEM = {("0x0027", "0x004e"): V2, ("0x0027", "0x004f"): V3}
 _BY_DEVICE = {"0x005e": V4, "0x0063": V5E, "0x0062": V5P, "0x006f": V6E, "0x0076": V7}
+# We do not know how these are divided, so a test gets the whole host.
+_NAMED = {"0x0056": "plc", "0x0083": "8i", "0x007c": "8t"}
 # Google's network and disk controllers share the vendor id, but not these PCI classes.
 _ACCELERATOR_CLASSES = ("0x12", "0xff")
 
@@ -35,7 +37,8 @@ def discover(environment: Mapping[str, str], root: Path = Path("/")) -> Host:
         # Told to use a TPU that we cannot see, the runtime may still find one: stay exclusive.
         return Host("TPU", "that sysfs and /dev do not show", 0, 0) if backend else CPU
     if generation is None:
-        name = f"of an unknown generation, PCI device {_read(functions[0] / 'device')}"
+        device = _read(functions[0] / "device")
+        name = _NAMED.get(device, f"of an unknown generation, PCI device {device}")
         return Host("TPU", name, len(usable), len(usable), usable=usable)
     total = len(functions) // (2 if generation == V7 else 1)
     name = f"{generation.name}-{total * generation.counted_per_chip}"
@@ -60,6 +63,7 @@ def _generation(function: Path) -> Generation | None:
 def _is_tpu(function: Path) -> bool:
     return _read(function / "vendor") == _GOOGLE and (
         _generation(function) is not None
+        or _read(function / "device") in _NAMED
         or _read(function / "class").startswith(_ACCELERATOR_CLASSES)
     )
 
@@ -88,8 +92,10 @@ def _visible(chips: list[Chip], environment: Mapping[str, str]) -> tuple[Chip, .
     if paths := set(re.findall(r"[^\s,]+", environment.get("TPU_VISIBLE_DEVICE_PATHS", ""))):
         kept = (chip for chip in chips if any(n.endswith(tuple(paths)) for n in chip.nodes))
         chips = [chip._replace(visible_as=index) for index, chip in enumerate(kept)]
-    listed = environment.get("TPU_VISIBLE_CHIPS") or environment.get("TPU_VISIBLE_DEVICES") or ""
-    wanted = {int(number) for number in re.findall(r"\d+", listed)}
+    by_chip = environment.get("TPU_VISIBLE_CHIPS")
+    listed = by_chip or environment.get("TPU_VISIBLE_DEVICES") or ""
+    per_chip = 1 if by_chip else max((len(chip.nodes) for chip in chips), default=1)  # 2 on v7
+    wanted = {int(number) // per_chip for number in re.findall(r"\d+", listed)}
     return tuple(chip for chip in chips if not wanted or chip.visible_as in wanted)
 
 

@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from .._model.hosts import V7, Chip, Host
+from .._model.hosts import Chip, Host
 
-# The meshes that part of a host can form, by the number of chips.
-CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1"}
-PROCESS_BOUNDS = {**CHIP_BOUNDS, 4: "2,2,1"}
+# The numbers of neighbouring chips that form a mesh, for one process or for several together.
+_MESHES = (1, 2, 4, 8)
+# One process that needs more chips takes the host. Sources disagree on its bounds for 4 of 8.
+_SHARING = (1, 2)
 
 
 class TooSmall(Exception):
@@ -88,17 +89,21 @@ def plan_processes(
     )
     if not host.is_exclusive:
         return made
-    chips, rest = divmod(devices, per_chip)
-    whole = local * devices == host.devices and not host.partial
-    if local == 1 and whole:
+    if local == 1 and devices == host.devices and not host.partial:
         return made._replace(choices=(host.usable,))
-    fits = chips == 1 and (whole or local in PROCESS_BOUNDS)
-    fits |= chips == 2 and not spans and (local == 1 or (local, host.chips) == (2, 4))
-    if rest or not fits or host.generation == V7 or not (sets := _aligned(host, local * chips)):
+    layouts = [
+        (count // chips, chips * per_chip)
+        for count in _meshes(host)
+        for chips in _MESHES
+        if chips <= count
+    ]
+    if (local, devices) not in layouts:
+        valid = ", ".join(f"{n} x {k}" for n, k in sorted(layouts))
         raise NoTopology(
-            f"{size} processes of {devices} devices do not form a mesh on this {host.name}"
+            f"{size} x {devices} (processes x devices) is not a mesh of whole chips on this"
+            f" {host.name}; one host can have {valid}"
         )
-    return made._replace(choices=sets[:1])
+    return made._replace(choices=_aligned(host, local * devices // per_chip)[:1])
 
 
 def plan_isolated(host: Host, devices: int | None, resets: bool) -> Plan:
@@ -109,8 +114,7 @@ def plan_isolated(host: Host, devices: int | None, resets: bool) -> Plan:
         return whole
     per_chip = _checked(host, devices, "devices")[0]
     chips = math.ceil(devices / per_chip)
-    # Sources disagree on the bounds for 4 chips of 8, and for any part of a v7.
-    if chips not in CHIP_BOUNDS or chips == host.chips or host.generation == V7:
+    if chips not in _SHARING or chips == host.chips:
         return whole
     choices = _aligned(host, chips)
     return Plan(False, ((0,),), choices, resets, chips * per_chip) if choices else whole
@@ -124,13 +128,14 @@ def plan_spawn(host: Host, nprocs: int | None) -> Plan:
     ranks = tuple(tuple(range(first, first + threads)) for first in range(0, size, threads))
     if size == host.devices and not host.partial:
         return Plan(True, ranks, (host.usable,), True)
-    valid = [] if host.generation == V7 else [n for n in PROCESS_BOUNDS if _aligned(host, n)]
+    # No launcher has ranks on part of a host whose chips are split. A lone rank takes a chip.
+    valid = [1] if host.generation and host.generation.splits_chips else _meshes(host)
     if size % threads or len(ranks) not in valid:
-        sizes = {n * threads for n in valid} | ({1} if valid else set())
+        sizes = {1, *(n * threads for n in valid)}
         sizes |= set() if host.partial else {host.devices}
         raise NoTopology(
             f"{size} ranks do not form a mesh on this {host.name};"
-            f" nprocs can be {', '.join(map(str, sorted(sizes))) or 'nothing here'}"
+            f" nprocs can be {', '.join(map(str, sorted(sizes)))}"
         )
     return Plan(True, ranks, _aligned(host, len(ranks))[:1], True)
 
@@ -157,6 +162,11 @@ def _checked(host: Host, wanted: int, what: str) -> tuple[int, int]:
     if wanted > host.devices:
         raise TooSmall(f"needs {wanted} {what}, and this {host.name} has {host.devices} devices")
     return host.generation.devices_per_chip, host.generation.threads
+
+
+def _meshes(host: Host) -> list[int]:
+    """The numbers of chips that form a mesh among those that we may use."""
+    return [count for count in _MESHES if _aligned(host, count)]
 
 
 def _aligned(host: Host, count: int) -> tuple[tuple[Chip, ...], ...]:

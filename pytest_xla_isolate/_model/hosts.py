@@ -11,6 +11,11 @@ class Generation(NamedTuple):
     threads: int = 1  # devices that one process of xmp.spawn drives
     counted_per_chip: int = 1  # what the "8" in a name such as v4-8 counts
 
+    @property
+    def splits_chips(self) -> bool:
+        """Whether each of a chip's devices is a PCI function, which a process can own alone."""
+        return self.devices_per_chip > self.threads
+
 
 class Chip(NamedTuple):
     """One chip of this machine: the unit that a lease holds."""
@@ -49,7 +54,7 @@ CPU = Host("CPU", "CPU", chips=0, devices=4)
 V2, V3 = Generation("v2", 2, 2, 2), Generation("v3", 2, 2, 2)
 V4, V5P = Generation("v4", 1, 1, 2), Generation("v5p", 1, 1, 2)
 V5E, V6E = Generation("v5e"), Generation("v6e")
-V7 = Generation("v7", 2, 1, 2)
+V7 = Generation("v7x", 2, 1, 2)
 
 
 SIMULATED = {
@@ -59,6 +64,7 @@ SIMULATED = {
     **{f"v5e-{chips}": (V5E, chips) for chips in (1, 4, 8)},
     "v5p-8": (V5P, 4),
     **{f"v6e-{chips}": (V6E, chips) for chips in (1, 4, 8)},
+    "v7x-8": (V7, 4),
 }
 
 

@@ -39,7 +39,7 @@ _DEVICES = {
     "v5e": ("TPU v5 lite", 1),
     "v5p": ("TPU v5", 2),
     "v6e": ("TPU v6 lite", 1),
-    "v7": ("TPU7x", 1),
+    "v7x": ("TPU7x", 1),
 }
 _with_a_token = Primitive("with_a_token")
 _with_a_token.multiple_results = True

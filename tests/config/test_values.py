@@ -1,5 +1,6 @@
 """Properties of the parsers, over generated input."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,3 +36,14 @@ def test_a_parser_gives_a_value_or_says_what_it_expected(value):
 )
 def test_sizes_as_people_type_them(number, unit, form, case):
     assert values.size(case(form.format(number, unit[0]))) == number * unit[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("v7x-8", ["v7x-8", "tpu7x-8", "TPU7x-8", "tpu-v7x-8", "v7-8", "v7x_8"]),
+        ("v5e-4", ["v5litepod-4", "v5lite-4", "TPU v5e-4"]),
+    ],
+)
+def test_hosts_as_people_type_them(name, spellings):
+    assert set(map(options._OPTIONS["simulate"].parse, spellings)) == {name}

@@ -34,7 +34,8 @@ def test_neighbours_keep_their_own_verdict_output_and_leftovers(suite, mode):
     assert run.output.count("left processes behind") == 1
 
 
-def test_chips_are_filled_and_the_rest_run_alone_in_their_place(suite):
+@pytest.mark.parametrize("host", [V4, "--xla-simulate=tpu7x-8"])
+def test_chips_are_filled_and_the_rest_run_alone_in_their_place(suite, host):
     suite.write("""
         @pytest.fixture(autouse=True)
         def logged(request):
@@ -50,7 +51,7 @@ def test_chips_are_filled_and_the_rest_run_alone_in_their_place(suite):
         @xla_isolated(devices=1)
         def test_after(): pass
     """)
-    run = suite.run(V4, "--xla-jobs=auto", "--xla-lock-timeout=0")
+    run = suite.run(host, "--xla-jobs=auto", "--xla-lock-timeout=0")
     assert set(run.outcomes.values()) == {"passed"}, run.output
     assert sorted(suite.notes("chips")) == [*"0123"]
     log = suite.notes("log")

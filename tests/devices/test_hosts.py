@@ -30,7 +30,7 @@ def numbers(host):
         ("v6e", 1, "v6e-1", 1, ["vfio/20"]),
         ("v6e", 4, "v6e-4", 4, ["vfio/23"]),
         ("v6e", 8, "v6e-8", 8, ["vfio/27"]),
-        ("v7", 4, "v7-8", 8, ["vfio/26", "vfio/27"]),
+        ("v7", 4, "v7x-8", 8, ["vfio/26", "vfio/27"]),
     ],
 )
 def test_every_generation(tmp_path, generation, chips, name, devices, last_nodes):
@@ -40,10 +40,9 @@ def test_every_generation(tmp_path, generation, chips, name, devices, last_nodes
     assert not host.partial
     assert host.usable[-1].nodes == tuple(str(tmp_path / "dev" / node) for node in last_nodes)
     assert hosts.from_plain(hosts.to_plain(host)) == host
-    if generation != "v7":
-        simulated = hosts.simulate(name)
-        assert simulated[:6] == ("CPU", name, chips, devices, True, host.generation)
-        assert numbers(simulated) == numbers(host)
+    simulated = hosts.simulate(name)
+    assert simulated[:6] == ("CPU", name, chips, devices, True, host.generation)
+    assert numbers(simulated) == numbers(host)
 
 
 @pytest.mark.parametrize("generation", ["v4", "v6e", "v7"])
@@ -70,6 +69,12 @@ def test_inherited_visible_chips(tmp_path, environment, expected):
     host = discovery.discover(environment, root=machine(tmp_path, "v3"))
     assert [chip.number for chip in host.usable] == expected
     assert (host.name, host.devices, host.partial) == ("v3-8", 2 * len(expected), len(expected) < 4)
+
+
+def test_visible_devices_of_a_v7_are_halves_of_chips(tmp_path):
+    root = machine(tmp_path, "v7")
+    assert numbers(discovery.discover({"TPU_VISIBLE_DEVICES": "2,3,7"}, root)) == [(1, 1), (3, 3)]
+    assert numbers(discovery.discover({"TPU_VISIBLE_CHIPS": "2,3"}, root)) == [(2, 2), (3, 3)]
 
 
 def test_visible_chips_count_those_that_have_a_node(tmp_path):
@@ -100,6 +105,15 @@ def test_an_unknown_generation_is_named_and_exclusive(tmp_path):
     host = discovery.discover({}, root=machine(tmp_path, "unknown"))
     assert (host.is_exclusive, host.generation, host.chips) == (True, None, 4)
     assert "unknown generation, PCI device 0x0999" in str(host)
+
+
+@pytest.mark.parametrize(("device", "name"), [("0x0083", "8i"), ("0x007c", "8t")])
+def test_a_newer_chip_is_a_tpu_whatever_its_pci_class(tmp_path, device, name):
+    add_function(tmp_path, "0000:00:04.0", device=device, **{"class": "0x088000"})
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/accel0").touch()
+    host = discovery.discover({}, root=tmp_path)
+    assert (host.kind, host.name, host.chips, host.generation) == ("TPU", name, 1, None)
 
 
 def test_owners_in_a_made_up_proc(tmp_path):

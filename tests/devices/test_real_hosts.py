@@ -83,6 +83,81 @@ def test_layouts_of_processes_with_several_devices():
         seen("v5e-1", COLAB, JAX, 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "mesh", "nprocs", "devices", "of_one", "grid", "last"),
+    [
+        ("v5e-4", None, 2, 2, "1,2,1", "2,1,1", "2,3"),
+        ("v5e-8", None, 2, 2, "1,2,1", "2,1,1", "2,3"),
+        ("v6e-8", None, 2, 4, "2,2,1", "1,2,1", "4,5,6,7"),
+        ("v6e-8", None, 8, 1, "1,1,1", "2,4,1", "7"),
+        ("v5e-8", "2,4,1", 8, 1, "1,1,1", "2,4,1", "7"),
+        ("v5e-8", "4,2,1", 8, 1, "1,1,1", "4,2,1", "7"),
+        ("v5e-8", "4,2,1", 2, 4, "2,2,1", "2,1,1", "4,5,6,7"),
+        ("v7x-8", None, 4, 2, "1,1,1", "2,2,1", "3"),
+        ("v7x-8", None, None, None, "1,1,1", "2,2,1", "3"),
+        ("v7x-8", None, 2, 4, "1,2,1", "2,1,1", "2,3"),
+    ],
+)
+def test_the_layouts_of_jaxs_launcher(name, mesh, nprocs, devices, of_one, grid, last):
+    own = seen(name, {"TPU_CHIPS_PER_HOST_BOUNDS": mesh}, JAX, nprocs, devices)[-1]
+    names = ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS", "TPU_VISIBLE_CHIPS")
+    assert [own[name] for name in names] == [of_one, grid, last]
+
+
+def test_a_refused_layout_lists_the_others():
+    with pytest.raises(topology.NoTopology, match=r"^8 x 1 .* 1 x 8, 2 x 2, 2 x 4, 4 x 2$"):
+        seen("v7x-8", GCE, JAX, 8, 1)
+
+
+def test_a_v7_is_never_shown_chips_as_devices():
+    stale = {"TPU_VISIBLE_CHIPS": "0,1,2,3", "TPU_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    assert column(seen("v7x-8", stale, JAX), "TPU_VISIBLE_DEVICES") == [None] * 4
+    halves = seen("v7x-8", stale, PLAIN)
+    assert column(halves, "TPU_VISIBLE_DEVICES") == [*"01234567"]
+    assert column(halves, "TPU_VISIBLE_CHIPS") == [None] * 8
+
+
+def alone(host, inherited):
+    changes = confinement.as_a_single_host(host, len(POD), inherited)
+    return {k: v for k, v in (inherited | changes).items() if v is not None}
+
+
+def test_one_host_alone_hears_nothing_of_its_slice():
+    of_the_slice = GKE | {
+        "TPU_ACCELERATOR_TYPE": "v5litepod-16",
+        "TPU_TOPOLOGY_ALT": "false",
+        "ALT": "false",
+        "TPU_TOPOLOGY_WRAP": "true,true,true",
+        "WRAP": "true,true,true",
+        "HOST_BOUNDS": "2,2,1",
+        "CHIPS_PER_HOST_BOUNDS": "2,2,1",
+        "ENABLE_ICI_RESILIENCY": "true",
+        "TPU_PROCESS_ADDRESSES_PATH": "/etc/addresses",
+        "MEGASCALE_NUM_SLICES": "2",
+        "MEGASCALE_COORDINATOR_ADDRESS": "a",
+    }
+    of_the_host = {"VBAR_CONTROL_SERVICE_URL": "b:8353", "TPU_VISIBLE_CHIPS": "0,1,2,3"}
+    assert alone(real("v5e-4"), of_the_slice | of_the_host) == SINGLE | of_the_host | {
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
+    }
+
+
+@pytest.mark.parametrize("inherited", [GCE, GKE, {"TPU_CHIPS_PER_HOST_BOUNDS": "1,2,1"}])
+def test_the_bounds_of_a_container_with_two_chips(tmp_path, inherited):
+    host = discovery.discover({}, machine(tmp_path, "v5e", hidden=(0, 1)))
+    assert alone(host, inherited)["TPU_CHIPS_PER_HOST_BOUNDS"] == "1,2,1"
+
+
+def test_the_runtimes_name_for_one_host(tmp_path):
+    assert alone(real("v7x-8"), GCE)["TPU_ACCELERATOR_TYPE"] == "tpu7x-8"
+    unknown = discovery.discover({}, machine(tmp_path, "unknown"))
+    assert "TPU_ACCELERATOR_TYPE" not in alone(unknown, GCE)
+    own = alone(unknown, {"TPU_ACCELERATOR_TYPE": "tpu9-32", "TPU_CHIPS_PER_HOST_BOUNDS": "2,1,1"})
+    assert (own["TPU_ACCELERATOR_TYPE"], own["TPU_CHIPS_PER_HOST_BOUNDS"]) == ("tpu9-8", "2,1,1")
+
+
 def test_a_tests_own_launcher_gets_a_rank_for_each_device():
     def workers(name, devices, chips, inherited=GCE):
         host = real(name)

@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from pytest_xla_isolate._devices import topology
 from pytest_xla_isolate._devices.confinement import for_processes
@@ -15,7 +17,6 @@ from tests.harness import PATIENCE
 PORTS = range(9000, 9009)
 V4 = hosts.simulate("v4-8")
 HOSTS = {name: hosts.simulate(name) for name in hosts.SIMULATED} | {
-    "v7": V4._replace(name="v7-8", devices=8, generation=hosts.V7),
     "chips 1 and 2": V4._replace(chips=2, devices=2, usable=V4.usable[1:3], partial=True),
     "unknown": V4._replace(name="of an unknown generation", generation=None),
 }
@@ -43,7 +44,8 @@ def variables(host, plan, inherited=None):
         ("v5e-1", 1, "0", 1, True),
         ("v6e-8", 2, "01 23 45 67", 2, False),
         ("v6e-8", 4, "01234567", 8, True),
-        ("v7", 1, "0123", 8, True),
+        ("v7x-8", 1, "0 1 2 3", 2, False),
+        ("v7x-8", 4, "01 23", 4, False),
         ("chips 1 and 2", 1, "1 2", 1, False),
         ("unknown", None, "0123", 4, True),
     ],
@@ -76,7 +78,7 @@ def test_spawn_plans(host, nprocs, ranks, chips):
         ("v3-8", [1, 2, 4, 8]),
         ("v4-8", [1, 2, 4]),
         ("v6e-8", [1, 2, 4, 8]),
-        ("v7", [8]),
+        ("v7x-8", [1, 8]),
         ("chips 1 and 2", [1]),
     ],
 )
@@ -187,6 +189,15 @@ def test_variables_agree_with_torch_xla():
         for rank, own in enumerate(variables(HOSTS[name], plan, inherited)):
             cases.append(({k: v for k, v in (inherited | own).items() if v}, rank, 4))
         expected += expected[-4:]
+    # Ranks without that launcher get the same bounds on a v7, where each has half a chip.
+    v7 = HOSTS["v7x-8"]
+    ours = variables(v7, topology.plan_spawn(v7, None)._replace(finds_its_chips=False))
+    knows_v7 = Version(version("torch_xla")) >= Version("2.9")
+    for rank, own in enumerate(ours if knows_v7 else ()):
+        cases.append((described("tpu7x-8", "2,2,1"), rank, 8))
+        own |= {"TPU_VISIBLE_CHIPS": own["TPU_VISIBLE_DEVICES"]}  # torch_xla's name for them
+        own["TPU_CHIPS_PER_PROCESS_BOUNDS"] = own["TPU_CHIPS_PER_PROCESS_BOUNDS"].removesuffix(",1")
+        expected.append({name: own[name] for name in COMPARED})
 
     clean = {k: v for k, v in os.environ.items() if "TPU" not in k}
     output = subprocess.check_output(
