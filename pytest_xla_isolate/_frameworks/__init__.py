@@ -55,7 +55,8 @@ def graph_dump_variables(directory: str, flags: str) -> dict[str, str]:
 
 def without_graph_dumps(flags: str) -> str:
     """XLA_FLAGS as they were before ``graph_dump_variables``."""
-    return re.sub(r' --xla_dump_to="[^"]*/graphs" --xla_dump_hlo_as_text', "", flags)
+    ours = r' --xla_dump_to="[^"]*/graphs" --xla_dump_hlo_as_text'
+    return re.sub(ours, "", flags) if "/graphs" in flags else flags  # a pattern is slow to compile
 
 
 def take_compiling() -> tuple[tuple[str, int], ...]:

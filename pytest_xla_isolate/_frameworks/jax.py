@@ -144,6 +144,8 @@ class Jax(Framework):
         if handler := getattr(sys.modules.get("jax._src.dispatch"), "wait_for_tokens", None):
             atexit.unregister(handler)
             atexit.register(handler)
+        with contextlib.suppress(Exception):  # it only saves time, and JAX may not be imported
+            _prepare_the_first_program()
 
     def device(self) -> Any:
         return importlib.import_module(self.module).local_devices()[0]
@@ -152,6 +154,16 @@ class Jax(Framework):
         return JaxRanks(placement)
 
 
+def _prepare_the_first_program() -> None:
+    """Each fork would import these dialects, and compile the pattern of JAX's own paths."""
+    dialects = sys.modules["jax._src.lib.mlir.dialects"]
+    for name in ("builtin", "mhlo"):
+        getattr(dialects, name)
+    _hide_our_frames()
+    sys.modules["jax._src.source_info_util"].is_user_filename(__file__)
+
+
+@functools.cache
 def _hide_our_frames() -> None:
     """We wrap JAX's insides, so its tracebacks and source lines would take us for the user."""
     for name in ("jax._src.traceback_util", "jax._src.source_info_util"):

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from types import FrameType, FunctionType
@@ -46,7 +47,7 @@ def find(item: pytest.Item) -> Body | None:
     owner = next((cls for cls in inspect.getmro(item.cls or object) if name in vars(cls)), None)
     module = inspect.getmodule(owner) if owner else item.module
     file = getattr(module, "__file__", None)
-    if module and file and (owner.__name__ if owner else "", name) in _decorated_definitions(file):
+    if module and file and _is_decorated(file, owner.__name__ if owner else "", name):
         return Body(module.__name__, file, name)
     return _body_of(chain[-1]) if isinstance(chain[-1], FunctionType) else None
 
@@ -116,6 +117,12 @@ def _contents(cell: Any) -> object:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+def _is_decorated(file: str, scope: str, name: str) -> bool:
+    """Parsing is slow, and each fork would do it. Most such names are generated, and not there."""
+    text = unicodedata.normalize("NFKC", "".join(linecache.getlines(file)))  # as names are
+    return name in text and (scope, name) in _decorated_definitions(file)
 
 
 @functools.cache
