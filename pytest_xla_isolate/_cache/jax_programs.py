@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import io
 import os
 import re
 import threading
@@ -19,13 +20,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import cache_key, compilation_cache, compiler, config, lib, stages, traceback_util
+from jax._src.lib.mlir import passmanager
 
 from .. import _frameworks
 from . import false_alarm
 from .store import Store
 
 HIT_EVENT = "/xla_isolate/cache_hits"  # of jax.monitoring
-_PARAMETERS = ["backend", "module", "executable_devices", "options", "host_callbacks"]
+# Of the two functions that we call. Newer releases have no ``devices``.
+_BELOW = ["backend", "module", "executable_devices", "options", "host_callbacks"]
+_ABOVE = ["backend", "computation", "compile_options", "host_callbacks", "executable_devices"]
 # For these, XLA calls Python as it compiles, at an address that is written in the program.
 _CALLS_PYTHON = (b"CustomSPMDPartitioning", b"InspectSharding")
 
@@ -40,18 +44,22 @@ class JaxPrograms:
         self._thread = threading.local()
         # By the id of each executable that was loaded, since it can have no weak reference.
         self._loaded: dict[int, tuple[Any, Any, Any]] = {}
-        self._without_locations = cache_key._canonicalize_ir
         self._hash_options = cache_key._hash_serialized_compile_options
         self._hash_devices = cache_key._hash_accelerator_config
         self._why_not_for_now()
+        below, above = (
+            list(inspect.signature(function).parameters)
+            for function in (compiler.backend_compile_and_load, compiler.compile_or_get_cached)
+        )
+        self._takes_devices = "devices" in above
+        if below != _BELOW or [name for name in above if name != "devices"][:5] != _ABOVE:
+            raise LookupError("its compiler takes other arguments")
         traceback_util.register_exclusion(__file__)
-        self._wrap_the_compiler()
         self._wrap_compiling_ahead()
+        self._wrap_the_compiler()
 
     def _wrap_the_compiler(self) -> None:
         theirs = compiler.backend_compile_and_load
-        if list(inspect.signature(theirs).parameters) != _PARAMETERS:
-            raise LookupError("backend_compile_and_load takes other arguments")
 
         @functools.wraps(theirs)
         def load_or_compile(
@@ -66,7 +74,7 @@ class JaxPrograms:
             executable = theirs(backend, module, devices, options, host_callbacks)
             self._loaded.pop(id(executable), None)
             if store and key:
-                self._save(store, key, executable)
+                self._save(store, key, backend, executable)
             return executable
 
         compiler.backend_compile_and_load = load_or_compile
@@ -79,7 +87,7 @@ class JaxPrograms:
         try:
             why = self._why_not_for_now() or _why_not(backend, options, callbacks, flags)
             if why is None:
-                program = self._without_locations(module, cache_key.IgnoreCallbacks.NO)
+                program = _without_locations(module)
                 if not any(name in program for name in _CALLS_PYTHON):
                     digest = hashlib.sha256(program)
                     self._hash_options(digest, options)
@@ -114,10 +122,13 @@ class JaxPrograms:
         jax.monitoring.record_event(HIT_EVENT)
         return executable
 
-    def _save(self, store: Store, key: str, executable: Any) -> None:
+    def _save(self, store: Store, key: str, backend: Any, executable: Any) -> None:
         self._tally["misses"] += 1
         try:
-            store.put(key, executable.serialize())
+            is_new = hasattr(executable, "serialize")  # older releases ask the backend
+            store.put(
+                key, executable.serialize() if is_new else backend.serialize_executable(executable)
+            )
         except Exception as error:
             self._tally[f"not written: {_line(error)}"] += 1
 
@@ -142,13 +153,23 @@ class JaxPrograms:
         """JAX still has the one that was loaded for an earlier call. This is not counted again."""
         if found := self._loaded.get(id(getattr(held, "xla_executable", None))):
             backend, devices, options = found
-            module, array = lowered._lowering.stablehlo(), np.array(list(devices), object)
+            module = lowered._lowering.stablehlo()
+            array = [np.array(list(devices), object)] * self._takes_devices
             executable = compiler.compile_or_get_cached(
-                backend, module, array, options, (), devices
+                backend, module, *array, options, (), devices
             )
             held.xla_executable = executable
             with contextlib.suppress(AttributeError):
                 held._unloaded_executable.xla_executable = executable
+
+
+def _without_locations(module: Any) -> bytes:
+    """So that two tests share an entry, and an edit elsewhere in a file loses none."""
+    with module.context:
+        copy, output = module.operation.clone(), io.BytesIO()
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(copy.operation)
+        copy.operation.write_bytecode(file=output)
+    return output.getvalue()
 
 
 def _why_not(backend: Any, options: Any, callbacks: Any, flags: str) -> str | None:
