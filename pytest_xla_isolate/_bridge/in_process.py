@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
+from .. import _frameworks
 from .._compat import failure_repr
 from .._config import state
 from .._controller.allocator import Allocator
@@ -85,9 +86,12 @@ class Unisolated:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if (settings := self._marked.get(item)) is None:
             return (yield)
-        host = self._allocator.host
+        host, had_a_lease = self._allocator.host, self._lease is not None
+        if not host.is_exclusive:  # a runtime that one test starts serves the later ones too
+            host = self._allocator.host_for(settings)
+        fixed = self._allocator.fixed_variables(settings, host)
         # No other system has a TPU to share.
-        if sys.platform == "linux" and self._lease is None and not _needs_a_process(settings):
+        if sys.platform == "linux" and not had_a_lease and not _needs_a_process(settings):
             plan = topology.plan_isolated(host, None, settings.resets_tpu or settings.spawn)
             try:
                 self._lease = Loop().run(self._allocator.lease(item.nodeid, host, plan))
@@ -96,14 +100,16 @@ class Unisolated:
         try:
             # Too late for what is read at import, but the best that one process can do.
             with pytest.MonkeyPatch.context() as patch:
-                for name, value in settings.env:
+                for name, value in (*settings.env, *fixed.items()):
                     if value is None:
                         patch.delenv(name, raising=False)
                     else:
                         patch.setenv(name, value)
+                for framework in _frameworks.ALL:
+                    framework.follow(fixed)
                 return (yield)
         finally:
-            if not host.is_exclusive:  # a TPU stays ours until this process exits
+            if not (host.is_exclusive or had_a_lease):  # a TPU stays ours until this process exits
                 self.release()
 
     @pytest.hookimpl(tryfirst=True)

@@ -6,11 +6,11 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import _frameworks
-from .._devices import confinement, discovery, leases, topology
+from .._devices import choice, confinement, discovery, leases, topology
 from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
 from .._model.hosts import Host
@@ -30,6 +30,7 @@ class Allocation:
     freed: float  # when the chips' last owner left, by the monotonic clock
     own_launch: list[confinement.Variables] | str | None = None  # see ``for_own_launch``
     directory: str | None = None  # that ranks on several simulated hosts share
+    fixed: dict[str, str] = field(default_factory=dict)  # variables that outrank the test's env=
 
 
 class Allocator:
@@ -41,7 +42,10 @@ class Allocator:
         fork_safety: ForkSafety,
         notify: Callable[[str], None],
         environment: Mapping[str, str] = os.environ,
+        root: Path = Path("/"),
     ) -> None:
+        """``root``: where sysfs and /dev are."""
+        self._root = root
         self._options = options
         self._fork_safety = fork_safety
         self._notify = notify
@@ -50,6 +54,7 @@ class Allocator:
         self._environment = dict(environment)
         self.host = discovery.host()
         discovery.settle(self.host)
+        self._may_reach_a_tpu = discovery.may_reach_a_tpu(environment, root)
         self._node_opener: str | None = None
         self.look_for_a_runtime("collection")
 
@@ -62,10 +67,17 @@ class Allocator:
                 self._node_opener = f"{culprit} opened the TPU"
 
     def host_for(self, settings: Settings) -> Host:
-        if self.host.simulated or discovery.BACKEND_VARIABLE not in dict(settings.env):
+        if self.host.simulated or dict(settings.env).keys().isdisjoint(choice.VARIABLES):
             return self.host
-        merged = self._environment | dict(settings.env)
-        return discovery.discover({k: v for k, v in merged.items() if v is not None})
+        return discovery.discover(self._environment, self._root, dict(settings.env))
+
+    def fixed_variables(self, settings: Settings, host: Host) -> dict[str, str]:
+        """Those that keep every framework off a TPU for which the job has no lease.
+
+        Where there is no TPU we set none, so a framework that finds a GPU may use it.
+        """
+        is_near = self._may_reach_a_tpu or host.simulated or choice.names_a_tpu(dict(settings.env))
+        return _frameworks.cpu_variables(None) if host.kind == "CPU" and is_near else {}
 
     def plan(self, settings: Settings, host: Host) -> topology.Plan:
         """Raises TooSmall or NoTopology."""
@@ -112,9 +124,10 @@ class Allocator:
 
     def without_devices(self, job: Job, host: Host, plan: topology.Plan) -> Allocation:
         """For steps that are known to start no runtime."""
-        count = job.settings.devices
+        count = job.settings.devices if host.kind == "CPU" else None
         variables: confinement.Variables = {**_frameworks.cpu_variables(count)} if count else {}
-        return Allocation(host, plan, leases.Lease([], (), job.nodeid), [variables], -math.inf)
+        lease, fixed = leases.Lease([], (), job.nodeid), self.fixed_variables(job.settings, host)
+        return Allocation(host, plan, lease, [variables], -math.inf, fixed=fixed)
 
     async def allocate(self, job: Job, host: Host, plan: topology.Plan) -> Allocation:
         """Raises NoTopology, LeaseError or OSError."""
@@ -143,7 +156,8 @@ class Allocator:
             own_launch = confinement.for_own_launch(
                 host, settings.devices, lease.chips, ports, inherited
             )
-        return Allocation(host, plan, lease, variables, time.monotonic() - lease.rested, own_launch)
+        freed, fixed = time.monotonic() - lease.rested, self.fixed_variables(settings, host)
+        return Allocation(host, plan, lease, variables, freed, own_launch, fixed=fixed)
 
     def _holder(self, host: Host) -> str | None:
         """What has given the device to this process. A CPU runtime leaves a real TPU free."""

@@ -55,6 +55,7 @@ class Launcher:
         env = dict(job.settings.env)
         changes = [
             {name: env.get(name, value) for name, value in (nested | own).items()}
+            | allocation.fixed
             for own in allocation.variables
         ]
         requests = [

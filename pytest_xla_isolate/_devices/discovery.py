@@ -11,8 +11,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from .._model.hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
-
-BACKEND_VARIABLE = "PJRT_DEVICE"
+from . import choice
 
 _settled: Host | None = None
 
@@ -25,9 +24,14 @@ _NAMED = {"0x0056": "plc", "0x0083": "8i", "0x007c": "8t"}
 _ACCELERATOR_CLASSES = ("0x12", "0xff")
 
 
-def discover(environment: Mapping[str, str], root: Path = Path("/")) -> Host:
-    backend = environment.get(BACKEND_VARIABLE, "").strip().upper()
-    if backend and not backend.startswith("TPU"):
+def discover(
+    environment: Mapping[str, str], root: Path = Path("/"), own: choice.Variables | None = None
+) -> Host:
+    """``own``: a test's changes to the environment. What they choose outranks the rest."""
+    own = own or {}
+    environment = {k: v for k, v in {**environment, **own}.items() if v is not None}
+    backend = choice.kind(own) or choice.kind(environment)
+    if backend == "CPU":
         return CPU
     functions = [path for path in sorted(root.glob("sys/bus/pci/devices/*")) if _is_tpu(path)]
     generation = _generation(functions[0]) if functions else None
@@ -44,6 +48,11 @@ def discover(environment: Mapping[str, str], root: Path = Path("/")) -> Host:
     name = f"{generation.name}-{total * generation.counted_per_chip}"
     devices = len(usable) * generation.devices_per_chip
     return Host("TPU", name, len(usable), devices, False, generation, usable, len(usable) < total)
+
+
+def may_reach_a_tpu(variables: choice.Variables, root: Path = Path("/")) -> bool:
+    """Whether a framework could, whatever host has been chosen."""
+    return choice.names_a_tpu(variables) or discover({}, root).kind == "TPU"
 
 
 def _read(path: Path) -> str:

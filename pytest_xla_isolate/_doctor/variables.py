@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from .._devices import choice
 from .._model.hosts import Host
 
 # Those that describe one process's place, and that a shell therefore should not export.
@@ -14,11 +15,13 @@ _CPU_COUNTS = ("CPU_NUM_DEVICES", "JAX_NUM_CPU_DEVICES")
 def conflicts(environment: Mapping[str, str], machine: Host) -> Iterator[str]:
     """Each with what to do. ``machine``: what is there, whatever the variables say."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
-    torch, jax = given.get("PJRT_DEVICE", "").lower(), given.get("JAX_PLATFORMS", "").lower()
-    if torch and jax and torch != jax.partition(",")[0].strip():
+    first = {
+        name: found[0] for name in choice.VARIABLES if (found := choice.platforms(given, name))
+    }
+    if len({*first.values()}) > 1:
         yield (
-            f"PJRT_DEVICE={given['PJRT_DEVICE']} and JAX_PLATFORMS={given['JAX_PLATFORMS']}"
-            " choose different devices. Unset one of them."
+            f"{' and '.join(f'{name}={given[name]}' for name in first)} choose different devices."
+            f" {next(iter(first))} decides the host. Unset what you did not mean."
         )
     visible = {
         name: {*map(int, re.findall(r"\d+", given[name]))} for name in _VISIBLE if name in given

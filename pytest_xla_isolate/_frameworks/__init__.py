@@ -28,8 +28,13 @@ def by_module(name: str) -> Framework:
 
 
 def of_ranks(name: str | None) -> Framework:
-    """That of ``xla_device`` and of a test's ranks, by its ``framework=``."""
+    """That of a test's ranks, by its ``framework=``."""
     return by_module(name) if name else ALL[0]
+
+
+def of_the_device(name: str | None) -> Framework:
+    """That of ``xla_device``: the ranks' own, or else the first that is installed."""
+    return by_module(name) if name else next((f for f in ALL if f.is_installed()), ALL[0])
 
 
 def named_in(source: str) -> str | None:
@@ -73,6 +78,11 @@ def started_runtime() -> str | None:
 
 def started_backends() -> list[str | None]:
     return [framework.backend() for framework in imported() if framework.runtime_started()]
+
+
+def shortfalls() -> list[str]:
+    started = (framework for framework in imported() if framework.runtime_started())
+    return [text for framework in started if (text := framework.shortfall())]
 
 
 def check_releases() -> None:

@@ -123,6 +123,10 @@ class Framework(abc.ABC):
         self.compiling: Counter[str] = Counter()
         self.graphs: list[Graph] = []  # those compiled so far, if XLA's dumps would not have all
 
+    def is_installed(self) -> bool:
+        """This imports nothing."""
+        return self.module in sys.modules or bool(importlib.util.find_spec(self.module))
+
     def release(self) -> str:
         """Such as "torch_xla 2.9.0", without the label of a build."""
         version = str(getattr(sys.modules[self.module], "__version__", ""))
@@ -200,6 +204,14 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
         """What keeps its runtime on the CPU, and gives it that many devices."""
+
+    def follow(self, variables: Mapping[str, str | None]) -> None:
+        """We have made these changes to the environment, perhaps after its import."""
+        return  # a runtime that reads them as it starts
+
+    def shortfall(self) -> str | None:
+        """Why it has fewer devices than it was asked for. Asked once the runtime has started."""
+        return None
 
     def keep_on_the_cpu(self) -> None:
         """In case this process goes on to start its runtime."""

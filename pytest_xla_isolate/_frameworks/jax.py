@@ -16,6 +16,7 @@ from .jax_work import WorkCounter
 
 if TYPE_CHECKING:
     from .._model.job import Placement
+    from .jax_platform import Platform
 
 # Settings that would forbid a computation of ours, or have it print something.
 _IN_THE_WAY = ("disable_jit", "no_tracing", "no_execution", "log_compiles", "explain_cache_misses")
@@ -41,6 +42,7 @@ class Jax(Framework):
         self._compiles: int | None = None  # until we listen
         self._spend: Spend | None = None
         self._traces: TraceCounter | None = None
+        self._platform: Platform | None = None
 
     def runtime_started(self) -> bool:
         ask = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
@@ -56,15 +58,14 @@ class Jax(Framework):
         sys.modules[self.module].clear_caches()
 
     def attach(self) -> None:
-        jax, started = sys.modules[self.module], self.runtime_started()
         if self._counter is None:
             self._counter = WorkCounter()
             if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):
                 from .jax_graphs import record_into
 
                 record_into(self.graphs)
-        if not started and (count := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdigit():
-            jax.config.update("jax_num_cpu_devices", int(count))  # a fork server read it too early
+        if self._platform:
+            self._platform.apply()
         self._listen()
 
     def _listen(self) -> TraceCounter:
@@ -132,10 +133,23 @@ class Jax(Framework):
         return jax.jit(xla_isolate_device_check)
 
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
-        return {"JAX_PLATFORMS": "cpu"} | ({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {})
+        count = {"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {}
+        return {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": ""} | count
+
+    def follow(self, variables: Mapping[str, str | None]) -> None:
+        if self._platform or "JAX_PLATFORMS" in variables:
+            from .jax_platform import Platform
+
+            self._platform = self._platform or Platform()
+            self._platform.plan(variables)
+
+    def shortfall(self) -> str | None:
+        return self._platform.shortfall() if self._platform else None
 
     def keep_on_the_cpu(self) -> None:
         super().keep_on_the_cpu()
+        if self._platform:
+            self._platform.plan(self.cpu_variables(None))
         if jax := sys.modules.get(self.module):  # which has read that variable
             jax.config.update("jax_platforms", "cpu")
 
@@ -182,8 +196,11 @@ class JaxRanks(RankRuntime):
         if placement.backend == "CPU":
             # Or a collective that only one rank calls would pass, if nobody read its result.
             jax.config.update("jax_cpu_enable_async_dispatch", False)
+            if jax.config.values["jax_cpu_collectives_implementation"] in (None, "none"):
+                jax.config.update("jax_cpu_collectives_implementation", "gloo")  # an old default
             # Left alone, gloo listens on the host's public address.
-            native = sys.modules["jax._src.lib"]._jax
+            library = sys.modules["jax._src.lib"]
+            native = getattr(library, "_jax", None) or library.xla_client._xla  # before JAX 0.6.1
             gloo = functools.partial(native.make_gloo_tcp_collectives, hostname="127.0.0.1")
             native.make_gloo_tcp_collectives = gloo
         host = os.environ["MASTER_ADDR"]

@@ -47,7 +47,7 @@ def apply_policy(
     if earlier:
         facts = _after_earlier_tests(facts, judged, log, job, options)
     if judged.verdict is not Verdict.FAILED:
-        refusal = _refusal(job.nodeid, facts, usage(log), options)
+        refusal = _refusal(job.nodeid, facts, usage(log), options) or unleased(usage(log), host)
         if refusal is None and facts.doubt and judged.verdict is Verdict.PASSED:
             refusal = options.refuse_unproved(job.nodeid, facts.doubt)
         if refusal is None and judged.verdict is Verdict.PASSED and job.in_baseline:
@@ -57,7 +57,7 @@ def apply_policy(
             if refusal is None:
                 facts = facts._replace(recordable=job.in_baseline)
             if refusal is None and costs.compiles is None and options.baseline:
-                facts = facts._replace(notes=[f"{job.nodeid} {_UNCOUNTED}"])
+                facts = facts._replace(notes=[*facts.notes, f"{job.nodeid} {_UNCOUNTED}"])
         if refusal is None:
             return judged, facts
         return decide([Finding(Kind.FAILURE, Refused(refusal))], judged.size), facts
@@ -85,7 +85,7 @@ def _after_earlier_tests(
         return facts._replace(answers_for_earlier=True)
     is_expected = any(finding.xfail is not None for finding in judged.findings)
     if lost and (is_expected or job.execution_count is not None):
-        return facts._replace(notes=[f"{job.nodeid} {_LOST}"])
+        return facts._replace(notes=[*facts.notes, f"{job.nodeid} {_LOST}"])
     return facts
 
 
@@ -151,6 +151,26 @@ def _facts(
         slow_fixtures=tuple(slow.items()),
         costs=used.costs if runtime else (),
         compiling=used.compiling,
+        notes=elsewhere(used, host),
+    )
+
+
+def elsewhere(used: events.Used, host: Host) -> list[str]:
+    """A line for the summary, if no runtime of the test was on the host's kind of device."""
+    if not used.backends or host.kind in used.backends:
+        return []
+    return [
+        f"tests ran on {', '.join(used.backends)}, though the host is {host}."
+        f" --xla-require={host.kind} fails each such test."
+    ]
+
+
+def unleased(used: events.Used, host: Host) -> str | None:
+    if host.kind == "TPU" or "TPU" not in used.backends:
+        return None
+    return (
+        f"the test took the TPU without its lock, since the host is {host}\n\n"
+        "Its own code chose the TPU. Choose it before the run, or with env=."
     )
 
 

@@ -39,4 +39,4 @@ def xla_device(request: pytest.FixtureRequest) -> Any:
             pytrace=False,
         )
     runtime = config.stash.get(RUNTIME, None)
-    return _frameworks.of_ranks(runtime.placement.framework if runtime else None).device()
+    return _frameworks.of_the_device(runtime.placement.framework if runtime else None).device()

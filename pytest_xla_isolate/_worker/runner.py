@@ -191,7 +191,7 @@ class Runner:
                 send(events.EndsRun("shouldstop", wire.text(session.shouldstop)))
             if problem := self._config.stash[RUNTIME].wrong_world():  # it may have started late
                 send(events.Trouble(problem))
-            for note in self._config.stash[RUNTIME].notes:
+            for note in (*self._config.stash[RUNTIME].notes, *_frameworks.shortfalls()):
                 send(events.Noted(note))
             send(used := meter.read())
             if (command.then or command.waits) and used.computed is not False:

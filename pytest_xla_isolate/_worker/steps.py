@@ -133,6 +133,8 @@ class Worker:
                 f"{self._traces.directory}/graphs", flags
             )
         self._change_variables(changes)
+        for framework in _frameworks.ALL:
+            framework.follow(changes)
 
     def _change_variables(self, changes: Changes) -> None:
         change_environment(changes)

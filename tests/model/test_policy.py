@@ -33,3 +33,21 @@ def test_every_ranks_backend_must_be_the_required_one(backends, accepted):
         decide([], 2), log, Job("t", None, Settings()), REQUIRE, Host("TPU", "v4-8", 4, 4)
     )
     assert (not outcome.failures) == accepted
+
+
+@pytest.mark.parametrize(
+    ("host", "backends", "is_noted", "fails"),
+    [
+        (Host("TPU", "v4-8", 4, 4), ("CPU",), True, False),
+        (Host("TPU", "v4-8", 4, 4), ("CPU", "TPU"), False, False),
+        (Host("TPU", "v4-8", 4, 4), (), False, False),
+        (Host("CPU", "CPU", 0, 4), ("GPU",), True, False),
+        (simulate("v4-8"), ("CPU",), False, False),
+        (simulate("v4-8"), ("TPU",), True, True),
+    ],
+)
+def test_a_test_that_ran_elsewhere_than_on_its_host(host, backends, is_noted, fails):
+    log = [(0, events.Used(True, backends, True))]
+    outcome, facts = apply_policy(decide([], 1), log, Job("t", None, Settings()), Options(), host)
+    assert any("though the host is" in note for note in facts.notes) == is_noted
+    assert bool(outcome.failures) == fails

@@ -1,7 +1,7 @@
 """Any process: PyTorch/XLA. Importing this package imports neither torch nor torch_xla."""
 
 import atexit
-import importlib.util
+import importlib
 import os
 import sys
 import threading
@@ -143,7 +143,7 @@ class TorchXla(Framework):
             raise ArithmeticError(f"the device says that 3 * 3 is {found}")
 
     def finds_its_chips(self) -> bool:
-        return self.module in sys.modules or bool(importlib.util.find_spec(self.module))
+        return self.is_installed()
 
     def shares_its_counts(self) -> bool:
         is_main = threading.current_thread() is threading.main_thread()
