@@ -26,6 +26,9 @@ def conflicts(environment: Mapping[str, str], machine: Host) -> Iterator[str]:
     visible = {
         name: {*map(int, re.findall(r"\d+", given[name]))} for name in _VISIBLE if name in given
     }
+    if machine.generation and machine.generation.splits_chips and "TPU_VISIBLE_DEVICES" in visible:
+        halves = visible["TPU_VISIBLE_DEVICES"]
+        visible["TPU_VISIBLE_DEVICES"] = {n // machine.generation.devices_per_chip for n in halves}
     if len(set(map(frozenset, visible.values()))) > 1:
         yield f"{' and '.join(_VISIBLE)} name different chips. Unset one of them."
     there = {chip.visible_as for chip in machine.usable}

@@ -119,3 +119,9 @@ def test_a_process_without_a_lease_has_a_chip_open(tmp_path):
 def test_variables_that_conflict(variables, words):
     found = [*conflicts(variables, hosts.simulate("v4-8"))]
     assert [words in text for text in found] == [True] * bool(words)
+
+
+def test_the_visible_devices_of_a_v7_are_halves_of_chips():
+    v7 = hosts.simulate("v7x-8")
+    assert not [*conflicts({"TPU_VISIBLE_CHIPS": "3", "TPU_VISIBLE_DEVICES": "6,7"}, v7)]
+    assert "names chip 4" in next(conflicts({"TPU_VISIBLE_DEVICES": "8"}, v7))
