@@ -5,6 +5,7 @@ that is only written, such as a log, each fork goes on where the last has stoppe
 """
 
 import contextlib
+import functools
 import os
 import stat
 import sys
@@ -58,11 +59,28 @@ def _describe(descriptor: int, mode: int) -> str | None:
         return f"opened {path}"
     if os.path.basename(path).startswith(".coverage"):  # each process writes its own
         return None
-    if "\nlock:" in read_text(f"/proc/self/fdinfo/{descriptor}"):
+    if _shows_a_lock(descriptor):
         return f"locked {path}"
     if stat.S_ISREG(mode) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR:
         return f"opened {path} to read and write"
+    if (stat.S_ISREG(mode) or stat.S_ISDIR(mode)) and not _kernel_shows_locks():
+        return f"opened {path} and may have locked it (this kernel does not tell)"
     return None
+
+
+def _shows_a_lock(descriptor: int) -> bool:
+    return "\nlock:" in read_text(f"/proc/self/fdinfo/{descriptor}")
+
+
+@functools.cache
+def _kernel_shows_locks() -> bool:
+    """gVisor does not. Trying the user's file instead would drop its POSIX locks, at the close."""
+    import fcntl
+
+    with contextlib.suppress(AttributeError, OSError), open(os.memfd_create("lock"), "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return _shows_a_lock(file.fileno())
+    return False
 
 
 def _harmless() -> set[int | None]:

@@ -26,8 +26,9 @@ class SharedMemory:
     def find(self) -> dict[object, str]:
         pages = read_text("/proc/self/statm").split()
         # All but private data, so that Python's own allocations do not count as a change.
-        size = int(pages[0]) - int(pages[5]) if pages else None
-        if size != self._size:
+        # gVisor gives 0 for that, and then one change could hide another.
+        size = int(pages[0]) - int(pages[5]) if pages and int(pages[5]) else None
+        if size is None or size != self._size:
             self._size, self._present = size, _mappings()
         return {key: text for key, text in self._present.items() if key not in self._excused}
 

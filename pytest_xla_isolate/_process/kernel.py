@@ -18,7 +18,7 @@ def read_text(path: str | Path) -> str:
 
 
 def read_table(path: str | Path) -> dict[str, int]:
-    return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):? +(\d+)", read_text(path))}
+    return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):?[ \t]+(\d+)", read_text(path))}
 
 
 def library_waited_in(thread: int) -> str:

@@ -7,11 +7,15 @@ those takes a walk of the page tables. Between walks, the growth in resident siz
 A spike between two looks shows in the peak that the kernel keeps for each process. That includes
 the pages of files, so those that are still mapped are taken off. One that has been unmapped again
 is told by its few page faults: a fault maps many pages of a file, but only one of new memory.
+
+gVisor does not tell which pages are shared. There, a fork counts for what it has grown by.
 """
 
 import contextlib
+import functools
 import mmap
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +25,8 @@ import psutil
 
 from .._model.events import MemoryUsed
 from .children import Children
-from .kernel import read_table
+from .kernel import read_table, read_text
+from .traces import Traces
 from .tree import COMPILE_POOL, command
 
 _DUTY = 0.005  # the share of the time that walks may take
@@ -29,6 +34,11 @@ _FIRST_WALK = 10.0
 _SCAN = 1.0  # for new processes
 _HUGE_PAGE = 2 << 20
 _RESET_THE_PEAK = "5"
+# One entry of smaps: private or shared, its path, and its resident and anonymous kilobytes.
+_MAPPING = (
+    r"(?m)^\w+-\w+ ...(.) \S+ \S+ \d+ *(.*)\n(?:.*\n)*?Rss: +(\d+).*\n(?:.*\n)*?Anonymous: +(\d+)"
+)
+_NO_FILES = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV")
 
 
 class _Pages(NamedTuple):
@@ -53,7 +63,59 @@ def _walk(process: psutil.Process) -> _Pages:
         if "Pss_Anon" in fields:  # without the pages of files that are yet to be written back
             private = min(private, fields["Pss_Anon"] + fields["Pss_Shmem"])
         return _Pages(1024 * private, 1024 * fields["Shared_Dirty"], resident)
-    return _Pages(resident, 0, resident)
+    anonymous, shared = _sum_of_mappings(process.pid) or (resident, 0)
+    return _Pages(anonymous, shared, resident)
+
+
+def _sum_of_mappings(pid: int) -> tuple[int, int] | None:
+    """The bytes of anonymous and of shared memory, which leaves out files."""
+    if not (found := re.findall(_MAPPING, read_text(f"/proc/{pid}/smaps"))):
+        return None
+    shared = (rss for kind, path, rss, _ in found if kind == "s" and path.startswith(_NO_FILES))
+    return 1024 * sum(int(anonymous) for *_, anonymous in found), 1024 * sum(map(int, shared))
+
+
+@functools.cache
+def _kernel_shows_sharing() -> bool:
+    return bool(read_table("/proc/self/smaps_rollup"))
+
+
+def _note_the_size_of_forks(traces: Traces) -> None:
+    """Have each fork of this process leave word of what it began with, if the kernel cannot."""
+
+    def note() -> None:
+        with contextlib.suppress(OSError, psutil.Error):
+            text = f"{private_memory()} {command(psutil.Process())}"
+            traces.file(os.getpid(), "size").write_text(text, errors="surrogateescape")
+
+    if not _kernel_shows_sharing():
+        os.register_at_fork(after_in_child=note)
+
+
+def _began_with(process: psutil.Process, traces: Traces, pages: dict[int, _Pages]) -> int:
+    """The bytes that seem a fork's own, and are its parent's. ``pages``: of the test, by pid."""
+    if _kernel_shows_sharing():
+        return 0
+    size, _, line = read_text(traces.file(process.pid, "size")).partition(" ")
+    if size and line == command(process):  # or it has become another program
+        return int(size)
+    with contextlib.suppress(psutil.Error):  # it has left no word, or not yet
+        if (parent := process.ppid()) in pages:
+            is_a_fork = process.cmdline() in ([], psutil.Process(parent).cmdline())
+            return pages[parent].private if is_a_fork else 0
+    return 0
+
+
+def _shared_among(pages: dict[psutil.Process, _Pages], inherited: int) -> int:
+    """The bytes that a test's processes share with each other, and not with the fork server."""
+    shared = {process.pid: held.shared for process, held in pages.items()}
+    if not _kernel_shows_sharing():
+        return max(shared.values(), default=0)
+    total = 0
+    for process, held in pages.items():  # what it shares with its forks, not its parent
+        with contextlib.suppress(psutil.Error):
+            total += max(held.shared - max(inherited, shared.get(process.ppid(), 0)), 0)
+    return total
 
 
 def _charged(processes: list[psutil.Process]) -> list[psutil.Process]:
@@ -78,9 +140,10 @@ class _Counters(NamedTuple):
         own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         status = read_table("/proc/self/status")
         huge = _HUGE_PAGE * read_table("/proc/vmstat").get("thp_fault_alloc", 0)  # anybody's
+        resident = _resident(process := psutil.Process())
         return cls(
-            _resident(psutil.Process()),
-            1024 * status.get("RssFile", 0),
+            resident,
+            1024 * status["RssFile"] if "RssFile" in status else resident - sum(_walk(process)[:2]),
             1024 * status["VmHWM"] if "VmHWM" in status else 1024 * own.ru_maxrss,
             1024 * children.ru_maxrss,
             mmap.PAGESIZE * own.ru_minflt + huge,
@@ -92,12 +155,15 @@ class _Counters(NamedTuple):
 class OwnMemory:
     """Measures a test's process from within: what it holds, and its peak since the last time."""
 
-    def __init__(self, forked: bool) -> None:
+    def __init__(self, forked: bool, traces: Traces | None = None) -> None:
         self._forked = forked
+        self._traces = traces
         self._last: _Counters | None = None
 
     def measure(self) -> MemoryUsed:
         last, now, pages = self._last, _Counters.read(), _walk(psutil.Process())
+        if self._traces and not last:
+            _note_the_size_of_forks(self._traces)
         rise = child = 0
         if last and now.peak > last.peak:
             rise = now.peak - last.resident - max(now.files - last.files, 0)
@@ -109,7 +175,7 @@ class OwnMemory:
         with contextlib.suppress(OSError):  # or the peak of an import could hide the test's
             Path("/proc/self/clear_refs").write_text(_RESET_THE_PEAK)
         self._last = _Counters.read()
-        held = pages.private + (0 if self._forked else pages.shared)
+        held = pages.private + (0 if self._forked and _kernel_shows_sharing() else pages.shared)
         return MemoryUsed(os.getpid(), pages.resident, held, max(rise, 0), max(child, 0))
 
 
@@ -190,18 +256,14 @@ class MemoryLimit:
                 if self._children.forked_from is not None:
                     self._inherited = sum(_walk(psutil.Process(self._children.forked_from))[:2])
         self.added, self._known = [], {}
-        for tree in self._children.trees():
+        for member, tree in zip(self._children.members, self._children.trees(), strict=True):
             pages = {process: _walk(process) for process in _charged(tree)}
-            added = sum(
-                max(held.private - self._runtime_share(p.pid), 0) for p, held in pages.items()
-            )
-            shared = {process.pid: held.shared for process, held in pages.items()}
-            for process, held in pages.items():  # what it shares with its forks, not its parent
-                with contextlib.suppress(psutil.Error):
-                    added += max(
-                        held.shared - max(self._inherited, shared.get(process.ppid(), 0)), 0
-                    )
-            self.added.append(added)
+            by_pid = {process.pid: held for process, held in pages.items()}
+            added = 0
+            for process, held in pages.items():
+                own = held.private - _began_with(process, member.traces, by_pid)
+                added += max(own - self._runtime_share(process.pid), 0)
+            self.added.append(added + _shared_among(pages, self._inherited))
             self._known |= {process: held.resident for process, held in pages.items()}
-        for member, exempt in self._exempt.items():
-            self.added[member] = max(self.added[member] - exempt, 0)
+        for index, exempt in self._exempt.items():
+            self.added[index] = max(self.added[index] - exempt, 0)

@@ -78,7 +78,7 @@ class Runner:
 
     def connect(self, channel: wire.Channel, traces: Traces, is_a_fork: bool) -> None:
         self._reporter.connect(channel, traces)
-        self._phases.memory = OwnMemory(is_a_fork)
+        self._phases.memory = OwnMemory(is_a_fork, traces)
         signal.signal(STOP_SIGNAL, self._phases.stop)
 
     def build(self, step: Build, placement: Placement) -> None:

@@ -6,7 +6,7 @@ SPIKE = """
     def spike(megabytes=40): len(b"x" * megabytes * 1_000_000)
     spike(150)  # a peak that every process starts with
 """
-# As under gVisor: no table of pages, no peak in a process's status, and no way to reset that.
+# No sums of pages, no peak in a process's status, and no way to reset that.
 BARE_KERNEL = """
     from pytest_xla_isolate._process import memory
     memory.read_table = lambda path: {}
@@ -81,6 +81,25 @@ def test_a_file_that_was_mapped_is_no_spike(suite):
             with open("weights", "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
                 assert data.find(b"y") < 0
         """
+    )
+    (weights := suite.path / "weights").write_bytes(bytes(80_000_000))
+    suite.run().expect(test_it="passed")
+    weights.unlink()
+
+
+def test_a_file_that_is_still_mapped_does_not_make_a_small_spike_large(suite):
+    suite.write(
+        SPIKE,
+        """
+        from pytest_xla_isolate._process import memory
+        memory._HUGE_PAGE, KEPT = 0, []
+        @xla_isolated(memory_limit="40MB")
+        def test_it():
+            import mmap
+            KEPT.append(mmap.mmap(os.open("weights", os.O_RDONLY), 0, prot=mmap.PROT_READ))
+            assert KEPT[0].find(b"y") < 0
+            for _ in range(20000): mmap.mmap(-1, 1).write(b"x")  # many page faults
+        """,
     )
     (weights := suite.path / "weights").write_bytes(bytes(80_000_000))
     suite.run().expect(test_it="passed")
