@@ -98,6 +98,9 @@ class InheritedState:
 
     def restore(self) -> None:
         self.files.detach_readers()
+        # Only its parent can use multiprocessing's own server, so this process starts another.
+        if module := sys.modules.get("multiprocessing.forkserver"):
+            module._forkserver._forkserver_pid = None
 
 
 def fork(body: Callable[[], None]) -> int:

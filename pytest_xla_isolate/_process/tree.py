@@ -17,11 +17,12 @@ import psutil
 KILL_LIMIT = 10.0  # a process stuck in a driver outlasts SIGKILL
 
 COMPILE_POOL = "torch/_inductor/compile_worker"  # a framework's import may start it
+_FORKSERVER = "multiprocessing.forkserver"  # the default way to start workers since Python 3.14
 # Libraries start these for themselves. They run nothing of a test's, and leave once their client
 # is gone, after removing its shared memory.
 _HELPERS = (
     "multiprocessing.resource_tracker",
-    "multiprocessing.forkserver",
+    _FORKSERVER,
     "torch_shm_manager",
     COMPILE_POOL,
 )
@@ -52,7 +53,11 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
 def command(process: psutil.Process) -> str:
     """Empty once the process has begun to exit."""
     try:
-        return " ".join(process.cmdline())
+        line = " ".join(words := process.cmdline())
+        # A worker has the command of the helper that forked it.
+        if _FORKSERVER in line and psutil.Process(process.ppid()).cmdline() == words:
+            return f"{words[0]} (a worker of multiprocessing)"
+        return line
     except psutil.Error:
         return ""
 

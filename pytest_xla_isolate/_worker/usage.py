@@ -9,6 +9,7 @@ import json
 import multiprocessing.util
 import os
 import sys
+import threading
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
@@ -40,6 +41,7 @@ class UsageMeter:
         self._runtime_was_started = False
         self._is_a_bare_fork = False  # the one that is under way
         self._looks_for_hidden_use = False
+        self._worker: int | None = None  # the pid of the one that is to report
         for framework in _frameworks.ALL:
             when_imported(framework.module, framework.attach)
         when_imported("multiprocessing.pool", self._watch_pools)
@@ -110,11 +112,24 @@ class UsageMeter:
 
     def report_at_exit(self) -> None:
         """In a worker. One that inherited a runtime cannot use it, and could hang if it asked."""
-        if not self._runtime_was_started:
-            path = Path(self._directory, f"{os.getpid()}.usage")
-            with contextlib.suppress(OSError):
-                path.touch()
-            multiprocessing.util.Finalize(None, self._report, (path,), exitpriority=0)
+        pid = os.getpid()
+        if self._runtime_was_started or self._worker == pid:  # forkserver's ask twice
+            return
+        self._worker = pid
+        path = Path(self._directory, f"{pid}.usage")
+        with contextlib.suppress(OSError):
+            path.touch()
+        # A worker ends by waiting for its threads. Its exit handlers come too late, and since
+        # Python 3.12.4 so do multiprocessing's finalizers: JAX has dropped its runtime by then.
+        join_threads = vars(threading)["_shutdown"]
+
+        def join_and_report() -> None:
+            vars(threading)["_shutdown"] = join_threads
+            join_threads()
+            if os.getpid() == pid:
+                self._report(path)
+
+        vars(threading)["_shutdown"] = join_and_report
 
     def _report(self, path: Path) -> None:
         with contextlib.suppress(OSError):
