@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import re
 from typing import NamedTuple
 
 from .._model.attempt import Dump
 from .._process.crash_frames import HEADING
+from .._process.traces import UNFINISHED
 
 _GLIBC = re.compile(r"(?m)^(?:\S*/)?([^/\s(]+)\(([^+)]*)\+?\w*\) ?\[")
 _LIBTPU = re.compile(r"(?m)^(?:PC:)? +@ +0x\w+ +(?:\(unknown\)|\d+) +(.*)")
@@ -71,18 +73,34 @@ def python_frames(dump: Dump) -> list[list[tuple[str, int, str]]]:
     ]
 
 
-def how_to_get_more(dumps: list[Dump]) -> str | None:
-    outputs = [dump.native for dump in dumps if dump.native is not None]
-    if not outputs:
-        return "For native frames, install pystack (the extra 'native')."
-    if any(map(of_a_hang, dumps)):
-        return None
-    said = next((output.strip().splitlines()[-1] for output in outputs if output.strip()), "")
-    if "(C) " in "".join(outputs):
-        said = "the main thread had none below its last line of Python"
-    if re.search("not permitted|cannot be traced", "".join(outputs)):
-        said = "it needs ptrace. In a container, add --cap-add=SYS_PTRACE"
-    return f"pystack gave no native frames: {said.strip()[:160] or 'it ran out of time'}"
+def why_missing(dumps: list[Dump]) -> list[str]:
+    """A line for each reason that processes of a hung test have no native frames."""
+    asked = [dump for dump in dumps if dump.native is not None]
+    if not asked and importlib.util.find_spec("pystack"):
+        return ["pystack gave no native frames: no Python process was left to look at"]
+    if not asked:
+        return ["For native frames, install pystack (the extra 'native')."]
+    pids: dict[str, list[str]] = {}
+    for dump in asked:
+        if not of_a_hang(dump):
+            pids.setdefault(_why_none(dump.native or ""), []).append(str(dump.pid))
+    return [
+        "pystack gave no native frames"
+        + (f" for pid {', '.join(some[:8])}" if len(some) < len(asked) else "")
+        + f": {why}"
+        for why, some in pids.items()
+    ]
+
+
+def _why_none(output: str) -> str:
+    last = output.strip().rpartition("\n")[2].strip()[:160]
+    if last.startswith(UNFINISHED):
+        return last.removeprefix(UNFINISHED)
+    if "(C) " in output:
+        return "the main thread had none below its last line of Python"
+    if re.search("not permitted|cannot be traced", output):
+        return "it needs ptrace. In a container, add --cap-add=SYS_PTRACE"
+    return last or "it exited and printed nothing"
 
 
 def show(frames: list[Frame], full: bool) -> list[str]:

@@ -190,7 +190,7 @@ class _Writer:
             dumps = [
                 dump for evidence in attempt.evidence for dump in (evidence.own, *evidence.workers)
             ]
-            yield from filter(None, [native.how_to_get_more(dumps)])
+            yield from native.why_missing(dumps)
         if any(isinstance(cause, Died) and cause.code == -signal.SIGKILL for cause in causes):
             yield (
                 "The kernel counted no kill for memory,"

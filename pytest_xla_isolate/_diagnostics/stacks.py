@@ -8,7 +8,8 @@ from typing import NamedTuple
 from .._model.attempt import Dump
 from . import native
 
-_THREAD = re.compile(r"(Current thread|Thread|Stack)\b.*\(most recent call first\):")
+# Since Python 3.14 a name follows the number, and "Current thread's C stack trace" is no thread.
+_THREAD = re.compile(r"(Current thread|Thread|Stack) .*\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
 _OURS = str(Path(__file__).parents[1])

@@ -19,10 +19,20 @@ import psutil
 
 from . import tree
 from .kernel import library_waited_in, read_text
-from .traces import DUMP_SIGNAL, Traces
+from .traces import DUMP_SIGNAL, UNFINISHED, Traces
 
-_PYTHON_LIMIT = 1.0
-_NATIVE_LIMIT = 2.0
+
+class _Limits(NamedTuple):
+    """The seconds that a dump may take."""
+
+    still: float  # on end, in which its process neither runs nor is ready to
+    cpu: float
+    wall: float
+
+
+_PYTHON_LIMITS = _Limits(still=1, cpu=1, wall=5)
+_NATIVE_LIMITS = _Limits(still=2, cpu=10, wall=20)
+_POLL = 0.02
 _NATIVE_AT_ONCE = 3  # pystack takes a core for about a second on a process with torch
 
 
@@ -64,44 +74,93 @@ def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
         if process in dumps or "python" in tree.command(process).partition(" ")[0]:
             stack = read_text(dumps[process]) if process in dumps else tree.command(process)
             alike.setdefault(re.sub(r"0x\w+", "", stack), []).append((traces, process))
-    _dump_native([same[0] for same in sorted(alike.values(), key=len)][:_NATIVE_AT_ONCE])
+    _dump_native([same[0] for same in sorted(alike.values(), key=len)])
+
+
+class _Wait:
+    """A wait for one process. Its turn for a core may be long in coming, and that is no hang."""
+
+    def __init__(self, process: psutil.Process, limits: _Limits) -> None:
+        self._process = process
+        self._limits = limits
+        self._began = self._moved = time.monotonic()
+        self._first = self._cpu = self._look()[0]
+
+    def _look(self) -> tuple[float, bool]:
+        try:
+            is_running = self._process.status() == psutil.STATUS_RUNNING  # or is ready to
+            return sum(self._process.cpu_times()[:2]), is_running
+        except psutil.Error:
+            return 0, False
+
+    def why_give_up(self) -> str | None:
+        now, limits = time.monotonic(), self._limits
+        before, (self._cpu, is_running) = self._cpu, self._look()
+        if is_running or self._cpu > before:
+            self._moved = now
+        used, waited = self._cpu - self._first, now - self._began
+        if now - self._moved >= limits.still:
+            return f"it stood still for {limits.still:g} s"
+        if min(used, waited) >= limits.cpu:
+            return f"it was not done after {limits.cpu:g} s of CPU time"
+        if waited >= limits.wall:
+            return f"the machine is busy, and it got {used:.1f} s of CPU time in {limits.wall:g} s"
+        return None
 
 
 def _dump_python(dumps: dict[psutil.Process, Path]) -> None:
     tree.send(dumps, DUMP_SIGNAL)
     tree.send(dumps, signal.SIGCONT)
-    limit, texts = time.monotonic() + _PYTHON_LIMIT, None
-    while time.monotonic() < limit:
-        time.sleep(0.02)
-        before, texts = texts, [read_text(path) for path in dumps.values()]
-        if all(texts) and texts == before:
-            break
+    waits = {path: _Wait(process, _PYTHON_LIMITS) for process, path in dumps.items()}
+    texts: dict[Path, str] = {}
+    while waits:
+        time.sleep(_POLL)
+        before, texts = texts, {path: read_text(path) for path in waits}
+        for path, text in texts.items():
+            if (text and text == before.get(path)) or waits[path].why_give_up():
+                del waits[path]
 
 
 def _dump_native(chosen: list[tuple[Traces, psutil.Process]]) -> None:
     if not importlib.util.find_spec("pystack"):
         return
-    tools = []
-    limit = time.monotonic() + _NATIVE_LIMIT
+    tools: dict[Path, tuple[subprocess.Popen[bytes], _Wait]] = {}
+    command = [sys.executable, "-m", "pystack", "remote", "--native", "--no-color"]
+    for traces, process in chosen[_NATIVE_AT_ONCE:]:
+        why = f"it looks only at the {_NATIVE_AT_ONCE} rarest stacks"
+        _explain(traces.file(process.pid, "native"), why)
     try:
-        for traces, process in chosen:
-            command = [
-                sys.executable,
-                "-m",
-                "pystack",
-                "remote",
-                "--native",
-                "--no-color",
-                str(process.pid),
-            ]
-            with contextlib.suppress(OSError), traces.file(process.pid, "native").open("wb") as out:
-                tools.append(
-                    subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
-                )
-        for tool in tools:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                tool.wait(max(limit - time.monotonic(), 0))
+        for traces, process in chosen[:_NATIVE_AT_ONCE]:
+            path = traces.file(process.pid, "native")
+            try:
+                with path.open("wb") as out:
+                    tool = subprocess.Popen(
+                        [*command, str(process.pid)],
+                        stdin=subprocess.DEVNULL,
+                        stdout=out,
+                        stderr=out,
+                    )
+                tools[path] = tool, _Wait(psutil.Process(tool.pid), _NATIVE_LIMITS)
+            except (OSError, psutil.Error) as error:
+                _explain(path, f"it did not start: {error}")
+        while tools:
+            time.sleep(_POLL)
+            for path, (tool, wait) in list(tools.items()):
+                if tool.poll() is None:
+                    if not (reason := wait.why_give_up()):
+                        continue
+                    tool.kill()
+                    tool.wait()
+                    _explain(path, reason)
+                elif tool.returncode < 0:
+                    _explain(path, f"it died of signal {-tool.returncode}")
+                del tools[path]
     finally:
-        for tool in tools:
+        for tool, _ in tools.values():
             tool.kill()
             tool.wait()
+
+
+def _explain(path: Path, why: str) -> None:
+    with contextlib.suppress(OSError), path.open("a", errors="replace") as file:
+        file.write(f"\n{UNFINISHED}{why}\n")

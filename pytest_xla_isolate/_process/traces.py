@@ -16,6 +16,8 @@ from . import crash_frames, tree
 DUMP_SIGNAL = signal.SIGURG
 # Asks for teardown. Tests have uses of their own for SIGINT, SIGALRM and SIGUSR1.
 STOP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+# Begins the line of a ``native`` file that says why pystack's output ends there.
+UNFINISHED = "Unfinished: "
 
 _FAULTS = {
     "Segmentation": signal.SIGSEGV,

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from pytest_xla_isolate._diagnostics import stacks
+from pytest_xla_isolate._model.attempt import Dump
 from tests.harness import Suite, until
 
 SOURCE = r'''
@@ -214,14 +216,59 @@ def test_a_kill_by_the_kernel(suite, group, counter):
     begins(suite.run().text("test_it"), expected)
 
 
-@pytest.mark.parametrize("tool", ["raise SystemExit(1)", "import signal; signal.pause()"])
-def test_a_broken_dump_tool_costs_only_detail(suite, tool):
-    (suite.path / "pystack.py").write_text(tool)
-    suite.write("@xla_isolated(timeout=1)\ndef test_it(): hang_in_c()")
-    text = suite.run("--full-trace").expect(test_it="failed").text("test_it")
-    assert all(
-        fragment in text for fragment in ("in hang_in_c", "pystack gave no native frames", "pluggy")
-    )
+def hang_under(suite, tool, limits=""):
+    """The report of a hang, with that program in pystack's place."""
+    (suite.path / "pystack.py").write_text(textwrap.dedent(tool))
+    suite.write(f"""
+        from pytest_xla_isolate._process import snapshot
+        snapshot._NATIVE_LIMITS = snapshot._NATIVE_LIMITS._replace({limits})
+        @xla_isolated(timeout=1)
+        def test_it(): hang_in_c()
+    """)
+    return suite.run("--full-trace").expect(test_it="failed").text("test_it")
+
+
+@pytest.mark.parametrize(
+    ("tool", "limits", "why"),
+    [
+        ("raise SystemExit(1)", "", "it exited and printed nothing"),
+        ("import os; os.kill(os.getpid(), 9)", "", "it died of signal 9"),
+        ("import signal; signal.pause()", "still=0.3", "it stood still for 0.3 s"),
+        ("while True: pass", "cpu=0.2", "it was not done after 0.2 s of CPU time"),
+        ("while True: pass", "wall=0.3", "the machine is busy, and it got "),
+    ],
+)
+def test_a_broken_dump_tool_costs_only_detail(suite, tool, limits, why):
+    text = hang_under(suite, tool, limits)
+    assert "in hang_in_c" in text
+    assert "pluggy" in text
+    assert f"pystack gave no native frames: {why}" in text
+
+
+def test_a_dump_tool_that_gets_little_of_a_core_is_waited_for(suite):
+    tool = """
+        import sys, time
+        end = time.monotonic() + 2.5
+        while time.monotonic() < end: time.sleep(0.01); sum(range(100_000))
+        print("Traceback for thread", sys.argv[-1])
+        print('    (C) File "???", line 0, in Await() (/lib/libdevice.so)')
+    """
+    assert "Await [libdevice.so]" in hang_under(suite, tool)
+
+
+def test_only_threads_are_taken_from_a_dump_of_python_3_14():
+    dump = """
+        Thread 0x00007f02 [pool (1)] (most recent call first):
+          File "/a.py", line 2 in idle
+
+        Current thread 0x00007f01 [python] (most recent call first):
+          File "/a.py", line 5 in crash
+
+        Current thread's C stack trace (most recent call first):
+          Binary file "/bin/python", at _Py_DumpStack+0x4a [0x55c0]
+    """
+    threads = stacks.threads(Dump(stacks=textwrap.dedent(dump)), full=True)
+    assert threads == [(True, (("/a.py", 5, "crash"),)), (False, (("/a.py", 2, "idle"),))]
 
 
 def test_logs(suite):
