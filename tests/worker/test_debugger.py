@@ -1,6 +1,7 @@
 """pdb among ranks."""
 
 import subprocess
+import sys
 
 import pytest
 
@@ -55,7 +56,11 @@ def test_the_end_of_the_input_leaves_the_prompt(suite):
         @xla_spawn(2, timeout=2)
         def test_it(xla_rank, stuck): xla_rank and breakpoint()
     """)
-    assert "BdbQuit" in suite.run("--pdb").expect(test_it="failed").text("test_it")
+    run = suite.run("--pdb")
+    # As in plain pytest: since Python 3.14 it means "quit", which ends the run.
+    code, says = (2, "Quitting debugger") if sys.version_info >= (3, 14) else (1, "BdbQuit")
+    assert (run.code, run.outcomes) == (code, {"test_it": "failed"}), run.output
+    assert says in run.text("test_it")
 
 
 def test_a_threads_failure_waits_for_its_siblings_prompt(suite):
