@@ -14,6 +14,7 @@ import copy
 import gc
 import importlib
 import importlib.abc
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -48,6 +49,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._hidden: dict[str, dict[str, ModuleType]] = {}
         self._has_libraries = False
         self._read: set[str] = set()
+        self._read_first: set[str] = set()  # by the packages before the framework's last
         self._read_so_far: set[str] = set()  # by plugins too
         self._plugins_have_listed = False  # the whole environment
         self._prefixes: tuple[str, ...] = _READ_NATIVELY
@@ -69,7 +71,8 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """Whether nothing that has been loaded can have read them."""
         if self._plugins_have_listed or _frameworks.imported():
             return not variables
-        return self._read_so_far.isdisjoint(dict(variables))
+        start_up = _code_run_at_start_up()
+        return not any(name in self._read_so_far or name in start_up for name, _ in variables)
 
     def expect_early(self, variables: Environment) -> None:
         self._early.update(variables)
@@ -97,6 +100,8 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             for name in step.modules:
                 if name not in sys.modules:
                     importlib.import_module(name)
+                    if step.framework not in (None, name):
+                        self._read_first |= self._read
         for framework in _frameworks.imported():
             self._prefixes += framework.read_at_import
             framework.prepare_fork_server(for_ranks=True)
@@ -127,6 +132,12 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if name in self._read or name.startswith(self._prefixes)
         }
 
+    def _is_read_first(self, name: str) -> bool:
+        """Then it matters whether the file sets it before its imports, or between them."""
+        last = self._framework.read_last if self._framework else ()
+        is_native = name.startswith(self._prefixes) and not name.startswith(last)
+        return is_native or name in self._read_first
+
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._hidden:
             return None
@@ -139,7 +150,8 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """The import system takes whatever is in ``sys.modules`` afterwards."""
         is_last, changed = module.__name__ == self._packages[-1], self._changed()
         is_whole = self._framework is not None and module.__name__ == self._framework.module
-        if not (changed == self._early if is_whole else changed.items() <= self._early.items()):
+        due = {pair for pair in self._early.items() if is_whole or self._is_read_first(pair[0])}
+        if not due <= changed.items() <= self._early.items():
             self._give_up(tuple(sorted(changed.items())))
         for package in self._packages[: self._packages.index(module.__name__) + 1]:
             sys.modules.update(modules := self._hidden.pop(package, {}))
@@ -168,6 +180,15 @@ def installed_modules() -> tuple[str, ...]:
     return tuple(found)
 
 
+def _code_run_at_start_up() -> str:
+    """The source of Python's own hooks. They have run before any read could be noted."""
+    source = ""
+    for name in ("sitecustomize", "usercustomize"):
+        with contextlib.suppress(OSError, TypeError):
+            source += inspect.getsource(sys.modules.get(name))  # type: ignore[arg-type]
+    return source
+
+
 def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
     names = before.keys() | after.keys()
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
@@ -192,7 +213,7 @@ def _noting_reads(read: set[str]) -> Iterator[None]:
     look_up, iterate = kind.__getitem__, kind.__iter__
 
     def noting(environ: Any, name: str) -> Any:
-        read.add(name)
+        read.add(name.decode(errors="replace") if isinstance(name, bytes) else name)
         return look_up(environ, name)
 
     def noting_all(environ: Any) -> Any:

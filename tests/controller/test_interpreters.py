@@ -57,3 +57,32 @@ def test_environments_share_torch_unless_a_plugin_reads_them(suite, plugin, impo
     assert suite.notes("seen") == ["1 True None 1", "None True 1 None"]
     assert len(suite.notes("torch._C")) == 1 + imports_of_torch  # the first is pytest's own
     assert len(suite.notes("_XLAC")) == 3
+
+
+@pytest.mark.xla
+def test_sitecustomize_sees_a_variable_of_torch_xlas(suite):
+    (site := suite.path / "site").mkdir()
+    (site / "usercustomize.py").write_text("import os\nSEEN = os.environ.get('XLA_MINE')")
+    inherited = os.environ.get("PYTHONPATH", "")
+    (site / "sitecustomize.py").write_text(
+        "import usercustomize, runpy, importlib.machinery as m\n"
+        f"if spec := m.PathFinder.find_spec('sitecustomize', {inherited.split(os.pathsep)!r}):\n"
+        "    runpy.run_path(spec.origin)"
+    )
+    test = """
+        @xla_isolated(env={"XLA_MINE": "1"})
+        def test_it(): assert sys.modules["usercustomize"].SEEN == "1"
+    """
+    suite.write(test, xla=True)
+    suite.run(PYTHONPATH=f"{site}{os.pathsep}{inherited}").expect(test_it="passed")
+
+
+@pytest.mark.xla
+def test_a_variable_set_between_the_imports_comes_too_late_for_torch(suite):
+    suite.write("""
+        import torch
+        os.environ["PYTORCH_JIT"] = "0"
+        import torch_xla
+        def test_it(): assert torch.jit._state._enabled
+    """)
+    suite.run("--xla-isolate=imports").expect(test_it="passed")
