@@ -18,6 +18,7 @@ from _pytest import compat, threadexception, tmpdir
 from _pytest._code import code
 from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.debugging import pytestPDB
+from _pytest.faulthandler import fault_handler_stderr_fd_key
 from _pytest.fixtures import FixtureDef, resolve_fixture_function
 from _pytest.junitxml import xml_key
 from _pytest.main import resolve_collection_argument
@@ -500,9 +501,10 @@ def terminal_descriptors(config: pytest.Config) -> list[int]:
 
 
 def capture_descriptors(config: pytest.Config) -> list[int]:
-    """Those of the files behind pytest's captures, which are written without a buffer."""
+    """Those behind pytest's captures and its fault handler, which are written without a buffer."""
     by_descriptor = (capture for capture in _captures(config) if hasattr(capture, "targetfd_save"))
-    return [capture.tmpfile.fileno() for capture in by_descriptor]
+    for_faults = config.stash.get(fault_handler_stderr_fd_key, 2)
+    return [for_faults, *(capture.tmpfile.fileno() for capture in by_descriptor)]
 
 
 def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:

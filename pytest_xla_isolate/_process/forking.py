@@ -53,12 +53,6 @@ def _regular_files() -> dict[int, bool]:
     return found
 
 
-def _is_one_of(fd: int, others: Iterable[int]) -> bool:
-    with contextlib.suppress(OSError):
-        return any(os.path.sameopenfile(fd, other) for other in others)
-    return False
-
-
 def _flush(files: Iterable[Any]) -> None:
     for file in files:
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -71,7 +65,7 @@ class _OpenFiles:
     def __init__(self, earlier: Iterable[Any], streams: Sequence[int]) -> None:
         files = _regular_files()
         # The search takes a fifth of a second beside torch, and is mostly for nothing.
-        is_due = any(not (reads or _is_one_of(fd, streams)) for fd, reads in files.items())
+        is_due = any(not (reads or fd in (1, 2, *streams)) for fd, reads in files.items())
         self.files = [*earlier, *(_open_files() if is_due else ())]
         _flush(self.files)
         self._offsets = {}
@@ -122,7 +116,7 @@ def fork(body: Callable[[], None]) -> int:
 def prepare(
     many_forks: bool, earlier: InheritedState | None = None, streams: Sequence[int] = ()
 ) -> InheritedState:
-    """``earlier``: what this process has inherited. ``streams``: where its standard ones lead."""
+    """``earlier``: what this process has inherited. ``streams``: pytest's own descriptors."""
     openmp.end_pools()
     # Or the child would write what is buffered a second time.
     _flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])

@@ -51,3 +51,20 @@ def test_what_a_hook_has_buffered_is_written_once(suite, capture):
     """)
     assert suite.run(f"--capture={capture}").code == 0
     assert suite.notes("log") == ["configured", "a", "b"]
+
+
+def test_a_hook_may_buffer_for_the_file_that_has_pytests_output(suite):
+    suite.write(
+        """
+        def pytest_configure(config):
+            config.log = open("log.txt", "a")
+        """,
+        name="conftest",
+    )
+    suite.write("""
+        @xla_isolated
+        def test_it(pytestconfig): pytestconfig.log.write("\\nof the test\\n")
+    """)
+    with open(suite.path / "log.txt", "a") as output:
+        assert suite.run(popen={"stdout": output}).code == 0
+    assert suite.notes("log").count("of the test") == 1
