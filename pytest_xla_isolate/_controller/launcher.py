@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     request: Request
     steps: Steps
     all_steps: Steps  # with those that its layer has taken
+    taken: Steps = ()  # those of its layer
     needs_a_lease: bool = True
 
 
@@ -104,10 +105,7 @@ class Launcher:
         chips = [chip.number for chip in lease.chips]
         log(f"leased {what}, chips {chips}" if lease.descriptors else "needs no lease", job)
         for index, (origin, variables) in enumerate(zip(origins, allocation.variables)):  # noqa: B905
-            taken = origin.all_steps[: len(origin.all_steps) - len(origin.steps)]
-            how = (
-                "a new interpreter" if origin.request.program else f"a fork of {steps_text(taken)}"
-            )
+            how = f"a fork of {steps_text(origin.taken)}" if origin.taken else "a new interpreter"
             log(
                 f"process {index} is {how}, and takes {steps_text(origin.steps)};"
                 f" variables: {variables_text(variables.items())}",

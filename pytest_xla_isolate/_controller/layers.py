@@ -197,7 +197,7 @@ class Layers(Origins):
                 layer.used = next(self._count)
                 if not isinstance(steps[depth - 1], Build):  # whose stack says how long it lasts
                     layer.until = max(layer.until, self._plan.last_use(steps[:depth], job))
-                return Origin(Request(layer.pool), steps[depth:], steps)
+                return Origin(Request(layer.pool), steps[depth:], steps, steps[:depth])
         assert isinstance(steps[0], Interpreter)
         return Origin(self._interpreters.request(steps[0]), steps, steps)
 

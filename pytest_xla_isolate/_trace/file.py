@@ -5,6 +5,8 @@ import json
 import os
 
 _HEAD = b'[{"ph":"M","name":"written_by","pid":0,"args":{"name":"pytest-xla-isolate"}}'
+# Spans are written while a test's patches are in place. In a tuple, not even pyfakefs finds these.
+_ORIGINALS = os.open, os.write, os.close, json.JSONEncoder(separators=(",", ":")).encode
 
 
 class InUse(Exception):
@@ -33,7 +35,8 @@ def begin(path: str) -> int:
 
 def append(path: str, entries: list[dict[str, object]]) -> None:
     """In one write, so that those of several processes do not mix. Raises OSError."""
-    _write(path, "".join(f",\n{json.dumps(entry, separators=(',', ':'))}" for entry in entries))
+    *_, encode = _ORIGINALS
+    _write(path, "".join(f",\n{encode(entry)}" for entry in entries))
 
 
 def end(path: str, descriptor: int) -> None:
@@ -45,5 +48,10 @@ def end(path: str, descriptor: int) -> None:
 
 
 def _write(path: str, text: str) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-        file.write(text.encode())
+    open_file, write, close, _ = _ORIGINALS
+    descriptor, rest = open_file(path, os.O_WRONLY | os.O_APPEND), text.encode()
+    try:
+        while rest:
+            rest = rest[write(descriptor, rest) :]
+    finally:
+        close(descriptor)

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Generator, Iterable, Iterator
-from time import monotonic
 from typing import Any
 
 import pytest
@@ -20,6 +20,7 @@ from .spans import Span
 # The numbers of tracks, in whose order they are shown. A job's processes follow its first.
 _PYTEST, _PER_JOB = 1, 100
 _BESIDE = _PER_JOB * (MAX_JOBS + 1)
+_ORIGINALS = time.monotonic, os.getpid  # as in ``file``
 
 
 class Trace:
@@ -83,11 +84,12 @@ class Trace:
     @contextlib.contextmanager
     def _here(self, name: str) -> Iterator[None]:
         """For what runs in this process, and not in a fork of it."""
+        monotonic, getpid = _ORIGINALS
         track, start = _PYTEST, monotonic()
         try:
             yield
         finally:
-            if os.getpid() == self._pid:
+            if getpid() == self._pid:
                 entries = self._spans(track, [Span(name, start, monotonic())], self._secrets)
                 self._write([*self._naming(track, "pytest"), *entries])
 

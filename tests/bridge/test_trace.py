@@ -136,3 +136,13 @@ def test_only_an_earlier_trace_is_overwritten(suite):
 def test_a_lost_file_changes_no_verdict(suite):
     suite.write("@xla_isolated\ndef test_it(): os.remove('out/run.json')")
     assert "could not be written" in suite.run(TRACE).expect(test_it="passed").output
+
+
+def test_a_tests_patches_neither_fail_it_nor_lose_its_span(suite):
+    suite.write("""
+        @pytest.mark.parametrize("name", ["builtins.open", "os.open", "os.getpid", "json.dumps"])
+        def test_it(name, monkeypatch): monkeypatch.setattr(name, lambda *_, **__: 1 / 0)
+    """)
+    plain, traced = suite.run(), suite.run(TRACE)
+    assert (plain.code, traced.code) == (0, 0), plain.output + traced.output
+    assert len(tracks(suite)["pytest: pytest"]) == 1 + 4
