@@ -33,3 +33,5 @@ def end() -> None:
         if os.environ.get(name) == ours[name]:
             del os.environ[name]
             os.environ.update({} if value is None else {name: value})
+    for framework in _frameworks.ALL if users else ():
+        framework.follow({})

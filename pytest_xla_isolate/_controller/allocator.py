@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import _frameworks
-from .._devices import choice, confinement, discovery, leases, topology
+from .._devices import confinement, discovery, leases, topology
 from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
 from .._model.hosts import Host
@@ -67,7 +67,7 @@ class Allocator:
                 self._node_opener = f"{culprit} opened the TPU"
 
     def host_for(self, settings: Settings) -> Host:
-        if self.host.simulated or dict(settings.env).keys().isdisjoint(choice.VARIABLES):
+        if self.host.simulated or dict(settings.env).keys().isdisjoint(discovery.DEVICE_VARIABLES):
             return self.host
         return discovery.discover(self._environment, self._root, dict(settings.env))
 
@@ -76,7 +76,9 @@ class Allocator:
 
         Where there is no TPU we set none, so a framework that finds a GPU may use it.
         """
-        is_near = self._may_reach_a_tpu or host.simulated or choice.names_a_tpu(dict(settings.env))
+        is_near = (
+            self._may_reach_a_tpu or host.simulated or discovery.names_a_tpu(dict(settings.env))
+        )
         return _frameworks.cpu_variables(None) if host.kind == "CPU" and is_near else {}
 
     def plan(self, settings: Settings, host: Host) -> topology.Plan:

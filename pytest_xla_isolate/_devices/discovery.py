@@ -5,13 +5,19 @@ chips. So all of this comes from sysfs, from /proc, and from the names under /de
 """
 
 import contextlib
+import importlib.util
 import os
 import re
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from .._model.hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
-from . import choice
+
+# Each framework reads only its own, and takes a TPU unless they say otherwise. A run has one
+# host, so the first that is set decides for both.
+DEVICE_VARIABLES = ("PJRT_DEVICE", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
+_Variables = Mapping[str, str | None]
 
 _settled: Host | None = None
 
@@ -25,12 +31,12 @@ _ACCELERATOR_CLASSES = ("0x12", "0xff")
 
 
 def discover(
-    environment: Mapping[str, str], root: Path = Path("/"), own: choice.Variables | None = None
+    environment: Mapping[str, str], root: Path = Path("/"), own: _Variables | None = None
 ) -> Host:
     """``own``: a test's changes to the environment. What they choose outranks the rest."""
     own = own or {}
     environment = {k: v for k, v in {**environment, **own}.items() if v is not None}
-    backend = choice.kind(own) or choice.kind(environment)
+    backend = _chosen(own) or _chosen(environment)
     if backend == "CPU":
         return CPU
     functions = [path for path in sorted(root.glob("sys/bus/pci/devices/*")) if _is_tpu(path)]
@@ -50,9 +56,33 @@ def discover(
     return Host("TPU", name, len(usable), devices, False, generation, usable, len(usable) < total)
 
 
-def may_reach_a_tpu(variables: choice.Variables, root: Path = Path("/")) -> bool:
+def platforms(variables: _Variables, name: str) -> list[str]:
+    """Those that one variable lists, such as ["TPU", "CPU"]. torch_xla also takes "TPU_C_API"."""
+    listed = (variables.get(name) or "").upper().split(",")
+    return [word.strip().partition("_")[0] for word in listed if word.strip()]
+
+
+def names_a_tpu(variables: _Variables) -> bool:
+    return any("TPU" in platforms(variables, name) for name in DEVICE_VARIABLES)
+
+
+def has_torch_xla() -> bool:
+    return "torch_xla" in sys.modules or bool(importlib.util.find_spec("torch_xla"))
+
+
+def _chosen(variables: _Variables) -> str | None:
+    """The kind of host, "TPU" or "CPU". None leaves it to the machine."""
+    torch, *others = (platforms(variables, name) for name in DEVICE_VARIABLES)
+    listed = torch or next(filter(None, others), [])
+    if "TPU" in listed:  # JAX opens every platform of its list, not only the first
+        return "TPU"
+    # Beside torch_xla, JAX is often kept on the CPU just to leave it the TPU.
+    return "CPU" if torch or ({*listed} == {"CPU"} and not has_torch_xla()) else None
+
+
+def may_reach_a_tpu(variables: _Variables, root: Path = Path("/")) -> bool:
     """Whether a framework could, whatever host has been chosen."""
-    return choice.names_a_tpu(variables) or discover({}, root).kind == "TPU"
+    return names_a_tpu(variables) or discover({}, root).kind == "TPU"
 
 
 def _read(path: Path) -> str:

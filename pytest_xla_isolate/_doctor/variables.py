@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from .._devices import choice
+from .._devices import discovery
 from .._model.hosts import Host
 
 # Those that describe one process's place, and that a shell therefore should not export.
@@ -16,7 +16,9 @@ def conflicts(environment: Mapping[str, str], machine: Host) -> Iterator[str]:
     """Each with what to do. ``machine``: what is there, whatever the variables say."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
     first = {
-        name: found[0] for name in choice.VARIABLES if (found := choice.platforms(given, name))
+        name: found[0]
+        for name in discovery.DEVICE_VARIABLES
+        if (found := discovery.platforms(given, name))
     }
     if len({*first.values()}) > 1:
         yield (

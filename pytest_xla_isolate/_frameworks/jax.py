@@ -148,8 +148,7 @@ class Jax(Framework):
 
     def keep_on_the_cpu(self) -> None:
         super().keep_on_the_cpu()
-        if self._platform:
-            self._platform.plan(self.cpu_variables(None))
+        self.follow(self.cpu_variables(None))
         if jax := sys.modules.get(self.module):  # which has read that variable
             jax.config.update("jax_platforms", "cpu")
 

@@ -1,4 +1,4 @@
-"""A test's process: gives JAX the platform and the CPU devices that were planned for it.
+"""Any process: gives JAX the platform and the CPU devices that were planned for it.
 
 JAX reads its variables once, at its import. That may have been in a process of which this is a
 fork, and a conftest may have changed the settings since. So they are set as the runtime starts.

@@ -5,20 +5,20 @@ import itertools
 import pytest
 
 from pytest_xla_isolate._controller.allocator import Allocator
-from pytest_xla_isolate._devices import choice, discovery
+from pytest_xla_isolate._devices import discovery
 from pytest_xla_isolate._fork_safety import ForkSafety
 from pytest_xla_isolate._model import hosts
 from pytest_xla_isolate._model.job import Job
 from pytest_xla_isolate._model.settings import Options, Settings
 from tests.devices.machines import machine
 
-TORCH, JAX, NAME = choice.VARIABLES
+TORCH, JAX, NAME = discovery.DEVICE_VARIABLES
 
 
 @pytest.fixture
 def has_torch_xla(monkeypatch):
     def say(answer):
-        monkeypatch.setattr(choice, "has_torch_xla", lambda: answer)
+        monkeypatch.setattr(discovery, "has_torch_xla", lambda: answer)
 
     say(False)
     return say
@@ -68,11 +68,14 @@ def test_a_tpu_that_jax_asks_for_but_is_not_seen_stays_exclusive(tmp_path):
 def test_a_process_is_kept_on_the_cpu_exactly_if_its_host_is_no_tpu(tmp_path, allocator, simulated):
     root = machine(tmp_path, "v4", chips=1)
     values = ((None, "CPU", "TPU"), (None, "cpu", "cpu,tpu"), (None, "tpu"))
-    choices = [dict(zip(choice.VARIABLES, row, strict=True)) for row in itertools.product(*values)]
+    choices = [
+        dict(zip(discovery.DEVICE_VARIABLES, row, strict=True))
+        for row in itertools.product(*values)
+    ]
     choices = [{k: v for k, v in row.items() if v} for row in choices]
     for variables in choices:
         found = allocator(variables, root, simulated)
-        for own in [*choices, dict.fromkeys(choice.VARIABLES)]:
+        for own in [*choices, dict.fromkeys(discovery.DEVICE_VARIABLES)]:
             job = Job("t", None, Settings(env=tuple(own.items()), devices=1))
             host = found.host_for(job.settings)
             given = found.without_devices(job, host, found.plan(job.settings, host))

@@ -43,7 +43,8 @@ def test_cpu_devices_are_the_cpus(suite, mode):
 
 @pytest.mark.parametrize("mode", ["imports", "shared"])
 def test_a_simulated_host_outranks_the_suite(suite, mode):
-    suite.write("os.environ['JAX_PLATFORMS'] = 'nonesuch'", name="conftest")
+    starts = "import jax; jax.devices()" * (mode == "shared")  # also in the pytest process
+    suite.write("os.environ['JAX_PLATFORMS'] = 'nonesuch'", starts, name="conftest")
     suite.write("""
         import jax
         jax.config.update("jax_platforms", "nonesuch")
