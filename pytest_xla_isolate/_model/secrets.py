@@ -55,5 +55,7 @@ class Secrets:
 
     def hide(self, text: str) -> str:
         for value in self._values:
-            text = text.replace(value, HIDDEN)
+            in_an_id = value.encode("unicode_escape").decode()  # as pytest writes a parameter
+            for form in (repr(in_an_id)[1:-1], in_an_id, repr(value)[1:-1], value):
+                text = text.replace(form, HIDDEN)
         return text

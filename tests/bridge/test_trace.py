@@ -146,3 +146,13 @@ def test_a_tests_patches_neither_fail_it_nor_lose_its_span(suite):
     plain, traced = suite.run(), suite.run(TRACE)
     assert (plain.code, traced.code) == (0, 0), plain.output + traced.output
     assert len(tracks(suite)["pytest: pytest"]) == 1 + 4
+
+
+def test_a_secret_that_pytest_escapes_in_an_id_is_hidden(suite):
+    suite.write("""
+        @xla_isolated
+        @pytest.mark.parametrize("key", [os.environ["MY_KEY"]])
+        def test_it(key): pass
+    """)
+    assert suite.run(TRACE, MY_KEY="line one\nline twö\\").code == 0
+    assert [*tracks(suite)["pytest: job 1"]] == ["test_it.py::test_it[<hidden>]"]
