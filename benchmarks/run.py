@@ -1,8 +1,9 @@
 """Time the plugin against its peers: python benchmarks/run.py [WORKLOAD ...]
 
-It installs what it needs into .venv-bench. Each repeat runs every contender once, in turn, so
-that a drift in the machine's load falls on all of them. A figure is the wall time of pytest's
-whole test loop, our one-off start included, divided by the number of tests.
+It installs what it needs into .venv-bench, unless BENCHMARK_PYTHON names an interpreter that has
+it. Each repeat runs every contender once, in turn, so that a drift in the machine's load falls on
+all of them. A figure is the wall time of pytest's whole test loop, our one-off start included,
+divided by the number of tests.
 """
 
 import argparse
@@ -71,10 +72,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "empty": Workload(TORCH, "pass", (FORKED, isolated(), FLOOR, NONE)),
-    "small": Workload(
-        TORCH, SMALL, (FORKED, isolated(), FLOOR, isolated("new interpreter", "fresh=True", 1))
-    ),
+    "empty": Workload(TORCH, "pass", (FORKED, isolated())),
+    "small": Workload(TORCH, SMALL, (FORKED, isolated())),
+    "fresh": Workload(TORCH, SMALL, (isolated("new interpreter", "fresh=True", 1),)),
     "shared": Workload(TORCH, SMALL, (NONE, isolated("scope=module", "scope='module'"))),
     "no-torch": Workload("", "pass", (FORKED, isolated(), FLOOR, NONE)),
     "trace": Workload(
@@ -205,6 +205,8 @@ def environment() -> dict[str, str]:
 
 
 def install(venv: str = "bench") -> Path:
+    if given := os.environ.get("BENCHMARK_PYTHON"):
+        return Path(given)
     python = ROOT / f".venv-{venv}/bin/python"
     if not python.with_name("uv").exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)

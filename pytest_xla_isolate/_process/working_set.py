@@ -24,7 +24,7 @@ _ENTRY = 8  # bytes for each page, in /proc/self/pagemap
 _USE = bytes({0x81: _WRITTEN, 0xA0: _READ, 0xA1: _READ}.get(flags, 0) for flags in range(256))
 _MOST_WRITTEN = 32 << 20  # bytes. More would be the data of a few tests, and not what all touch
 _LARGEST = 1 << 30  # mapping that is looked at
-_FIRST_SAMPLE = 4  # then each power of two. A few forks would not repay it
+_SAMPLES = (4, 32, 256, 2048)  # which forks. Beside torch, each costs as much as three tests
 
 Uses = dict[int, bytes]  # by the address of a mapping: how each of its pages was used
 
@@ -42,8 +42,7 @@ class WorkingSet:
         """``file``: where that fork may leave its sample."""
         self._file = file
         self._forks += 1
-        is_a_sample = self._forks >= _FIRST_SAMPLE and self._forks.bit_count() == 1
-        self._mappings = _private_mappings() if is_a_sample else []
+        self._mappings = _private_mappings() if self._forks in _SAMPLES else []
 
     def load(self) -> None:
         """In a fork, as it starts."""
