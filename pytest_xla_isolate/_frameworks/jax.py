@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from .._model.costs import UNKNOWN, Costs
 from .base import Framework, RankRuntime, Spend, Work, World
-from .jax_traces import TraceCounter
-from .jax_work import WorkCounter
 
 if TYPE_CHECKING:
     from .._model.job import Placement
     from .jax_platform import Platform
+    from .jax_traces import TraceCounter
+    from .jax_work import WorkCounter
 
 # Settings that would forbid a computation of ours, or have it print something.
 _IN_THE_WAY = ("disable_jit", "no_tracing", "no_execution", "log_compiles", "explain_cache_misses")
@@ -59,7 +59,10 @@ class Jax(Framework):
 
     def attach(self) -> None:
         if self._counter is None:
+            from .jax_work import WorkCounter
+
             self._counter = WorkCounter()
+            atexit.register(self._before_the_exit)
             if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):
                 from .jax_graphs import record_into
 
@@ -68,7 +71,15 @@ class Jax(Framework):
             self._platform.apply()
         self._listen()
 
-    def _listen(self) -> TraceCounter:
+    def _before_the_exit(self) -> None:
+        if self.runtime_started():
+            from .jax_exit import wait_for_native_threads
+
+            wait_for_native_threads()
+
+    def _listen(self) -> "TraceCounter":
+        from .jax_traces import TraceCounter
+
         self._traces = self._traces or TraceCounter()
         if self._compiles is None:
             self._compiles = 0
@@ -153,6 +164,8 @@ class Jax(Framework):
             jax.config.update("jax_platforms", "cpu")
 
     def prepare_fork_server(self, for_ranks: bool) -> None:
+        from . import jax_exit, jax_traces, jax_work  # noqa: F401  # so that each fork need not
+
         # It waits for effects, such as jax.debug.print, that are still on their way.
         if handler := getattr(sys.modules.get("jax._src.dispatch"), "wait_for_tokens", None):
             atexit.unregister(handler)

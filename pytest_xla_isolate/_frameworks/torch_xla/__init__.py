@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..._model.costs import Costs
 from ..base import Framework, KnownError, RankRuntime, Spend, Work
-from . import loader_steps
-from .counters import Counters
 
 if TYPE_CHECKING:
     from ..._model.job import Placement
+    from .counters import Counters
 
 _KNOWN_ERRORS = (
     KnownError(
@@ -87,6 +86,8 @@ class TorchXla(Framework):
     def attach(self) -> None:
         self._counters()
         if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):  # as it is ahead of a budget
+            from . import loader_steps
+
             loader_steps.watch()
         if self._was_imported_ahead:
             self._take_a_debug_file()
@@ -99,8 +100,11 @@ class TorchXla(Framework):
                 del os.environ["XLA_FNTRACKER_FILE"]
             module._fd, module._tmp_fname = module._setup_debug_env()
 
-    def _counters(self) -> Counters:
-        self._counting = self._counting or Counters(self._native)
+    def _counters(self) -> "Counters":
+        if self._counting is None:
+            from .counters import Counters
+
+            self._counting = Counters(self._native)
         return self._counting
 
     def work(self) -> Work:
@@ -116,6 +120,8 @@ class TorchXla(Framework):
         return pending.describe()
 
     def has_compiled(self, work: str) -> bool:
+        from . import loader_steps
+
         return loader_steps.has_run(work)
 
     def rank(self) -> int | None:
@@ -123,7 +129,7 @@ class TorchXla(Framework):
         return int(self._native._xla_get_default_device_ordinal()) if is_one_of_several else None
 
     def watch_costs(self, spend: Spend) -> None:
-        from . import spending
+        from . import loader_steps, spending
 
         loader_steps.watch()
         spending.watch(self._counters(), spend)
@@ -154,7 +160,7 @@ class TorchXla(Framework):
 
     def prepare_fork_server(self, for_ranks: bool) -> None:
         # So that each fork need not import them. This starts and changes nothing.
-        from . import ranks
+        from . import counters, loader_steps, ranks  # noqa: F401
 
         self._was_imported_ahead |= bool(sys.modules.get(self.module))
         if sys.modules.get("torch.autograd") and sys.modules.get("_XLAC"):  # so not a suite's mock
