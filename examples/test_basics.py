@@ -43,6 +43,7 @@ def test_each_test_starts_with_an_empty_compilation_cache(xla_device, attempt):
 @xla_isolated(env={"CPU_NUM_DEVICES": "2", "PJRT_DEVICE": "CPU"})
 def test_with_variables_that_the_runtime_reads_once():
     assert torch_xla.device_count() == 2
+    assert torch.ones(2, device=torch_xla.device(1)).sum().item() == 2
 
 
 @xla_isolated

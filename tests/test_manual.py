@@ -35,6 +35,7 @@ def test_the_python_samples_pass(suite, language):
         (suite.path / f"test_{number}.py").write_text(sample)
     run = suite.run()
     assert set(run.outcomes.values()) == {"passed"}, run.output
+    assert "never used the device" not in run.output
     assert len(run.cases) >= len(samples) > 0
 
 
@@ -94,46 +95,60 @@ def test_the_ini_files(project, page):
         project.run("--strict-config").expect(test_add="passed")
 
 
+def test_the_workflow(project):
+    text = (ROOT / "examples/github-workflow.yml").read_text()
+    predict, doctor, on_a_tpu = (
+        [word for word in found.split() if not word.startswith(("--splits", "--group", "matrix", "}}"))]
+        for found in re.findall(r"run: (?:>-\s+)?pytest (.*(?:\n +--.*)*)", text)
+    )
+    assert project.run(*predict).code == 0
+    for arguments in (doctor, on_a_tpu):
+        run = project.run(*arguments)
+        assert run.code == 1
+        assert "--xla-require=TPU, but the host is CPU" in run.output
+
+
 def test_the_baseline():
-    [text] = blocks(ROOT / "docs/budgets.md", "json")
+    _, text = blocks(ROOT / "docs/formats.md", "json")
     assert baseline.dump(baseline.parse(text)) == text
 
 
 def test_the_rerun(suite):
-    suite.write(*blocks(ROOT / "docs/reruns.md", "py"))
+    suite.write(*blocks(ROOT / "docs/troubleshooting.md", "py"))
     assert "1 passed, 1 rerun" in suite.run("-p", "rerunfailures").output
 
 
 def test_the_simulated_pod(suite):
-    page = ROOT / "docs/pods.md"
+    page = ROOT / "docs/hosts.md"
     suite.write(blocks(page, "py")[0], name="test_slice")
-    command = re.search(r"(?s)pytest (.*) &", blocks(page, "sh")[0])[1]
+    command = re.search(r"(?s)pytest (.*) &", next(b for b in blocks(page, "sh") if "test_slice" in b))[1]
     command = command.replace("\\\n", "").replace("/tmp/", "") + f" --xla-pod-port={free_port()}"
     for run in [suite.start(*command.replace("$i", i).split()) for i in "01"]:
-        assert run.wait().text("test_one_rank_crashes").startswith(blocks(page, "text")[0])
+        assert run.wait().text("test_one_rank_crashes").startswith(blocks(page, "text")[-1])
 
 
 @pytest.mark.xla
 def test_the_fragments(suite):
-    [hang], [above], [wrapper] = (
-        blocks(ROOT / f"docs/{name}.md", "py") for name in ("cpu-ranks", "imports", "migrating")
-    )
+    [hang], [above] = (blocks(ROOT / f"docs/{name}.md", "py") for name in ("ranks", "modes"))
     head = "@xla_spawn(2)\ndef test_hang(xla_rank):\n    loss = torch.ones((), device='xla')\n"
     head += "    for step in range(2):\n"
-    xmp = "import torch_xla.distributed.xla_multiprocessing as xmp"
-    suite.write(head + textwrap.indent(hang, 8 * " "), xmp, wrapper, xla=True)
+    suite.write(head + textwrap.indent(hang, 8 * " "), xla=True)
     debugs = "def test_above(): assert torch_xla._XLAC._get_ir_debug()"
     suite.write(above, debugs, name="test_above")
     run = suite.run("--xla-isolate=imports")
-    run.expect(test_hang="failed", test_sum="passed", test_above="passed")
-    shown = blocks(ROOT / "docs/cpu-ranks.md", "text")[0]
+    run.expect(test_hang="failed", test_above="passed")
+    shown = blocks(ROOT / "docs/ranks.md", "text")[0]
     # Either rank may be the first to fail, and so lead the report.
     varying = r"(?m)^rank \d|test_\w+\.py:\d+| +|\n"
     said = [re.sub(varying, "", text) for text in (shown, run.text("test_hang"))]
     assert said[0] in said[1], run.output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/*.md")], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]

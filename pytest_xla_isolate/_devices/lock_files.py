@@ -1,4 +1,4 @@
-"""The pytest process: the lock directory, in format 1. docs/lock.md describes it.
+"""The pytest process: the lock directory, in format 1. docs/formats.md describes it.
 
 Every user of the host may write there, so nothing in it is trusted: no symbolic link is
 followed, and only a regular file with a single name is written to.

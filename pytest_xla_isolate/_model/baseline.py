@@ -1,4 +1,4 @@
-"""The cost baseline, in format 2 or 1. docs/budgets.md describes it."""
+"""The cost baseline, in format 2 or 1. docs/formats.md describes it."""
 
 import json
 import re

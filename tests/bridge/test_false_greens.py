@@ -1,6 +1,6 @@
 """Each way to a green run that tested nothing, with the check that catches it.
 
-docs/false-greens.md has the same list.
+docs/ci.md has the same list.
 """
 
 import re
@@ -100,7 +100,7 @@ def test_the_check_turns_every_view_red(suite, way):
 
 
 def test_the_manual_has_the_same_list():
-    manual = (Path(__file__).parents[2] / "docs/false-greens.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/ci.md").read_text()
     table = manual.partition("|---|---|\n")[2].partition("\n\n")[0]
     assert re.findall(r"(?m)^\| (.*?) \|", table) == list(WAYS)
 

@@ -75,15 +75,16 @@ def test_plugins_that_are_only_installed_change_nothing(suite, mode):
     run.expect(test_pass="passed", test_fail="failed")
 
 
-def row(case):
-    if not case.refusal:
-        return f"| {case.name} | Works | |"
-    return f"| {case.name} | Refused with `{case.refusal.args}` | `{case.refusal.way_out}` |"
-
-
-def test_the_manuals_table():
-    table = re.search(r"(?m)^\| Plugin .*\n.*\n((?:\|.*\n)+)", PAGE.read_text())[1]
-    assert table.splitlines() == [row(case) for case in sorted(CASES, key=lambda c: c.name.lower())]
+def test_the_manuals_lists():
+    text, cases = PAGE.read_text(), sorted(CASES, key=lambda case: case.name.lower())
+    working = re.search(r"(?s)These work: (.*?)\.\n", text)[1]
+    assert re.split(r",\s", working) == [case.name for case in cases if not case.refusal]
+    table = re.search(r"(?m)^\| Plugin .*\n.*\n((?:\|.*\n)+)", text)[1]
+    assert table.splitlines() == [
+        f"| {case.name} | Refused with `{case.refusal.args}` | `{case.refusal.way_out}` |"
+        for case in cases
+        if case.refusal
+    ]
 
 
 def test_a_refused_run_leaves_other_plugins_results(suite):
