@@ -97,10 +97,13 @@ class xla_budget(contextlib.ContextDecorator):
             )
 
     def _spent(self) -> Costs:
-        return self._final or Costs.total(
-            framework.costs().since(self._at_entry.get(framework, Costs()))
-            for framework in _started()
-        )
+        return self._final or Costs.total(map(self._spent_by, _frameworks.imported()))
+
+    def _spent_by(self, framework: Framework) -> Costs:
+        """A framework can trace without a runtime, and JAX can stop one that has compiled."""
+        spent = framework.costs().since(self._at_entry.get(framework, Costs()))
+        # One that is merely imported must not make the other framework's counts unknown.
+        return spent if framework.runtime_started() else Costs(*(count or 0 for count in spent))
 
     def _count(self, name: str) -> int:
         count: int | None = getattr(self._spent(), name)
