@@ -15,7 +15,7 @@ from typing import Any
 import torch.multiprocessing
 
 from .._errors import RankLeft
-from .._frameworks.torch_xla import autograd, lost_errors
+from .._frameworks.torch_xla import autograd, lost_errors, workers
 from .._model.job import Placement
 from .._model.outcome import Finding, Kind, Outcome, combine, decide
 from . import bindings
@@ -54,7 +54,7 @@ def run(
                 process.join()
                 if process.exitcode:
                     raise _died(rank, process)
-            return dict(sorted(results.items()))
+            return workers.finish(dict(sorted(results.items())))
         finally:
             for process, _ in ranks.values():
                 process.kill()
@@ -145,17 +145,7 @@ def _rank(
 
 
 def _work(job: bytes, graphs: list[Graphs]) -> Any:
-    lost_errors.watch()
     lost_errors.forget()
     autograd.allow_early_passes()  # a rank on a TPU starts its runtime first
-    result, error = None, None
-    try:
-        result = pickle.loads(job)()
-    except BaseException as raised:
-        error = raised
-    error = lost_errors.collect_closures(None, error)
-    for of_a_device in graphs:
-        error = of_a_device.end_phase(error)
-    if (error := lost_errors.collect(error)) is not None:
-        raise error
-    return result
+    checks = [of_a_device.end_phase for of_a_device in graphs]
+    return workers.run(lambda: pickle.loads(job)(), None, checks)

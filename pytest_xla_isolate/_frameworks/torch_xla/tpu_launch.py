@@ -11,7 +11,7 @@ from typing import Any
 from torch_xla import _XLAC
 from torch_xla._internal import pjrt
 
-from . import lost_errors
+from .workers import finish, run
 
 Variables = dict[str, str | None]
 
@@ -26,14 +26,14 @@ def install(workers: list[Variables] | str) -> None:
     def launch(fn: Any, *args: Any, **kwargs: Any) -> Any:
         args = functools.partial(_work, fn), *args
         if _tpu_variables() != at_start:  # the test lays them out itself
-            return run_multiprocess(*args, **kwargs)
+            return finish(run_multiprocess(*args, **kwargs))
         if isinstance(workers, str):
             raise RuntimeError(f"xmp.spawn cannot start: {workers}")
         before = {name: os.environ.get(name) for name in workers[0]}
         _set(workers[0])  # their bounds tell it how many to start
         pjrt.initialize_multiprocess = functools.partial(_initialize_worker, workers)
         try:
-            return run_multiprocess(*args, **kwargs)
+            return finish(run_multiprocess(*args, **kwargs))
         finally:
             pjrt.initialize_multiprocess = _initialize
             _set(before)
@@ -43,12 +43,7 @@ def install(workers: list[Variables] | str) -> None:
 
 def _work(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """On a rank's thread, of which a worker may have two."""
-    lost_errors.watch()
-    result = fn(*args, **kwargs)
-    error = lost_errors.collect_closures(_XLAC._xla_get_default_device(), None)
-    if (error := lost_errors.collect(error, of_all_threads=False)) is not None:
-        raise error
-    return result
+    return run(functools.partial(fn, *args, **kwargs), _XLAC._xla_get_default_device())
 
 
 def _initialize_worker(workers: list[Variables], local_rank: int, count: int) -> None:
