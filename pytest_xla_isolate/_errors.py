@@ -50,7 +50,10 @@ class OutlivedItsTest(CollectiveError):
 
 
 def names_a_collective_error(expected: object, error: CollectiveError) -> bool:
-    """Whether what ``xfail`` or ``raises`` was given names the error, and not just a base of it."""
+    """Whether ``expected``, from ``xfail`` or ``raises``, has a collective's class for the error.
+
+    A wider class, such as RuntimeError, does not count.
+    """
     expected = getattr(expected, "expected_exceptions", expected)  # of a pytest.RaisesExc
     return any(
         isinstance(cls, type) and issubclass(cls, CollectiveError) and isinstance(error, cls)

@@ -100,7 +100,10 @@ class xla_budget(contextlib.ContextDecorator):
         return self._final or Costs.total(map(self._spent_by, _frameworks.imported()))
 
     def _spent_by(self, framework: Framework) -> Costs:
-        """A framework can trace without a runtime, and JAX can stop one that has compiled."""
+        """Return what one framework has spent in the block, even if its runtime is not up.
+
+        A framework can trace without a runtime, and JAX can stop one that has compiled.
+        """
         spent = framework.costs().since(self._at_entry.get(framework, Costs()))
         # One that is merely imported must not make the other framework's counts unknown.
         return spent if framework.runtime_started() else Costs(*(count or 0 for count in spent))
@@ -146,7 +149,7 @@ def _runs_later(function: object) -> bool:
 
 
 def _workers() -> object:
-    """Changes when a child process is started or has ended."""
+    """Return a value that changes whenever a child process starts or ends."""
     import multiprocessing  # slow to import, and most runs never get here
 
     return set(multiprocessing.active_children()), os.times().children_user

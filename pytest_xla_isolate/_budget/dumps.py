@@ -43,7 +43,7 @@ class Difference(NamedTuple):
 
 
 def graphs() -> list[Graph]:
-    """In the order in which they were compiled."""
+    """Return this process's graphs, in the order in which they were compiled."""
     return _kept() or _dumped()
 
 
@@ -59,7 +59,10 @@ def _dumped() -> list[Graph]:
 
 
 def explain(earlier: int, has_new_functions: bool) -> Difference | None:
-    """Of the graphs after the ``earlier`` ones, the first that is like one before it."""
+    """Say how a graph that the block compiled differs from the nearest one before it.
+
+    ``earlier`` is the number of graphs that were compiled before the block.
+    """
     every, found = graphs(), None
     text = functools.cache(lambda index: every[index]())
     parsed = functools.cache(lambda index: _parse(text(index)))
@@ -79,7 +82,7 @@ def explain(earlier: int, has_new_functions: bool) -> Difference | None:
 
 
 def _is_the_same(*texts: str) -> bool:
-    """Also in its name, and in the operands of each instruction."""
+    """Whether two graphs are equal, even in their names and their instructions' operands."""
     parts = (
         (text.partition("\n")[0], _INSTRUCTION.findall(_PLACES.sub("", text))) for text in texts
     )
@@ -98,7 +101,7 @@ def _parse(text: str) -> list[_Operation]:
 
 
 def _distance(old: list[_Operation], new: list[_Operation]) -> tuple[int, int]:
-    """In operations, and then in their shapes and numbers too."""
+    """Count the operations that two graphs do not share: by name, and then in every detail."""
     names = ([op.name for op in graph] for graph in (old, new))
     return _unshared(*names), _unshared(old, new)
 

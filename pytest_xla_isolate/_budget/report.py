@@ -22,7 +22,7 @@ class Spending(NamedTuple):
 
 
 def excess(spent: Costs, limits: Costs, lines: Counter[Spending], earlier: int) -> str:
-    """``earlier``: how many graphs were compiled before the block."""
+    """Write the message. ``earlier`` is the number of graphs compiled before the block."""
     names, text = spent.above(limits), []
     for name in names:
         count = getattr(spent, name)

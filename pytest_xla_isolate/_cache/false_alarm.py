@@ -18,7 +18,7 @@ _one_at_a_time = threading.Lock()
 
 @contextlib.contextmanager
 def dropped(program: bytes) -> Iterator[None]:
-    """While that program is loaded. All else that is written to stderr is passed on afterwards."""
+    """Filter the message out of stderr while the block loads ``program``. The rest is passed on."""
     if _PREFERENCE not in program:
         yield
         return

@@ -1,7 +1,7 @@
 """Any process, once JAX is imported: loads a program from the store where XLA would compile it.
 
 JAX has a cache of its own, but tests can see its settings, its warnings and its logs, and some
-test it. So we leave all that alone, and stand below it, around the one call into XLA. JAX counts
+test it. So we leave all that alone, and wrap only the one call into XLA, below it. JAX counts
 what we return as a compile. Whatever goes wrong on our side, XLA compiles as it would without us.
 """
 
@@ -27,7 +27,7 @@ from . import false_alarm
 from .store import Store
 
 HIT_EVENT = "/xla_isolate/cache_hits"  # of jax.monitoring
-# Of the two functions that we call. Newer releases have no ``devices``.
+# The parameters of the function that we wrap, and of its caller. Newer releases drop ``devices``.
 _BELOW = ["backend", "module", "executable_devices", "options", "host_callbacks"]
 _ABOVE = ["backend", "computation", "compile_options", "host_callbacks", "executable_devices"]
 # For these, XLA calls Python as it compiles, at an address that is written in the program.
@@ -35,7 +35,10 @@ _CALLS_PYTHON = (b"CustomSPMDPartitioning", b"InspectSharding")
 
 
 class JaxPrograms:
-    """Make one for each process. Raises if JAX lacks a private name that it needs."""
+    """Patches JAX to use the store. Make one for each process.
+
+    Making it raises if JAX lacks a private name that the patches need.
+    """
 
     def __init__(self, store: Callable[[], Store | None], processor: str) -> None:
         self._store = store
@@ -82,7 +85,10 @@ class JaxPrograms:
     def _key(
         self, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any
     ) -> str | None:
-        """None for a program that must be compiled. JAX's own key has pytest's options in it."""
+        """Return the program's key in the store, or None if the program must be compiled.
+
+        JAX's own key would not do, because it includes pytest's options.
+        """
         flags = _frameworks.without_graph_dumps(os.environ.get("XLA_FLAGS", ""))
         try:
             why = self._why_not_for_now() or _why_not(backend, options, callbacks, flags)
@@ -103,6 +109,8 @@ class JaxPrograms:
         return None
 
     def _why_not_for_now(self) -> str | None:
+        """Say which present setting or call rules the cache out, if any does."""
+
         if not config.enable_compilation_cache.value:
             return "jax_enable_compilation_cache is off"
         if config.compilation_cache_dir.value or compilation_cache._cache is not None:
@@ -133,7 +141,10 @@ class JaxPrograms:
             self._tally[f"not written: {_line(error)}"] += 1
 
     def _wrap_compiling_ahead(self) -> None:
-        """A test can read what ``.compile()`` returns. An entry has its first writer's names."""
+        """Have ``Lowered.compile()`` bypass the cache.
+
+        A test can inspect its result, and a cached program has the names from its first compile.
+        """
         theirs = stages.Lowered.compile
 
         @functools.wraps(theirs)
@@ -150,7 +161,10 @@ class JaxPrograms:
         stages.Lowered.compile = compile
 
     def _replace_if_loaded(self, held: Any, lowered: Any) -> None:
-        """JAX still has the one that was loaded for an earlier call. This is not counted again."""
+        """Compile afresh if JAX has reused an executable that an earlier call got from the store.
+
+        This does not count as another compile.
+        """
         if found := self._loaded.get(id(getattr(held, "xla_executable", None))):
             backend, devices, options = found
             module = lowered._lowering.stablehlo()
@@ -164,7 +178,10 @@ class JaxPrograms:
 
 
 def _without_locations(module: Any) -> bytes:
-    """So that two tests share an entry, and an edit elsewhere in a file loses none."""
+    """Serialize a module without its source locations.
+
+    Two tests can then share an entry, and an edit elsewhere in a file leaves it valid.
+    """
     with module.context:
         copy, output = module.operation.clone(), io.BytesIO()
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(copy.operation)
@@ -173,7 +190,7 @@ def _without_locations(module: Any) -> bytes:
 
 
 def _why_not(backend: Any, options: Any, callbacks: Any, flags: str) -> str | None:
-    """``flags``: the user's own part of XLA_FLAGS."""
+    """Say why a program cannot be cached, if so. ``flags`` is the user's part of XLA_FLAGS."""
     if callbacks:
         return "calls back into Python"
     is_absent = isinstance(backend, lib._jax.CompileOnlyPyClient)

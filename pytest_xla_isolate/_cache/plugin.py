@@ -41,7 +41,7 @@ def _use(store: Store) -> None:
 
 
 class Cache:
-    """A plugin. Making it raises UsageError for a directory that cannot be used."""
+    """The plugin for ``--xla-cache``. Making it raises UsageError for an unusable directory."""
 
     def __init__(self, config: pytest.Config, directory: str) -> None:
         self._config = config

@@ -13,7 +13,10 @@ _FIELDS = (
 
 
 def describe(cpuinfo: str, cores: int) -> str:
-    """XLA picks instructions by the model and its features, and splits loops by the cores."""
+    """Describe the processor, for a cache key.
+
+    XLA picks instructions by the model and its features, and splits loops by the number of cores.
+    """
     pairs = (line.partition(":") for line in cpuinfo.splitlines())
     found = [(name.strip(), value.strip()) for name, _, value in pairs if name.strip() in _FIELDS]
     return repr((os.uname().machine, found or os.uname().nodename, cores))

@@ -16,11 +16,11 @@ from collections.abc import Iterator
 _FOLDER = "xla-isolate-programs"
 _NAME = re.compile(r"([0-9a-f]{64})\.(?:program|([0-9a-f]{16})\.draft)")
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
-_TRIMS = 10  # while as many bytes are written as the limit allows
+_TRIMS = 10  # on average, for each limit's worth of bytes written
 
 
 class Store:
-    """Bytes by key, which is a SHA-256 in hexadecimal."""
+    """Keeps bytes under a key, which is a SHA-256 in hexadecimal."""
 
     def __init__(self, directory: str, limit: int) -> None:
         self.directory = directory
@@ -28,7 +28,7 @@ class Store:
         self._limit = limit
 
     def prepare(self) -> None:
-        """Raises OSError, also if another user could put code there."""
+        """Create the directory. Raises OSError if that fails, or if other users can write there."""
         if not hasattr(os, "geteuid"):
             raise OSError("this system does not say who owns a file")
         for path in (self.directory, self.folder):
@@ -58,7 +58,7 @@ class Store:
             return None
 
     def put(self, key: str, value: bytes) -> None:
-        """Raises OSError."""
+        """Write an entry, and sometimes trim the store. Raises OSError."""
         data = _header(key) + zlib.compress(value, 1)
         if len(data) > self._limit:
             raise OSError("it is larger than xla_cache_size")
@@ -76,7 +76,8 @@ class Store:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
-        # No process knows what the others have written, so the key is a lot that they all draw.
+        # No process knows what the others have written, so each trims by chance. The key serves as
+        # the random number, and a larger entry has a larger chance.
         if int(key[:8], 16) / 16**8 < len(data) * _TRIMS / self._limit:
             self.trim()
 
@@ -99,7 +100,7 @@ class Store:
         return f"{self.folder}/{key}.program"
 
     def _files(self, drafts: bool) -> Iterator[tuple[int, int, str, str]]:
-        """The last use, size, path and key of each that is named as ours are."""
+        """Yield the last use, size, path and key of each file that is named like one of ours."""
         with contextlib.suppress(OSError):
             for name in os.listdir(self.folder):
                 if (parts := _NAME.fullmatch(name)) and bool(parts[2]) == drafts:
@@ -133,7 +134,7 @@ def _opened(path: str) -> Iterator[int]:
 
 
 def _delete_if_ours(path: str, key: str) -> None:
-    """A writer may have been killed within the header."""
+    """Delete the file if it begins with our header, or with the part that a killed writer left."""
     header = _header(key)
     with contextlib.suppress(OSError), _opened(path) as descriptor:
         is_a_file = stat.S_ISREG(os.fstat(descriptor).st_mode)

@@ -30,7 +30,10 @@ _local_device_index = _XLAC._xla_get_default_device_ordinal
 
 
 def can_be_lazy(asked: str | None, notes: list[str]) -> bool:
-    """Raises Unsupported only if ``lazy`` was asked for by name."""
+    """Whether collectives are to be part of the graph. If they cannot be, add a note.
+
+    Raises Unsupported instead if ``lazy`` was asked for by name.
+    """
     if asked == "eager":
         return False
     try:
@@ -45,7 +48,7 @@ def can_be_lazy(asked: str | None, notes: list[str]) -> bool:
 
 
 def install(links: Sequence[Link], directory: str, hosts: int, is_lazy: bool) -> list[lazy.Graphs]:
-    """Returns the graphs of each link's device, if collectives are lazy."""
+    """Patch torch_xla. Return the ``Graphs`` of each link's device, if collectives are lazy."""
     graphs = [lazy.Graphs(device) for device in range(len(links)) if is_lazy]
 
     def submit(collective: Collective, tensors: Tensors) -> Tensors:
@@ -96,7 +99,7 @@ def _replace(owner: Any, name: str, value: object) -> None:
 
 
 def _follow_token(operations: Operations) -> None:
-    """torch_xla starts a new token at a sync, and around the trace of a compiled graph."""
+    """Reset our token whenever torch_xla does: at a sync, and around a compiled graph's trace."""
 
     def set_token(device: str, token: Any, original: Any = _XLAC._set_all_reduce_token) -> None:
         if token is None:
@@ -152,7 +155,7 @@ def _answer_queries(links: Sequence[Link], hosts: int) -> None:
 
 
 def _replace_rendezvous(links: Sequence[Link]) -> None:
-    """The original would work, but compiles several graphs, and reports as an all_reduce."""
+    """Replace ``xla_rendezvous``, which compiles several graphs and reports as an all_reduce."""
 
     def xla_rendezvous(
         payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
@@ -171,7 +174,7 @@ def _replace_rendezvous(links: Sequence[Link]) -> None:
 
 
 def _guard_broadcast() -> None:
-    """It hands its tensors' device to the runtime before any collective sees them."""
+    """Check a broadcast's tensors first, since it hands their device straight to the runtime."""
     original = xm.collective_broadcast
 
     @functools.wraps(original)

@@ -64,7 +64,7 @@ class Registry:
         self._targets: dict[str, Any] = {}  # XLA holds only their addresses
 
     def add(self, name: str, function: Callable[[int, int], str | None]) -> None:
-        """``function`` gets the addresses of the outputs and the inputs, and returns any error."""
+        """Register a target. It gets the outputs' and inputs' addresses, and returns any error."""
         if name not in self._targets:
             target = self._targets[name] = _Target(functools.partial(self._call, function))
             strings = [ctypes.create_string_buffer(self._abi.size) for _ in range(2)]
@@ -86,9 +86,9 @@ class Registry:
 
 
 def symbols(path: str, names: list[bytes]) -> dict[bytes, int]:
-    """The offset of each that a 64-bit ELF file has.
+    """Return the offset of each of these symbols that a 64-bit ELF file has.
 
-    Found by searching: a parser takes seconds over torch_xla's half a million.
+    They are found by searching: a parser takes seconds over torch_xla's half a million.
     """
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         first, count = struct.unpack_from("<Q12xH", data, 40)

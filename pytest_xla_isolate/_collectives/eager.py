@@ -29,9 +29,10 @@ def submit(collective: Collective, tensors: Tensors) -> Tensors:
 
 
 def interpret_graphs_with_collectives() -> None:
-    """The openxla backend replays one recorded computation, and ours end at each collective.
+    """Have torch.compile run a graph that has a collective on lazy tensors, at each call.
 
-    So a graph that has a collective is run on lazy tensors each time. Others compile as usual.
+    The openxla backend replays one recorded computation, but an eager collective ends that early.
+    Other graphs compile as usual.
     """
     original = dynamo_bridge.extract_compiled_graph_helper
 

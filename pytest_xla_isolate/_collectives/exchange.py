@@ -54,7 +54,7 @@ class Link:
     def meet(
         self, call: Call, data: Sequence[memoryview]
     ) -> Iterator[dict[int, io.BufferedIOBase]]:
-        """The same without copies: the other members' data can be read until the block ends."""
+        """Wait as ``exchange`` does, and give the others' data as files to read in the block."""
         __tracebackhide__ = True
         if self._fifo is None:
             raise CollectiveError(
@@ -112,7 +112,7 @@ class Link:
             self._wake(rank, b"!")
 
     def _wake(self, rank: int, byte: bytes) -> bool:
-        """False if the rank has died."""
+        """Write to a rank's FIFO. Return False if the rank has died."""
         try:
             fifo = os.open(self._fifo_of(rank), os.O_WRONLY | os.O_NONBLOCK)
         except OSError as error:
@@ -183,12 +183,12 @@ class _Journal:
         return open(path, "rb") if call.payload else io.BytesIO()
 
     def close(self, size: int) -> None:
-        """The last rank to get here removes the files."""
+        """Note that this rank is done. The last rank to do so removes the files."""
         if self._write("closed", [b"."], os.O_APPEND) == size:
             shutil.rmtree(self._path, ignore_errors=True)
 
     def _write(self, name: str, data: Iterable[bytes | memoryview], flags: int = 0) -> int:
-        """Returns the offset at which the data ends."""
+        """Write to one of the test's files, and return the offset at which the data ends."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._path)
         # No O_TRUNC: ext4 writes a file that was emptied to disk when it is closed.

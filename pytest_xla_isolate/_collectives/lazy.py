@@ -74,7 +74,7 @@ _Layout = tuple[Any, list[int]]  # a dtype and a shape
 
 @functools.cache
 def registry() -> Registry:
-    """Raises Unsupported. It starts no runtime."""
+    """Return XLA's registry of custom calls, or raise Unsupported. This starts no runtime."""
     if not torch_xla.__version__.startswith(_RELEASES):
         raise Unsupported("that release has not been tested with them")
     if missing := [name for name in _NEEDED if not hasattr(_XLAC, name)]:
@@ -169,7 +169,7 @@ class Graphs:
         return _XLAC._xla_custom_call(operands, target, *outputs, True, "", API_VERSION, {})
 
     def launch(self, run: Callable[[], Any], ends_the_graph: bool) -> Any:
-        """``run`` is one of the LAUNCHERS, with its arguments."""
+        """Call ``run``, one of the LAUNCHERS, wait for its collectives, and raise their error."""
         self._raise_failure()
         if ends_the_graph:
             self.drop_tokens()  # or they would be among its results
@@ -231,7 +231,7 @@ class Graphs:
         _XLAC._xla_wait_device_ops([f"CPU:{self._device}"])
 
     def _drain(self) -> None:
-        """torch_xla may have kept the error too, for the next graph."""
+        """Discard torch_xla's copy of the error, which the next graph would raise."""
         with contextlib.suppress(RuntimeError):
             self._wait()
 
@@ -247,7 +247,7 @@ class Graphs:
                 del self._nodes[node.serial]
 
     def _run(self, outputs: int, inputs: int) -> str | None:
-        """The custom call. Returns the error that is to fail the graph."""
+        """Serve a custom call from XLA. Return the text of an error that is to fail the graph."""
         self._has_run, node = True, None
         try:
             serial, *_ = _tensors_at(inputs, [(torch.int64, [])])
@@ -284,14 +284,20 @@ class Graphs:
 
 
 def _stands_for(error: BaseException, failure: BaseException) -> bool:
-    """Not a failed assert: its message may quote the failure that its own printing has caused."""
+    """Whether to report a collective's ``failure`` in place of the test's ``error``.
+
+    A failed assert stays: its message may quote a failure that printing its tensors has caused.
+    """
     is_quoted = str(failure).partition("\n")[0] in str(error)
     would_hide_it = type(error).__name__ in ("Skipped", "SkipTest", "XFailed")
     return would_hide_it or (is_quoted and not isinstance(error, AssertionError))
 
 
 def _layout(tensor: Tensor) -> _Layout | None:
-    """As XLA has it, which XLA_USE_BF16 makes another dtype. None for a dynamic shape."""
+    """Return a tensor's dtype and shape in XLA, or None for a dynamic shape.
+
+    XLA_USE_BF16 makes that dtype differ from torch's.
+    """
     found = _SHAPE.search(_XLAC._get_xla_tensor_debug_info(tensor))
     if found is None or found[1] not in _DTYPES:
         return None

@@ -58,7 +58,7 @@ class CollectiveMatcher:
         self._deadlock = ""
 
     def apply(self, event: Call | Departure) -> Settled:
-        """The ranks whose wait this event ends, each with its group's calls or an error."""
+        """Return the ranks whose wait this event ends, each with its group's calls or an error."""
         if isinstance(event, Departure):
             self._gone.setdefault(event.rank, event.how)
             self._waiting.pop(event.rank, None)

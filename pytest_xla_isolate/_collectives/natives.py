@@ -19,7 +19,7 @@ __tracebackhide__ = True
 
 
 def _leaves(results: Tensors, inputs: Tensors) -> list[Tensor]:
-    """The natives' results require a gradient if the input does, but pass none back to it."""
+    """Have each result require a gradient if its input does. As natively, none flows back."""
     return [
         result.requires_grad_(source.requires_grad)
         for result, source in zip(results, inputs, strict=True)

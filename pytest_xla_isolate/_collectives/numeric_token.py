@@ -40,7 +40,7 @@ def can_be_nan(tensor: Any) -> bool:
 
 
 def with_nan_added(inputs: Sequence[Any]) -> list[Any]:
-    """Of a list, only the first tensor of each dtype gets the token."""
+    """Add a NaN token to the inputs as torch_xla does: to the first tensor of each dtype."""
     dtypes = [tensor.dtype for tensor in inputs]
     return [
         tensor + torch.nan if can_be_nan(tensor) and dtypes.index(tensor.dtype) == index else tensor

@@ -53,7 +53,7 @@ def _check_reduction(kind: str, tensors: Sequence[Tensor]) -> None:
 
 
 def _reduce(kind: str, scale: float, parts: Iterator[Tensor], result: Tensor) -> None:
-    """Always in the group's order, so that every rank gets the same bits."""
+    """Reduce the parts into ``result``, in the group's order, so all ranks get the same bits."""
     total = result.copy_(next(parts))
     if result.dtype in (torch.uint16, torch.uint32):  # torch has next to no arithmetic for these
         total = total.to(torch.int64)
@@ -84,7 +84,7 @@ def memory_at(address: int, length: int) -> memoryview:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """Valid while the tensor lives, which must be contiguous and on the host."""
+    """Return a view of a contiguous CPU tensor's memory, valid while the tensor lives."""
     return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
@@ -243,7 +243,10 @@ class Operations:
         return self._start([tensor], group, call, [list(tensor.shape)], combine, pairs, Form())[0]
 
     def _check_layout(self, device: int, is_pinned: bool, where: str) -> None:
-        """The token keeps all collectives of a step in one graph, even those that were read."""
+        """Refuse a step whose all_reduces differ in ``pin_layout``.
+
+        The token keeps all collectives of a step in one graph, even those that were read.
+        """
         if torch_xla._XLAC._get_use_eager_mode():
             return
         if other := self._layouts[device].get(not is_pinned):
@@ -284,7 +287,7 @@ class Operations:
     def _place(
         self, name: str, tensors: Tensors, groups: Groups, count: int | None = None
     ) -> tuple[Link, list[int]]:
-        """The calling rank and its group."""
+        """Check the tensors and groups, and return the calling rank's link and group."""
         require_device(name, tensors)
         if len(devices := {tensor.device.index for tensor in tensors}) != 1:
             raise CollectiveError(f"{name} takes tensors of one device, not of {len(devices)}.")

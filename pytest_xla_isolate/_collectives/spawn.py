@@ -33,7 +33,7 @@ class RankTraceback(Exception):
 def run(
     placement: Placement, notes: list[str], work: Callable[[], Any], start_method: str
 ) -> dict[int, Any]:
-    """Each rank's result. Raises the first failure, once the other ranks have been stopped."""
+    """Run ``work`` on each rank, and return the results. The first failure stops the others."""
     __tracebackhide__ = True
     count, is_lazy = placement.devices or 1, bindings.can_be_lazy(placement.collectives, notes)
     context = torch.multiprocessing.get_context(start_method)

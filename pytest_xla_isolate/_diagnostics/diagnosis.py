@@ -54,7 +54,7 @@ def was_busy(attempt: Attempt) -> bool:
 
 
 def likeness(finding: Finding[Cause], attempt: Attempt) -> Hashable:
-    """Equal for processes that failed in the same way, at the same place."""
+    """Return a key that is equal for processes that failed in the same way, at the same place."""
     match cause := finding.cause:
         case Died() | Hung():
             evidence = attempt.evidence[finding.participant]
@@ -88,7 +88,10 @@ def groups(attempt: Attempt) -> list[list[Finding[Cause]]]:
 
 
 def crashed_workers(attempt: Attempt) -> Iterator[tuple[int, Dump]]:
-    """They explain a failure, and never make one: a test may crash a worker on purpose."""
+    """Yield the crashed children of the processes that failed.
+
+    Such a crash explains a failure but never makes one: a test may crash a worker on purpose.
+    """
     for finding in attempt.outcome.failures:
         if isinstance(finding.cause, Failed | Hung | Broken):
             workers = attempt.evidence[finding.participant].workers
@@ -103,7 +106,7 @@ def follows_a_crash(cause: Failed, attempt: Attempt) -> bool:
 
 
 def hints(attempt: Attempt) -> list[str]:
-    """Never from the output of a test that only failed an assertion: it may quote anything."""
+    """Return the likely causes. Output beside a failed assert is ignored: it may quote anything."""
     texts = []
     for finding in attempt.outcome.failures:
         cause, evidence = finding.cause, attempt.evidence[finding.participant]

@@ -32,7 +32,7 @@ def _dump(traces: Traces, pid: int) -> Dump:
 
 
 def _ends(path: str | os.PathLike[str]) -> str | None:
-    """A file's text. Of a long one, its beginning and its end."""
+    """Return a file's text, or only the beginning and the end of a long one."""
     try:
         if not (size := os.stat(path).st_size):
             return ""
@@ -68,7 +68,7 @@ def keep(root: str, attempt: Attempt, traces: Sequence[Traces]) -> Path:
 
 
 def _new_directory(root: Path, nodeid: str) -> Path:
-    """mkdir decides which name is free, so no two tests, attempts or workers share one."""
+    """Make a directory for a test. mkdir decides which name is free, so none is ever shared."""
     root.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[^A-Za-z0-9_.]+", "-", nodeid)[-_NAME_LENGTH:].strip("-.") or "test"
     for number in itertools.count(1):

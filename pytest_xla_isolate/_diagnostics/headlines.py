@@ -12,7 +12,7 @@ from .._model.outcome import Finding, Kind
 
 
 def headline(finding: Finding[causes.Cause]) -> str:
-    """Its first line says what happened, and in which phase."""
+    """Describe a finding. The first line says what happened, and in which phase."""
     match finding.cause:
         case causes.Died(phase, code) if finding.kind is Kind.SECONDARY:
             return f"lost another rank {_when(phase)}: its runtime ended it ({describe_exit(code)})"
@@ -49,12 +49,12 @@ def headline(finding: Finding[causes.Cause]) -> str:
 
 
 def name_processes(attempt: Attempt, processes: Iterable[int]) -> str:
-    """By their ranks. Empty for a test without ranks, whose process needs no name."""
+    """Name processes by their ranks. A test without ranks gets an empty name."""
     return name_ranks(rank for index in processes if attempt.ranks for rank in attempt.ranks[index])
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 2", "rank 0, rank 1" and "ranks 0-5, 7". Users search for "rank N"."""
+    """Name ranks as in "rank 0, rank 1" or "ranks 0-5, 7". Users search for "rank N"."""
     ordered = sorted(set(ranks))
     if len(ordered) <= 3:
         return ", ".join(f"rank {rank}" for rank in ordered)

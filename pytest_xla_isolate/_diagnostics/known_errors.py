@@ -109,7 +109,7 @@ _MAX_HINTS, _EVIDENCE_WIDTH = 2, 160
 
 
 def is_from_a_runtime(classes: Classes) -> bool:
-    """As opposed to an assertion, which may well quote a runtime's error."""
+    """Whether a runtime could have raised this. A failed assertion may only quote its error."""
     return ("builtins", "RuntimeError") in classes or classes[0][1] == "UnpicklingError"
 
 

@@ -25,7 +25,7 @@ class Frame(NamedTuple):
 
 
 def of_a_crash(dump: Dump, stderr: str) -> list[Frame]:
-    """Most recent first."""
+    """Return the native frames of a crash, most recent first."""
     # libtpu prints the same for SIGTERM, which marks a victim and not a cause.
     if banner := re.search(r"\*\*\* SIG(?!TERM)\w+ .*received by PID (\d+)", stderr):
         functions = _LIBTPU.findall(
@@ -62,7 +62,7 @@ def of_a_hang(dump: Dump) -> list[Frame]:
 
 
 def python_frames(dump: Dump) -> list[list[tuple[str, int, str]]]:
-    """pystack's, by thread, for a process that has no faulthandler of ours."""
+    """Return each thread's Python frames from pystack, for a process without our faulthandler."""
     return [
         [
             (file, int(line), name)

@@ -14,7 +14,7 @@ _FRAME = re.compile(r"(PC:)? +@ +(0x|\.\.\.)")
 
 
 def reported_sections(attempt: Attempt, process: int, when: When) -> list[Section]:
-    """Up to the end of a phase."""
+    """Return the output that a process has reported up to the end of a phase."""
     sections: tuple[Section, ...] = ()
     for report in attempt.reports(process):
         if report.subtest is None:
@@ -35,7 +35,7 @@ def by_stream(attempt: Attempt) -> list[Section]:
 
 
 def _sections(attempt: Attempt, process: int, when: When) -> list[Section]:
-    """For teardown, with what was written after the last report."""
+    """Return a process's sections for a phase. Teardown's include what came after its report."""
     left = attempt.evidence[process]
     rest = {"stdout": left.stdout, "stderr": left.stderr} if when == "teardown" else {}
     late = [(f"Captured {name} teardown", text) for name, text in rest.items() if text]
@@ -85,7 +85,7 @@ def without_noise(text: str) -> str:
 
 
 def excerpt(text: str) -> str:
-    """The first lines and the last, where a crash's last words are."""
+    """Keep the first and last lines of the output. A crash's message is among the last."""
     head = text.rstrip("\n").split("\n", _FIRST_LINES)
     tail = head.pop().rsplit("\n", 10 * _LAST_LINES) if len(head) > _FIRST_LINES else []
     half = LINE_WIDTH // 2

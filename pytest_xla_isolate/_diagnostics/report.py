@@ -142,7 +142,7 @@ class _Writer:
         return _Entry("\n".join(lines), details)
 
     def _name(self, findings: list[Finding[Cause]]) -> str:
-        """By the thread that failed, where a process has several."""
+        """Name the ranks of these findings. Of a process with several, name the one that failed."""
         raised = [finding.cause.raised for finding in findings if isinstance(finding.cause, Failed)]
         ranks = [error.rank for error in raised if error and error.rank is not None]
         if len(ranks) == len(findings):

@@ -69,7 +69,10 @@ def _of_the_test(thread: Thread) -> Thread:
 
 
 def threads(dump: Dump, full: bool) -> list[Thread]:
-    """The one that crashed first, or the main one. ``full`` keeps the test runner's frames."""
+    """Return a dump's threads, led by the one that crashed, or else by the main one.
+
+    ``full`` keeps the test runner's frames.
+    """
     found = _parse(dump.stacks) or [
         Thread(False, tuple(map(Frame._make, frames))) for frames in native.python_frames(dump)
     ]
@@ -77,7 +80,7 @@ def threads(dump: Dump, full: bool) -> list[Thread]:
 
 
 def distinct(dump: Dump) -> frozenset[tuple[Frame, ...]]:
-    """Equal for processes that were at the same place in the test's code."""
+    """Return the distinct stacks, which are equal for processes at the same place in the test."""
     return frozenset(thread.frames for thread in threads(dump, full=False) if thread.frames)
 
 

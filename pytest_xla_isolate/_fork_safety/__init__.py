@@ -1,8 +1,8 @@
-"""Any process: decides whether it may become a layer, that is, whether a fork would be like it.
+"""Any process: decides whether it may become a layer, whose forks must act as new processes do.
 
 Call ``check``, which only looks, after each piece of the user's code, so that it can say whose
 doing a hazard is. ``hazard`` ends the thread pools that start again by themselves, and gives the
-answer. Doubt costs time, never a verdict.
+answer. In doubt we do not fork, which costs time but changes no verdict.
 """
 
 from .. import _frameworks
@@ -23,7 +23,7 @@ class ForkSafety:
     """What this process has started that a fork of it would miss, or share with other forks."""
 
     def __init__(self) -> None:
-        """What is there by now is not the suite's doing."""
+        """Excuse all that this process has so far, which is not the suite's doing."""
         self.generators = Generators()
         self.runtime_start = RuntimeStart()
         self.is_collecting = False  # so what it imports is not for every file
@@ -40,11 +40,11 @@ class ForkSafety:
 
     @property
     def runtime(self) -> str | None:
-        """Who has started one, if anybody."""
+        """A sentence that says who has started a runtime, if anybody has."""
         return self._found.get(_RUNTIME)
 
     def excuse_descriptors(self) -> None:
-        """Those opened since the last check belong to the run: to pytest, or to a hook."""
+        """Excuse the descriptors opened since the last check, which are pytest's or a hook's."""
         self._descriptors.excuse(but=self._found)
 
     def check_the_runtime(self, culprit: str) -> None:

@@ -37,7 +37,7 @@ class Descriptors:
 
 
 def _open() -> Iterator[tuple[object, int, int]]:
-    """Each descriptor and its mode, after a key that its duplicates have too."""
+    """Yield a key, the number and the mode of each open descriptor. Duplicates share a key."""
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
@@ -74,7 +74,10 @@ def _shows_a_lock(descriptor: int) -> bool:
 
 @functools.cache
 def _kernel_shows_locks() -> bool:
-    """gVisor does not. Trying the user's file instead would drop its POSIX locks, at the close."""
+    """Whether /proc shows a file's locks, which under gVisor it does not.
+
+    Probing the user's file instead would drop its POSIX locks when the probe is closed.
+    """
     import fcntl
 
     with contextlib.suppress(AttributeError, OSError), open(os.memfd_create("lock"), "rb") as file:
@@ -84,7 +87,7 @@ def _kernel_shows_locks() -> bool:
 
 
 def _harmless() -> set[int | None]:
-    """Those of logging handlers, multiprocessing's tracker and torch's pool of compilers."""
+    """Return the descriptors of log handlers, multiprocessing's tracker and torch's compilers."""
     handlers = [reference() for reference in _global("logging", "_handlerList")]
     pools = _global("torch._inductor.async_compile", "_pool_set")
     tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", 0)

@@ -22,7 +22,7 @@ _PYTHONS_OWN = (os.path.dirname(inspect.__file__) + os.sep, "<")  # or code that
 
 
 class _Spy(list[object]):
-    """atexit lists no handlers, but it compares each with what is to be unregistered."""
+    """Collects the exit handlers. atexit lists none, but ``unregister`` compares each with this."""
 
     def __eq__(self, handler: object) -> bool:
         self.append(handler)

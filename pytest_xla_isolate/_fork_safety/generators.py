@@ -45,7 +45,7 @@ class _Generator(abc.ABC):
 
 
 class _Python(_Generator):
-    """The standard library's. It forgets its seed, so its draws are retraced."""
+    """The generator of ``random``. It forgets its seed, so we replay draws to detect a new one."""
 
     module = "random"
 
@@ -71,7 +71,7 @@ class _Python(_Generator):
 
 
 class _NumPy(_Generator):
-    """The one behind ``numpy.random.rand``."""
+    """The generator behind ``numpy.random.rand``."""
 
     module = "numpy.random"
 
@@ -99,7 +99,7 @@ def _pickled(state: object) -> bytes:
 
 
 class _Torch(_Generator):
-    """The CPU's. A device's generator belongs to the runtime, which no fork inherits."""
+    """torch's generator for the CPU. A device's belongs to the runtime, which no fork inherits."""
 
     module = "torch"
 
@@ -130,7 +130,7 @@ class Generators:
         self._seeded: set[_Generator] = set()
 
     def changes(self) -> Iterator[tuple[str, Use]]:
-        """Each that is not as it was last seen, by its module."""
+        """Yield the module and use of each generator that has changed since the last call."""
         for generator in self._all:
             with _MOCKED:
                 if generator.module in sys.modules:

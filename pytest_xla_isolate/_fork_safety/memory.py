@@ -52,7 +52,7 @@ def _describe(path: str) -> str:
 
 
 def _tqdms_lock() -> int | None:
-    """Its address. The first progress bar makes it, only to keep lines apart."""
+    """Return the address of tqdm's lock, which is harmless: it only keeps lines apart."""
     found: object = sys.modules.get("tqdm.std")
     for name in ("TqdmDefaultWriteLock", "mp_lock", "_semlock", "handle"):
         found = getattr(found, name, None)
@@ -60,7 +60,7 @@ def _tqdms_lock() -> int | None:
 
 
 def child_processes() -> dict[object, str]:
-    """multiprocessing's. A manager has no other trace until it is first used."""
+    """Describe multiprocessing's live children. An unused manager leaves no other trace."""
     children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
     return {
         ("process", child.pid): f"started the process {child.name!r}"

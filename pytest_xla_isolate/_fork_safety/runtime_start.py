@@ -58,7 +58,7 @@ class RuntimeStart:
 
 
 def _line_of_the_suite() -> str | None:
-    """The innermost that is not an installed library's, such as Keras's."""
+    """Return the innermost line on the stack that is not in an installed library, such as Keras."""
     import sysconfig
 
     paths = sysconfig.get_paths()

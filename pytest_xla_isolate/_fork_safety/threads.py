@@ -29,7 +29,7 @@ _TO_END = 0.3  # seconds, for a thread that has been told to
 
 
 def native_threads() -> dict[tuple[str, int], str]:
-    """Those that Python does not know of."""
+    """Describe the threads that Python does not know of."""
     known = {str(thread.native_id) for thread in threading.enumerate()}
     tasks = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else ()
     names = {task: read_text(f"/proc/self/task/{task}/comm").strip() for task in {*tasks} - known}
@@ -41,7 +41,7 @@ def native_threads() -> dict[tuple[str, int], str]:
 
 
 def excuse_native_pools(excused: set[object]) -> None:
-    """End the pools that start again by themselves in a fork, or else add them to that set."""
+    """End the native thread pools that restart in a fork, or add their threads to ``excused``."""
     if not native_threads().keys() - excused:
         return
     from .._process import libc, openmp  # not for a run without isolated tests

@@ -69,7 +69,7 @@ class Attempt:
 
 
 class Course(NamedTuple):
-    """When what happened in a try at a job, even an interrupted one. By the monotonic clock."""
+    """The timeline of one attempt at a job, even an interrupted one, by the monotonic clock."""
 
     job: Job
     slot: int

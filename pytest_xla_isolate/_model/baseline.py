@@ -25,14 +25,17 @@ class Baseline:
 
 
 def tables(records: Records, runtime: str) -> list[dict[str, Costs]]:
-    """Those of a runtime. If only its backend is known, such as "CPU", or nothing, any will do."""
+    """Return the tables of a runtime. Given only a backend, such as "CPU", or "", all that fit."""
     if " " in runtime:
         return [records.get(runtime, {})]
     return [table for name, table in records.items() if name.startswith(runtime)]
 
 
 def exceeded(costs: Costs, record: Costs) -> list[str]:
-    """The names of the counts that a record does not allow. Its null allows none that we see."""
+    """Name the counts that a record does not allow.
+
+    A null in the record allows an unknown count, or zero. A number allows no unknown count.
+    """
     pairs = ((name, getattr(costs, name), most) for name, most in _recorded(record).items())
     return [name for name, n, most in pairs if (most is not None if n is None else n > (most or 0))]
 
@@ -48,7 +51,7 @@ def undercut(costs: Costs, record: Costs) -> list[str]:
 
 
 def parse(text: str) -> Records:
-    """Raises ValueError, with the cause."""
+    """Read the text of a baseline. Raises ValueError, with the cause."""
     try:
         document = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -79,7 +82,7 @@ def _costs(test: str, counts: object) -> Costs:
 
 
 def dump(records: Records) -> str:
-    """Sorted, with a line for each test, so that a diff shows just what changed."""
+    """Write the records sorted, with a line for each test, so that a diff shows what changed."""
     tables = []
     for runtime, tests in sorted(records.items()):
         lines = (

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 MOST_TRIALS = 60
 
-Tests = tuple[int, ...]  # places among the earlier tests, in their order
+Tests = tuple[int, ...]  # indices among the earlier tests, in their order
 
 
 class Culprits(NamedTuple):
-    """The test was seen to fail after these. If there are none, it fails alone."""
+    """The earlier tests after which the test was seen to fail. With none, it fails alone."""
 
     tests: Tests
     is_minimal: bool = True  # or the trials ran out
@@ -25,7 +25,7 @@ class _OutOfTrials(Exception):
 
 
 def find_culprits(count: int, fails_after: Callable[[Tests], bool]) -> Culprits | None:
-    """None if the test passes even after all ``count`` earlier tests."""
+    """Search ``count`` earlier tests. Return None if the test passes even after all of them."""
     seen: dict[Tests, bool] = {}
 
     def fails(tests: Tests) -> bool:
@@ -58,7 +58,10 @@ def _search(tests: Tests, fails: Callable[[Tests], bool]) -> None:
 
 
 def _needed(tests: Tests, fails: Callable[[Tests], bool]) -> Tests:
-    """Of tests that make it fail. The last of the shortest start that does so is always needed."""
+    """Reduce ``tests``, after which the test fails, to those that the failure needs.
+
+    The last test of the shortest failing prefix is always needed. The search repeats before it.
+    """
     needed: Tests = ()
     while not fails(needed):
         too_few, enough = 0, len(tests)

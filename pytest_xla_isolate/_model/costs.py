@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Costs(NamedTuple):
-    """One process's. None: the framework cannot measure it."""
+    """The counts of one process. None means that the framework cannot measure that count."""
 
     compiles: int | None = 0
     graphs: int | None = 0
@@ -41,5 +41,5 @@ def _each(parts: list[Costs], function: Callable[[list[int]], int]) -> Costs:
 
 
 def counted(number: int, name: str) -> str:
-    """``name``: one of the fields."""
+    """Write a count with its name, which is a field of ``Costs``: "1 compile", "2 compiles"."""
     return f"{number} {name.removesuffix('s') if number == 1 else name}"

@@ -149,7 +149,7 @@ UNKNOWN_USE = Used(False, (), None, costs=tuple(UNKNOWN))  # by a process that e
 
 @dataclass(frozen=True)
 class Raised:
-    """Sent at once, while formatting the report takes time: it orders the ranks' failures."""
+    """An exception was raised. This precedes the slower report, to order the ranks' failures."""
 
     when: When
     classes: Classes
@@ -162,7 +162,7 @@ class Raised:
 
 @dataclass(frozen=True)
 class Report:
-    """One of pytest's reports: what we decide by, and then the whole of it."""
+    """One of pytest's reports: the fields that decide the verdict, and the whole in ``data``."""
 
     when: When
     status: Status
@@ -249,7 +249,7 @@ class CheckingTheDevice:
 
 @dataclass(frozen=True)
 class DeviceLost:
-    """That computation has failed, so the process is of no use to another test."""
+    """The check of the device has failed, so the process is of no use to another test."""
 
 
 @dataclass(frozen=True)

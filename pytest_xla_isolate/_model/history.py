@@ -23,7 +23,7 @@ class Earlier(NamedTuple):
 
 
 class History:
-    """That of one group of processes, as it grows."""
+    """Records the tests and the changed settings of one group of processes."""
 
     def __init__(self) -> None:
         self._jobs: list[Job] = []

@@ -17,7 +17,7 @@ class Source(NamedTuple):
     libraries: tuple[str, ...] = ()  # the other installed modules that its import loads
 
     def without_retries(self) -> "Source":
-        """Nothing is imported ahead that might turn out to have the wrong variables."""
+        """Drop a framework that only a test imports, since that may set its variables first."""
         return self if self.at_import else self._replace(framework=None)
 
 
@@ -127,7 +127,7 @@ class Boot:
 
 @dataclass(frozen=True)
 class Placement:
-    """The first command to each process: its surroundings, and its place among the test's."""
+    """The first command to each process: its surroundings, and its place among the ranks."""
 
     pytest_pid: int
     changes: dict[str, str | None]  # to the environment; a fork may be older than its lease

@@ -41,7 +41,7 @@ class Expected(NamedTuple):
 
 
 def judge(log: events.Log, process: int, expected: Expected) -> Outcome[Cause]:
-    """The whole log is needed only to put this process's findings in order with the others'."""
+    """Decide one process's outcome. The others' events serve only to order the findings."""
     story = _Story(process, expected)
     for order, (index, event) in enumerate(log):
         if index == process:
@@ -183,7 +183,7 @@ class _Story:
         return Died("call" if as_it_said else self._phase, code, expected)
 
     def _xfail_reason(self, cause: Cause) -> str | None:
-        """Only a mark that names our exception expects a crash or a hang."""
+        """Return the reason of an xfail for this cause. A crash or hang needs ``raises=``."""
         match cause, self._xfail:
             case Failed(events.Report(status="xfailed") as report), _:
                 return report.message

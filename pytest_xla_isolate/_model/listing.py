@@ -48,7 +48,7 @@ class Home(NamedTuple):
     path: tuple[str, ...]
 
     def find(self) -> object:
-        """None unless this process has it already. It imports nothing."""
+        """Return the object if this process has it already, or else None. This imports nothing."""
         found: object = sys.modules.get(self.module)
         if getattr(found, "__dict__", {}).get("__file__") != self.file:
             return None
@@ -59,7 +59,7 @@ class Home(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """Of a value that is not plain."""
+    """What is sent in place of a value that is not plain."""
 
     description: str
     told: dict[str, object]  # attributes, with their values
@@ -74,7 +74,7 @@ class Outline(NamedTuple):
     home: Home | None = None
 
     def equals(self, other: "Outline") -> bool | None:
-        """Of two values that may come from different imports. None if there is no telling."""
+        """Whether two values, perhaps from different imports, are equal. None if we cannot tell."""
         if self.name is None or other.name is None:
             return None
         if self.name != other.name:
@@ -141,7 +141,7 @@ class AddedMark(NamedTuple):
 
 
 def by_name(marks: Iterable[Any]) -> dict[tuple[str, int], Any]:
-    """And by how many of that name came before."""
+    """Key each mark by its name, and by how many marks of that name came before it."""
     keyed: dict[tuple[str, int], Any] = {}
     for mark in marks:
         keyed[mark.name, sum(name == mark.name for name, _ in keyed)] = mark
@@ -149,7 +149,7 @@ def by_name(marks: Iterable[Any]) -> dict[tuple[str, int], Any]:
 
 
 def dump(listing: Listing, plain: Iterable[type]) -> bytes:
-    """``plain``: more classes that both sides have."""
+    """Pickle a listing. ``plain`` has more classes that both sides can import."""
     file = io.BytesIO()
     _Pickler(file, {*_PLAIN, *plain, Listing, Node, Outline, Home}).dump(listing)
     return file.getvalue()

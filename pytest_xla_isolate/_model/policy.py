@@ -42,7 +42,10 @@ def apply_policy(
     baseline: Baseline = Baseline(),  # noqa: B008
     earlier: int = 0,
 ) -> tuple[Outcome[Cause], Facts]:
-    """The outcome to report. ``earlier``: how many tests the processes ran before this one."""
+    """Return the outcome to report, with its facts.
+
+    ``earlier`` is the number of tests that the same processes ran before this one.
+    """
     facts = _facts(judged, log, job.settings, options, host)
     if earlier:
         facts = _after_earlier_tests(facts, judged, log, job, options)
@@ -77,7 +80,10 @@ def apply_policy(
 def _after_earlier_tests(
     facts: Facts, judged: Outcome[Cause], log: events.Log, job: Job, options: Options
 ) -> Facts:
-    """They are green already, so this test answers for the end of their processes."""
+    """Hold this test responsible for a bad end of a shared process.
+
+    The earlier tests of that process have already been reported as passed.
+    """
     lost = _ended_badly(log) or any(
         isinstance(finding.cause, Died | Hung | OutOfMemory | Broken) for finding in judged.findings
     )
@@ -90,14 +96,14 @@ def _after_earlier_tests(
 
 
 def _ended_badly(log: events.Log) -> bool:
-    """Also a process that we were stopping, whose end is no finding."""
+    """Whether a process exited early or with an error, even one that we were stopping."""
     last = {i: event for i, event in log if isinstance(event, events.Phase | events.Finished)}
     exits = ((i, event.code) for i, event in log if isinstance(event, events.Exited))
     return any(code or last.get(i) != events.Finished() for i, code in exits)
 
 
 def _failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
-    """Where the fixtures and exit handlers of a shared process's earlier tests run too."""
+    """Whether it failed in a phase that also runs earlier tests' fixtures or exit handlers."""
     return any(
         (isinstance(cause, Died | Hung | Broken) and cause.phase in ("start", "teardown", "exit"))
         or (isinstance(cause, Failed) and cause.report.when == "teardown")
@@ -107,7 +113,7 @@ def _failed_outside_the_test(outcome: Outcome[Cause]) -> bool:
 
 
 def usage(log: events.Log) -> events.Used:
-    """Unknown if a process entered the test, and ended before it could tell."""
+    """Add up the processes' use of the device. It is unknown if one ended before it could tell."""
     entered = {index for index, event in log if isinstance(event, events.Entered)}
     told = {index for index, event in log if isinstance(event, events.Used)}
     unknown = [events.UNKNOWN_USE for _ in entered - told]
@@ -193,7 +199,7 @@ def _refusal(nodeid: str, facts: Facts, used: events.Used, options: Options) -> 
 
 
 def _ranks_above(used: events.Used, name: str, most: int) -> str:
-    """Such as " (4 on rank 1, 3 on rank 0)", with the highest first."""
+    """List the ranks over a record, highest first, as in " (4 on rank 1, 3 on rank 0)"."""
     counts = {(getattr(Costs(*costs), name) or 0, rank) for rank, costs in used.costs_by_rank}
     ordered = sorted(counts, key=lambda pair: (-pair[0], pair[1]))
     above = [f"{count} on rank {rank}" for count, rank in ordered if count > most]

@@ -16,12 +16,12 @@ _NAME = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*[=:]""")
 
 
 def is_secret(name: str) -> bool:
-    """Whether a variable's name suggests that its value is one."""
+    """Whether a variable's name suggests that its value is a secret."""
     return _SECRET.search(name) is not None
 
 
 def without_secrets(value: str) -> str:
-    """Without the login of a URL, and without all that follows a name such as ``password=``."""
+    """Hide the login of a URL, and all that follows a name such as ``password=``."""
     value = _LOGIN.sub(HIDDEN, value)
     named = (found for found in _NAME.finditer(value) if is_secret(found[1]))
     return next((value[: found.end()] + HIDDEN for found in named), value)

@@ -54,7 +54,7 @@ class Options(NamedTuple):
 
     @property
     def any_for_this_run(self) -> bool:
-        """A lock directory or a pod may be set for the whole machine, so those do not count."""
+        """Whether any option is set but a lock directory or a pod, which may be machine-wide."""
         return self._replace(lock_dir=None, pod=(), pod_index=None) != Options()
 
     @property
@@ -112,7 +112,7 @@ class Settings(NamedTuple):
 
     @property
     def of_the_process(self) -> "Settings":
-        """Equal for tests that can share one. Each keeps its own deadline and proofs."""
+        """The settings that tests must agree on to share a process, so not deadlines or proofs."""
         return self._replace(timeout=0, call_timeout=0, idle_ok=False, marked=False)
 
     @property

@@ -17,7 +17,7 @@ from .._worker.script import Script
 from .prediction import Prediction
 
 COUNTS = "xla_predict"  # an attribute of a teardown report
-# The module and class of each, by its name and framework. A module may import its framework.
+# Each prediction's module and class, by its name and framework. The module imports the framework.
 CLASSES = {
     ("precision", "jax"): ("jax_precision", "JaxPrecision"),
     ("precision", "torch_xla"): ("torch_precision", "TorchPrecision"),
@@ -31,7 +31,7 @@ _for_ever = contextlib.ExitStack()
 
 
 def install(names: tuple[str, ...]) -> None:
-    """Each as soon as its framework is imported."""
+    """Have each of the named predictions installed as soon as its framework is imported."""
     for key in [key for key in CLASSES if key[0] in names and key not in _installed]:
         _installed[key] = None
         when_imported(key[1], functools.partial(_make, *key))
@@ -50,12 +50,12 @@ def _make(name: str, framework: str) -> None:
 
 
 def _in_a_child(names: tuple[str, ...]) -> None:
-    """Its parent answers for a framework that cannot be patched."""
+    """Install them in a child of multiprocessing. Only the parent reports a failure to patch."""
     install(names)
 
 
 class InTheTest:
-    """A plugin. It does nothing in the pytest process, whose forks then wake it."""
+    """The plugin for ``--xla-predict``. It acts only in a test's process, not in pytest's own."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self._install = functools.cache(functools.partial(install, names))
@@ -64,7 +64,7 @@ class InTheTest:
         self._in_fixtures: dict[str, dict[Prediction, str]] = {}
 
     def start(self, config: pytest.Config) -> None:
-        """As pytest starts. Only another plugin can have used a runtime before that."""
+        """Install the predictions as pytest starts, and drop what a plugin has compiled already."""
         if not state.is_a_test_process(config):
             return
         self._install()
@@ -102,7 +102,7 @@ class InTheTest:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
-        """A script that exits has no failed report here, but its output is shown."""
+        """Print the sections for a script that exits with an error, which has no failed report."""
         __tracebackhide__ = True
         try:
             return (yield)
@@ -129,7 +129,7 @@ class InTheTest:
         return report
 
     def _sections(self, item: pytest.Item, error: BaseException | None) -> list[tuple[str, str]]:
-        """What each prediction did in the test, or else before it."""
+        """Return each prediction's title and text, about the test or else what preceded it."""
         own = _explanations(error)
         earlier = {"at import": self._at_import or {}} | {
             f"in the fixture {name}": self._in_fixtures.get(name, {})
@@ -157,7 +157,7 @@ def _refuse_if_broken() -> None:
 
 
 def _add_a_section(report: pytest.TestReport, title: str, text: str) -> None:
-    """As part of the failure itself, so that junit XML and the report for ranks have it too."""
+    """Add a section to the failure itself, so that junit XML and a report for ranks have it too."""
     if add := getattr(report.longrepr, "addsection", None):
         add(title, text)
     else:

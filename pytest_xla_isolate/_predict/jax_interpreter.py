@@ -30,7 +30,7 @@ _FAULT = re.compile(
 
 
 class Interpreter:
-    """It is for kernels that the prediction has sent there, not those that the user has."""
+    """Runs the kernels that the prediction interprets, not those with a user's ``interpret=``."""
 
     def __init__(self, counts: Prediction) -> None:
         self._counts = counts
@@ -71,7 +71,7 @@ class Interpreter:
             return results
 
     def noting_each_run(self, name: str) -> Any:
-        """The interpreter's settings for a kernel that runs inside its program."""
+        """Return settings that have the interpreter record each run of a kernel in its program."""
 
         def note(*arguments: Any) -> Any:
             self._ran[name] = None
@@ -95,7 +95,10 @@ class Interpreter:
             self._failures[jax_refusals.beyond_the_interpreter(error, kernels)] = None
 
     def _watch_semaphores(self) -> None:
-        """Without these private names, kernels still run, and the timeout ends a deadlock."""
+        """Patch the interpreter's semaphores, to catch an endless wait or a leftover signal.
+
+        If JAX lacks these private names, kernels still run, and the timeout ends a deadlock.
+        """
         with contextlib.suppress(ImportError, AttributeError):
             kind = importlib.import_module(f"{_PACKAGE}.shared_memory").Semaphore
             initialize = kind.__init__
@@ -112,14 +115,20 @@ class Interpreter:
 
 
 class _OnTheOnlyCore(threading.Condition):
-    """A core waits here when it has no copy left to finish, so only another core could wake it."""
+    """A condition that raises instead of waiting, for a kernel on one core.
+
+    A core waits when it has no copy left to finish, so only another core could wake it.
+    """
 
     def wait(self, timeout: float | None = None) -> bool:
         raise RuntimeError(_NEVER_SIGNALLED)
 
 
 def with_scalars_in_memory(body: Any) -> Any:
-    """For a scalar that a kernel closes over, the interpreter would give it its buffer's number."""
+    """Rewrite a kernel's body to read the scalars that it closes over from memory.
+
+    Otherwise the interpreter would pass the number of each scalar's buffer, and not its value.
+    """
     inputs, readers = list(body.invars), []
     for index, variable in enumerate(body.invars):
         if isinstance(variable.aval, ShapedArray):
@@ -141,5 +150,5 @@ def _read(source: Any) -> Any:
 
 
 def pallas_tpu() -> Any:
-    """It is slow to import, and most processes have no kernel."""
+    """Import Pallas's TPU module on first use: it is slow, and most processes have no kernel."""
     return importlib.import_module("jax.experimental.pallas.tpu")

@@ -46,7 +46,7 @@ _with_a_token.multiple_results = True
 
 
 class Kernels:
-    """The lowering rules of Pallas's primitives, for both of a program's lowerings."""
+    """Holds the rules that lower Pallas's primitives, first for a TPU and then for the CPU."""
 
     def __init__(
         self,
@@ -78,13 +78,13 @@ class Kernels:
     def _mesh_of_cores(
         self, create: Callable[..., Any], axis_name: str, devices: Any = None, num_cores: Any = None
     ) -> Any:
-        """Left alone, it asks a device for its cores, and a CPU has no answer."""
+        """Give a mesh the TPU's number of cores. JAX would ask the device, and a CPU has none."""
         if devices is None and num_cores is None:
             num_cores = self._cores
         return create(axis_name, devices, num_cores)
 
     def tpu_rules(self, alone: list[bool]) -> Rules:
-        """They add to the list whether each kernel for a TPU can run outside its program."""
+        """Return the rules for a TPU. They note in ``alone`` whether each kernel can run alone."""
         return tuple((p, functools.partial(self._for_a_tpu, alone, p)) for p in self._rules)
 
     def _for_a_tpu(
@@ -136,7 +136,7 @@ def has_a_kernel_to_interpret(program: Any) -> bool:
 
 
 def in_order(program: Any) -> Any:
-    """The same program to its caller, but it interprets its kernels, one after another."""
+    """Return a program with the same signature, which interprets its kernels one after another."""
     body = _with_the_effect(program)
     if _OrderedIOEffect in program.effects:
         return body
@@ -156,7 +156,10 @@ def _lower_with_a_token(ctx: Any, *operands: Any, body: Any) -> Any:
 
 
 def _with_the_effect(value: Any) -> Any:
-    """A jaxpr or another parameter. If it has no kernel to interpret, it is the same object."""
+    """Add the ordered effect around each kernel to interpret, in a jaxpr or another parameter.
+
+    A value with no such kernel is returned as the same object.
+    """
     if isinstance(value, Jaxpr):
         equations = list(map(_equation_with_the_effect, value.eqns))
         if _differ(equations, value.eqns):
@@ -190,7 +193,7 @@ def _needs_the_interpreter(params: dict[str, Any]) -> bool:
 
 @functools.cache
 def _in_its_program() -> Any:
-    """This very object marks a kernel that ``in_order`` has sent to the interpreter."""
+    """Return the settings whose identity marks a kernel that ``in_order`` has rewritten."""
     return pallas_tpu().InterpretParams()
 
 
@@ -201,7 +204,7 @@ def _interpreted(params: dict[str, Any], settings: Any) -> dict[str, Any]:
 
 
 def _in_plain_memory(aval: Any) -> Any:
-    """Neither a callback nor the interpreter takes an array that is tied to a TPU's memory."""
+    """Untie an array's type from a TPU's memory, which callbacks and the interpreter refuse."""
     if isinstance(aval, ShapedArray) and not isinstance(aval.memory_space, jax.memory.Space):
         return ShapedArray.update(aval, memory_space=jax.memory.Space.Device)
     return aval
@@ -215,7 +218,10 @@ def _spans_processes(ctx: Any) -> bool:
 
 
 def _can_run_alone(ctx: Any, params: dict[str, Any]) -> bool:
-    """A callback has no mesh, takes no key or semaphore, and waits for no other interpreter."""
+    """Whether a kernel can run in a callback, outside its program.
+
+    A callback has no mesh, takes no key or semaphore, and cannot wait for another interpreter.
+    """
     effects = [effect for body in _bodies(params) for effect in body.effects]
     return not (
         any(isinstance(e, NamedAxisEffect) or "Comms" in type(e).__name__ for e in effects)

@@ -124,7 +124,7 @@ class JaxLowering(Prediction):
             vars(error).setdefault("__notes__", []).append(f"{self.title}: {text}")
 
     def _doubt(self, error: Exception, options: dict[str, Any], is_for_a_tpu: bool) -> str | None:
-        """Why a machine with a TPU might not have raised this."""
+        """Say why a machine with a TPU might not have raised this error, if there is a reason."""
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
         # The second is what a kernel for a SparseCore says.
         if innermost.f_code is self._asks_for_a_backend or "current device is cpu" in str(error):
@@ -150,12 +150,12 @@ class JaxLowering(Prediction):
             thread.is_ours, thread.lowers_for_a_tpu = before
 
     def _event(self, announce: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        """Budgets count these."""
+        """Pass on a monitoring event, unless our own work caused it: a budget would count that."""
         if not self._thread.is_ours:
             announce(*arguments, **options)
 
     def _custom_call(self, emit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """JAX lowers a call to any target. A TPU's compiler then fails to find it."""
+        """Refuse an FFI target that only the CPU has, as a TPU's compiler would."""
         __tracebackhide__ = True
         if self._thread.lowers_for_a_tpu and self._compute_type.value != "device_host":
             target = arguments[0] if arguments else options["call_target_name"]
@@ -168,14 +168,17 @@ class JaxLowering(Prediction):
         return emit(*arguments, **options)
 
     def _callback(self, emit: Callable[..., Any], ctx: Any, *arguments: Any, **options: Any) -> Any:
-        """A TPU has callbacks, but only its runtime can make one. It has no partitioned ones."""
+        """Lower a callback by the CPU's rule, since a TPU's rule needs a TPU's runtime.
+
+        A partitioned callback is left to be refused, since a TPU has none.
+        """
         if not self._thread.lowers_for_a_tpu or options.get("partitioned"):
             return emit(ctx, *arguments, **options)
         with self._as_ours():
             return emit(_on_the_cpu(ctx), *arguments, **options)
 
     def _call_exported(self, ctx: Any, *operands: Any, exported: Any) -> Any:
-        """On a TPU, it might have been exported for a TPU."""
+        """Accept a program exported for the CPU: on a TPU, it might be exported for a TPU."""
         if "tpu" in exported.platforms:
             return self._exported_rule(ctx, *operands, exported=exported)
         self.unchecked["calls of exported programs"] += 1
@@ -185,7 +188,7 @@ class JaxLowering(Prediction):
         return results
 
     def _platform_dependent(self, choose: Callable[..., Any], *args: Any, **branches: Any) -> Any:
-        """Outside ``jit``, JAX simply calls the CPU's branch, whose operations then come to us."""
+        """Excuse a refusal in the CPU's branch, which JAX simply calls when outside ``jit``."""
         __tracebackhide__ = True
         default = branches.get("default")
         if branches.get("cpu", default) == (for_a_tpu := branches.get("tpu", default)):
@@ -226,7 +229,7 @@ def _with_rules(parameters: Any, rules: Rules) -> Any:
 
 
 def _wrap(original: Any, wrapper: Callable[..., Any]) -> None:
-    """In every module that has imported it. The wrapper is given the original first."""
+    """Replace a function in every module that has it. ``wrapper`` gets the original first."""
     wrapped = functools.wraps(original)(functools.partial(wrapper, original))
     for module in list(sys.modules.values()):
         if isinstance(module, type(sys)):

@@ -64,6 +64,8 @@ class _Result:
 
 
 class JaxPrecision(Prediction):
+    """Rounds the inputs of JAX's products as a TPU does, and remembers the lines that ran them."""
+
     title = "TPU precision"
     preface = "This test multiplied matrices as a TPU does.\n"
 
@@ -158,7 +160,7 @@ class JaxPrecision(Prediction):
 
 
 def _rounded_lines(survey: jax_rounding.Survey) -> list[tuple[str, Line | None]]:
-    """How inputs are rounded, and where. None stands for whichever line runs the program."""
+    """Return how a program rounds, and at which lines. None means the line that runs it."""
     outside = set(_stack())  # a location goes on to the lines that ran the program first
 
     def lines(function: str, location: str) -> set[Line | None]:
@@ -181,7 +183,10 @@ def _stack() -> Iterator[Line]:
 
 
 def _lines_in(location: str) -> Iterator[Line]:
-    """Innermost first. MLIR writes unusual bytes as a backslash and two hexadecimal digits."""
+    """Yield the file and line of each frame in an MLIR location, innermost first.
+
+    MLIR writes unusual bytes as a backslash and two hexadecimal digits.
+    """
     for file, number in re.findall(rb'"([^"]*)":(\d+):', location.encode()):
         raw = re.sub(rb"\\([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), file)
         yield os.fsdecode(raw), int(number)
@@ -189,7 +194,7 @@ def _lines_in(location: str) -> Iterator[Line]:
 
 @functools.cache
 def _is_the_users(file: str) -> bool:
-    """A layer of an installed library is not: the line that calls it says more."""
+    """Whether a file is the user's own. In a library's model, the calling line says more."""
     is_installed = "/site-packages/" in file or "/dist-packages/" in file
     return not is_installed and not file.startswith(_NOT_THE_USERS)
 

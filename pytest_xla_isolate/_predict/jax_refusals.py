@@ -12,7 +12,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def refused(error: BaseException, generation: str) -> str:
-    """Call it while the test's own call is on the stack."""
+    """Describe a refused program. Call this while the test's own call is on the stack."""
     equations = list(_being_lowered(error))
     stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
     places = [
@@ -32,7 +32,7 @@ def refused(error: BaseException, generation: str) -> str:
 
 
 def kernel_name(body: Any) -> str:
-    """Its function, or its first line if JAX has wrapped that in a function of its own."""
+    """Name a kernel by its function, or by its first line if JAX has wrapped that function."""
     if not _is_users(body.debug_info.func_filename or ""):
         for equation in body.eqns:
             if line := _line_of(equation):
@@ -65,7 +65,7 @@ def _named(kernels: list[str]) -> str:
 
 
 def _being_lowered(error: BaseException | None) -> Iterator[tuple[Any, Any]]:
-    """Each equation with its jaxpr, outermost first, from the variables of JAX's frames."""
+    """Yield each jaxpr and equation that JAX was lowering when it raised, outermost first."""
     while error:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if frame.f_code.co_name == "jaxpr_subcomp" and {"jaxpr", "eqn"} <= {*frame.f_locals}:

@@ -1,6 +1,6 @@
-"""Rewrites a StableHLO module so that its products give on the CPU what they would on a TPU.
+"""A test's process: rewrites a StableHLO module so that its products round as on a TPU.
 
-By then every way of writing a product has become one of three operations, whether it came from a
+In StableHLO, every way of writing a product is one of three operations, whether it came from a
 gradient, a ragged dot, an interpreted kernel or an exported program. ``reduce_precision`` rounds,
 because the CPU's compiler drops a conversion to bfloat16 and back.
 """
@@ -78,7 +78,7 @@ class Survey:
 
 
 def with_rounding(module: Any) -> Any:
-    """A copy, since the test may print, export or compile the original again."""
+    """Return a copy whose products round. The test may still print or export the original."""
     copy = ir.Module.parse(module_to_bytecode(module), context=module.context)
     for _, operation in list(_operations(copy)):
         if _is_a_product(operation) and (parts := _parts(operation)):
@@ -88,14 +88,14 @@ def with_rounding(module: Any) -> Any:
 
 
 def try_out() -> None:
-    """Raises if this release's MLIR bindings cannot do all that. It starts no runtime."""
+    """Rewrite a sample, and raise if this release's MLIR bindings cannot. It starts no runtime."""
     module = ir.Module.parse(_SAMPLE, context=make_ir_context())
     if not Survey(module).rounded or "reduce_precision" not in str(with_rounding(module)):
         raise LookupError("its products were not recognized")
 
 
 def _operations(module: Any) -> Iterator[tuple[str, Any]]:
-    """Each with the name of its function."""
+    """Yield each product and call of a module, after the name of the function that has it."""
     found = []
 
     def visit(operation: Any) -> Any:
@@ -122,7 +122,7 @@ def _element_type(value: Any) -> str:
 
 
 def _parts(product: Any) -> list[int] | None:
-    """For each input. None if nothing is rounded."""
+    """Return how many bfloat16 numbers stand for each input, or None if nothing is rounded."""
     types = {_element_type(value) for value in product.operands[:2]}
     is_on_the_host = '_xla_compute_type = "host"' in _attribute(product, "mhlo.frontend_attributes")
     if is_on_the_host or not types <= _ROUNDED_TYPES:

@@ -25,4 +25,4 @@ class Prediction(abc.ABC):
 
     @abc.abstractmethod
     def explain(self, error: BaseException | None) -> str | None:
-        """The text of its section for a test that has failed, if it may have had a part in that."""
+        """Return a section for a failed test's report, if this prediction may have caused it."""

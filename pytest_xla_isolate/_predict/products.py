@@ -1,4 +1,4 @@
-"""Decides which products a TPU computes from rounded inputs. It imports no framework.
+"""Any process: decides which products a TPU computes from rounded inputs, without a framework.
 
 A TPU's matrix unit multiplies bfloat16 and adds in float32. Its vector unit does both in float32,
 whatever precision was asked for. The compiler that chooses between them is closed, so these rules
@@ -18,10 +18,11 @@ Shape = Sequence[object]
 
 
 def rounds_a_matrix_product(rows: Shape, contracted: Shape, columns: Shape) -> bool:
-    """Each argument has the sizes of some dimensions. Batch dimensions make no difference.
+    """Whether a TPU rounds a product whose rows, sums and columns have dimensions of these sizes.
 
-    The simplifier drops dimensions of size 1. If nothing is then contracted, it multiplies element
-    by element. If either side is a vector, it multiplies and sums ("dot strength reduction").
+    Batch dimensions make no difference. The simplifier drops dimensions of size 1. If nothing is
+    then contracted, it multiplies element by element. If either side is a vector, it multiplies and
+    sums ("dot strength reduction").
     """
     return all(map(_has_several, (rows, contracted, columns)))
 
@@ -32,7 +33,7 @@ def rounds_a_dot(
     contracting: tuple[Sequence[int], Sequence[int]],
     batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
 ) -> bool:
-    """The same, from the shapes and dimension numbers of XLA's ``DotGeneral``."""
+    """Whether a TPU rounds XLA's ``DotGeneral`` with these shapes and dimension numbers."""
     rows, columns = (
         [size for axis, size in enumerate(shape) if axis not in (*summed, *batched)]
         for shape, summed, batched in zip((lhs, rhs), contracting, batch, strict=True)
@@ -41,8 +42,9 @@ def rounds_a_dot(
 
 
 def rounds_a_convolution(input_features: object, window: Shape) -> bool:
-    """``input_features`` are those of one group, and ``window`` is the kernel's spatial shape.
+    """Whether a TPU rounds a convolution.
 
+    ``input_features`` are those of one group, and ``window`` is the kernel's spatial shape.
     Depthwise convolutions are rounded too: Keras's tests of them need more room on a TPU. One that
     sums nothing is a multiplication, which the simplifier may write as such.
     """

@@ -39,7 +39,7 @@ class Summary:
             self._unchecked[name, framework].update(unchecked)
 
     def problem(self) -> str | None:
-        """Why the run must not look green."""
+        """Say why the run must fail, if no test was predicted because none was isolated."""
         if self._on_a_tpu or self._isolated or not self._left_out:
             return None
         return (

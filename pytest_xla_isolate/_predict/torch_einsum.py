@@ -27,7 +27,7 @@ def native(equation: str, factors: Sequence[Any], **kwargs: Any) -> Any:
 
 
 def is_one_product(equation: str, factors: Sequence[Any]) -> bool:
-    """Whether torch_xla lowers it as it is (``EquationIsValid``). Else torch takes it apart."""
+    """Whether torch_xla lowers this einsum whole (``EquationIsValid``), or torch splits it up."""
     terms = _terms(equation)
     if len(factors) != 2 or len(terms) != 3 or "->" not in equation or _is_transformed():
         return False
@@ -46,7 +46,7 @@ def rounds(equation: str, factors: Sequence[Any]) -> bool:
 
 
 class Rounded(torch.autograd.Function):  # type: ignore[misc]
-    """``note`` is told of each product of the backward pass."""
+    """An einsum from rounded inputs. ``note`` is told of each product of the backward pass."""
 
     @staticmethod
     def forward(context: Any, equation: str, note: Callable[..., object], *factors: Any) -> Any:
@@ -81,7 +81,7 @@ def _terms(equation: str) -> list[str]:
 
 
 def _sizes(term: str, shape: Sequence[int]) -> dict[str, int]:
-    """By label. Those of an ellipsis are numbered from the right, as they are broadcast."""
+    """Map each label to its size. An ellipsis's axes are numbered from the right, to broadcast."""
     before, _, after = term.partition("...")
     unnamed = [f".{n}" for n in reversed(range(len(shape) - len(before) - len(after)))]
     return dict(zip([*before, *unnamed, *after], shape, strict=False))

@@ -1,7 +1,7 @@
 """A test's process: has torch_xla's CPU backend multiply as a TPU does.
 
 Whatever a user calls, torch reduces it to a few operators that torch_xla lowers to XLA's products.
-We stand in front of those at ``BackendSelect``, the last stop in torch's dispatcher before a
+We intercept those at ``BackendSelect``, the last key in torch's dispatcher before a
 backend's own kernel. That is below autograd, so a backward pass rounds the inputs of its own
 products, and nothing differentiates the rounding. Unlike a dispatch mode, a kernel serves every
 thread, and torch.compile does not see it.
@@ -50,6 +50,8 @@ _Operator = Callable[..., Any]
 
 
 class TorchPrecision(Prediction):
+    """Rounds the inputs of torch_xla's products as a TPU does, and remembers their lines."""
+
     title = "TPU precision"
 
     def __init__(self) -> None:
@@ -200,7 +202,7 @@ class TorchPrecision(Prediction):
 
 
 def _intercept(name: str, model: _Operator) -> None:
-    """``model`` is called for tensors on the device, with the kernel that it stands in for."""
+    """Send an operator's calls on the device to ``model``, which gets the real kernel first."""
     packet, _, overload = name.partition(".")
     redispatch = getattr(getattr(torch.ops.aten, packet), overload or "default").redispatch
 
@@ -250,7 +252,7 @@ def _zeroed(value: Any) -> Any:
 
 
 def _call_site() -> str:
-    """Autograd's threads have no line of the user's, but the thread that waits for them has."""
+    """Return the user's line. In a thread of autograd's, take that of the thread that waits."""
     if line := user_line(sys._getframe()):
         return line
     for innermost in sys._current_frames().values():

@@ -33,7 +33,7 @@ _eager_switch = threading.RLock()  # eager mode is the whole process's
 
 
 def setting() -> str:
-    """What ``set_mat_mul_precision`` was last given."""
+    """Return the precision that ``set_mat_mul_precision`` was last given."""
     if ask := getattr(_XLAC, "_xla_get_mat_mul_precision", None):
         return str(ask())
     # Older releases only show it in the products that they build.
@@ -47,12 +47,12 @@ def applies_to(tensor: Any) -> bool:
 
 
 def to_bfloat16(tensor: Any) -> Any:
-    """The input of one pass. The type stays, so that sums are in float32."""
+    """Round a tensor for one pass. It keeps its dtype, so that sums are in float32."""
     return _apply(_nearest, tensor)
 
 
 def to_two_parts(tensor: Any) -> Any:
-    """The sum of the two bfloat16 numbers into which three passes split an input."""
+    """Return the sum of the two bfloat16 numbers into which three passes split an input."""
     return _apply(_both_parts, tensor)
 
 
@@ -61,7 +61,7 @@ def to_low_part(tensor: Any) -> Any:
 
 
 def has_rounded(tensors: Sequence[Any]) -> bool:
-    """Whether the graph that is pending for them rounds anything."""
+    """Whether the pending graph of these tensors rounds anything."""
     return _NODE in _describe_graph(tensors)
 
 
@@ -80,7 +80,7 @@ def as_one_operation(compute: Callable[[], Sequence[Any]]) -> Sequence[Any]:
 
 
 def hide_the_eager_switch() -> None:
-    """Another thread that asks for the mode, or sets it, waits until it has been put back."""
+    """Have other threads wait to read or set eager mode while ``as_one_operation`` has it off."""
 
     def in_turn(native: Callable[..., Any], *args: Any) -> Any:
         with _eager_switch:
@@ -99,7 +99,7 @@ def _apply(rounding: Callable[[Any], Any], tensor: Any) -> Any:
 
 @functools.cache
 def _stored_as(dtype: Any) -> str:
-    """XLA_USE_BF16 makes a float32 tensor bfloat16 on the device."""
+    """Return XLA's name for a dtype on the device. XLA_USE_BF16 stores float32 as bfloat16."""
     return str(_shape_of(torch.empty(1, dtype=dtype, device="cpu")).dtype)
 
 
@@ -117,7 +117,7 @@ def _nearest(x: Any) -> Any:
 
 
 def _high_part(x: Any) -> Any:
-    """Cut off, not rounded: torch_xla's test of "high" on a TPU demands an error that large."""
+    """Cut off the low bits. Rounding would give less error than torch_xla's TPU test demands."""
     return (x.bitcast("s32") & _constant(x, _BFLOAT16_BITS, torch.int32)).bitcast("f32")
 
 

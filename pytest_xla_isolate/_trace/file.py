@@ -14,7 +14,7 @@ class InUse(Exception):
 
 
 def begin(path: str) -> int:
-    """Return a descriptor to give to ``end``. Raises InUse or OSError."""
+    """Lock and start the file, and return a descriptor for ``end``. Raises InUse or OSError."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     # Only to read: the forks that inherit it then get one of their own, without the lock.
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
@@ -34,13 +34,13 @@ def begin(path: str) -> int:
 
 
 def append(path: str, entries: list[dict[str, object]]) -> None:
-    """In one write, so that those of several processes do not mix. Raises OSError."""
+    """Add entries in one write, so that several processes' do not mix. Raises OSError."""
     *_, encode = _ORIGINALS
     _write(path, "".join(f",\n{encode(entry)}" for entry in entries))
 
 
 def end(path: str, descriptor: int) -> None:
-    """Raises OSError."""
+    """Close the JSON array, and release the lock. Raises OSError."""
     try:
         _write(path, "]\n")
     finally:

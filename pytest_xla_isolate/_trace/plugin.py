@@ -20,14 +20,14 @@ from .spans import Span
 # The numbers of tracks, in whose order they are shown. A job's processes follow its first.
 _PYTEST, _PER_JOB = 1, 100
 _BESIDE = _PER_JOB * (MAX_JOBS + 1)
-_ORIGINALS = time.monotonic, os.getpid  # as in ``file``
+_ORIGINALS = time.monotonic, os.getpid  # taken before a test can patch them
 
 
 class Trace:
-    """A plugin that writes the trace. An error in that changes no verdict."""
+    """The plugin that writes the trace. A failure to write changes no verdict."""
 
     def __init__(self, config: pytest.Config, path: str) -> None:
-        """Raises UsageError."""
+        """Raises UsageError if the file cannot be started."""
         self._path = path
         self._pid = os.getpid()
         self._secrets = Secrets(os.environ.items())
@@ -83,7 +83,7 @@ class Trace:
 
     @contextlib.contextmanager
     def _here(self, name: str) -> Iterator[None]:
-        """For what runs in this process, and not in a fork of it."""
+        """Record the block as a span of the pytest process. Forks record nothing."""
         monotonic, getpid = _ORIGINALS
         track, start = _PYTEST, monotonic()
         try:

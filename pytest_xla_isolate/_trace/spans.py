@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 def title(course: Course) -> str:
-    """Only a test is named by its id alone."""
+    """Return the name of a job's whole span. Only a test is named by its id alone."""
     job = course.job
     if job.goal is Goal.TEST:
         return f"exit after {job.nodeid}" if course.is_an_exit else job.nodeid
@@ -33,7 +33,7 @@ def title(course: Course) -> str:
 
 
 def stages(course: Course, process: int) -> Iterator[Span]:
-    """They follow one another, and lie within the course."""
+    """Yield the stages of one process, such as import and call, in order and without overlap."""
     marks: list[tuple[str, float]] = [*course.marks]
     for index, event in course.log:
         if index != process:

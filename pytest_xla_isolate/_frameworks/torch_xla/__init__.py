@@ -50,7 +50,10 @@ _KNOWN_ERRORS = (
 
 
 class TorchXla(Framework):
-    """Asks the native module, since most of torch_xla's Python functions start the runtime."""
+    """The adapter for torch_xla.
+
+    It asks the native module, since most of torch_xla's Python functions start the runtime.
+    """
 
     module = "torch_xla"
     packages = ("torch", "torch_xla")
@@ -75,7 +78,7 @@ class TorchXla(Framework):
         return ask is not None and ask() is True
 
     def runtime_starters(self) -> tuple[object, list[str]]:
-        """torch's own way to the device, as for ``device="xla"``, passes no Python code."""
+        """Name the native functions. A start from C++, as for ``device="xla"``, passes none."""
         words = ("device", "process", "client", "seed", "step_marker")
         return self._native, [name for name in dir(self._native) if any(w in name for w in words)]
 
@@ -85,7 +88,7 @@ class TorchXla(Framework):
 
     def attach(self) -> None:
         self._counters()
-        if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):  # as it is ahead of a budget
+        if "--xla_dump_to" in os.environ.get("XLA_FLAGS", ""):  # set if the file has a budget
             from . import loader_steps
 
             loader_steps.watch()
@@ -93,7 +96,7 @@ class TorchXla(Framework):
             self._take_a_debug_file()
 
     def _take_a_debug_file(self) -> None:
-        """With PT_XLA_DEBUG the import makes one, which the first fork to exit would delete."""
+        """Give this fork its own file for PT_XLA_DEBUG, since each fork deletes it at exit."""
         module: Any = sys.modules[self.module]
         if isinstance(shared := getattr(module, "_tmp_fname", None), str) and shared:
             if os.environ.get("XLA_FNTRACKER_FILE") == shared:
@@ -140,7 +143,7 @@ class TorchXla(Framework):
         }
 
     def compute_something(self) -> None:
-        """It reads one tensor. A sync would run the tests' pending work too, and move the seed."""
+        """Compute and read one tensor. A sync would run pending work too, and move the seed."""
         torch = sys.modules["torch"]
         given = torch.full((1, 7, 1, 3), 3, dtype=torch.int32, device="cpu").to("xla")
         result = (given * given).cpu()

@@ -26,7 +26,11 @@ _TO_NAME_ITSELF = 1.0  # seconds, for a thread that has just started
 def allow_early_passes(
     unless: Callable[[], bool] = lambda: False, on_early_pass: Callable[[], None] = lambda: None
 ) -> None:
-    """``on_early_pass`` is told of each that comes before the runtime."""
+    """Patch ``backward()`` to run on the calling thread if torch has no device threads.
+
+    ``unless`` can turn that off. ``on_early_pass`` is called for each pass before the runtime
+    starts.
+    """
     package: Any = torch.autograd
     original = package._engine_run_backward
 

@@ -14,7 +14,7 @@ _CHECK = 0.002  # seconds; the queue's own join() never returns after an error
 
 
 def watch() -> None:
-    """torch_xla keeps a closure's Exception, but not what ``pytest.fail`` raises."""
+    """Keep what ``pytest.fail`` raises in an asynchronous closure, which torch_xla drops."""
     kind: Any = getattr(sys.modules.get("torch_xla.utils.closures"), "AsyncClosureHandler", None)
     if not isinstance(kind, type):
         return
@@ -36,9 +36,10 @@ def watch() -> None:
 
 
 def finish(device: str | None, give_up: bool) -> tuple[BaseException, str] | None:
-    """The first error, and where it came from. No closure is left over for a later test.
+    """Finish a device's closures, or all. Return the first error, with a note on its origin.
 
-    ``give_up``: the test has failed, so wait for no closure and run none.
+    No closure is left over for a later test. With ``give_up``, which is for a test that has failed,
+    none is awaited or run.
     """
     contexts = getattr(sys.modules.get("torch_xla.core.xla_model"), "_DEVICE_CONTEXTS", None)
     found = None
@@ -65,7 +66,7 @@ def _finish_one(context: Any, give_up: bool) -> tuple[BaseException, str] | None
 
 
 def _run_alone(closure: Callable[[], object]) -> None:
-    """The other ranks may have no such closure, so a read that needs them would hang."""
+    """Run a closure, unless it could hang by waiting for ranks that have no such closure."""
     from . import pending
 
     if not pending.could_wait_for_ranks(closure):

@@ -25,7 +25,10 @@ _RUNS = ("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
 
 
 class Counters:
-    """Wraps the native functions that clear them, or that only run or only compile a graph."""
+    """Reads torch_xla's counts.
+
+    It wraps the native functions that clear them, and those that only run or only compile a graph.
+    """
 
     def __init__(self, native: Any) -> None:
         self._native = native

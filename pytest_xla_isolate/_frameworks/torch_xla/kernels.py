@@ -17,7 +17,7 @@ _readers: list[Callable[[Callable[[], Any]], Any]] = []
 
 
 def untraced(function: Callable[..., Any]) -> Any:
-    """torch.compile breaks its graph at a native function, and must do so at its stand-in."""
+    """Have torch.compile break its graph at a wrapper, as it does at the native function."""
     return torch.compiler.disable(function)
 
 
@@ -52,7 +52,7 @@ def _to_cpu(tensors: list[Any]) -> Any:
 
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
-    """The dispatcher warns of a replaced kernel, from C++, straight to the file descriptor."""
+    """Discard the warning of a replaced kernel, which C++ writes straight to stderr."""
     saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(null, 2)

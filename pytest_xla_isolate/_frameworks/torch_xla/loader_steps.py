@@ -21,7 +21,7 @@ _run: set[str] = set()
 
 
 def has_run(graph: str) -> bool:
-    """``graph`` is a text from ``pending.describe``."""
+    """Whether a loader has run this graph, which is a text from ``pending.describe``."""
     return graph in _run
 
 

@@ -34,7 +34,7 @@ class _Kept:
 
     @property
     def was_raised(self) -> bool:
-        """A rank also makes the errors that the other ranks are to raise."""
+        """Whether this rank raised the error. It also constructs those meant for other ranks."""
         return self.was_caught or self.error.__traceback__ is not None
 
 
@@ -44,7 +44,7 @@ _lock = threading.Lock()
 
 @functools.cache
 def watch() -> None:
-    """Call this once torch_xla has been imported."""
+    """Begin to keep lost errors. Call this once torch_xla has been imported."""
     CollectiveError.observers.append(_keep_a_collectives)
     when_imported("pytest", _watch_pytest)
     when_imported("unittest", _watch_unittest)
@@ -53,14 +53,14 @@ def watch() -> None:
 
 
 def collect_closures(device: str | None, error: BaseException | None) -> BaseException | None:
-    """The error to report, once the closures of that device, or of all, are over."""
+    """Finish the closures of that device, or of all, and return the error to report."""
     is_skip = type(error).__name__ in ("Skipped", "SkipTest")
     lost = closures.finish(device, give_up=error is not None and not is_skip)
     return error if lost is None else _in_place_of(error, *lost)
 
 
 def collect(error: BaseException | None, of_all_threads: bool = True) -> BaseException | None:
-    """The error to report: the first that was lost, since ``error`` may well follow from it."""
+    """Return the error to report: the first that was lost, since ``error`` may follow from it."""
     with _lock:
         mine = [k for k in _kept if of_all_threads or k.thread == threading.get_ident()]
         for kept in {*mine, *(k for k in _kept if k.error is error)}:
@@ -74,7 +74,7 @@ def collect(error: BaseException | None, of_all_threads: bool = True) -> BaseExc
 
 
 def forget() -> None:
-    """In a fork, which does not answer for its parent's."""
+    """Drop the errors that a fork has inherited from its parent."""
     _kept.clear()
 
 
@@ -114,7 +114,7 @@ def _watch_unittest() -> None:
 
 
 def _watch_blocks(kind: Any, expected: Callable[[Any], object]) -> None:
-    """``kind`` is a context manager that expects an exception."""
+    """Patch a class such as that of ``pytest.raises``, to excuse the errors that it expects."""
     original = kind.__exit__
 
     @functools.wraps(original)
@@ -134,7 +134,7 @@ def _watch_blocks(kind: Any, expected: Callable[[Any], object]) -> None:
 
 
 class _Batches:
-    """The user's loader, as torch_xla's thread reads it."""
+    """Wraps the user's loader, and keeps the error that it raises in torch_xla's thread."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

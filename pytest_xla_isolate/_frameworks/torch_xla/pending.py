@@ -27,7 +27,7 @@ def leave_out(tensor: Any) -> None:
 
 
 def describe() -> str:
-    """Equal for equal graphs, and empty if nothing is pending."""
+    """Return a text that is equal for equal pending graphs, and empty if nothing is pending."""
     count = None
     with contextlib.suppress(RuntimeError):  # of a view, without functionalization
         count = sum(_XLAC._check_device_tensor_need_materialization(""))
@@ -48,7 +48,7 @@ def describe() -> str:
 
 
 def could_wait_for_ranks(function: object) -> bool:
-    """Whether it holds a tensor whose read would run a collective. Globals are not searched."""
+    """Whether a function holds a tensor whose read runs a collective. Globals are not searched."""
     if _XLAC._xla_get_replication_devices_count() < 2:
         return False
     seen: dict[int, Any] = {}
@@ -76,7 +76,7 @@ def _gradients(tensors: list[Any]) -> Iterator[Any]:
 
 
 def _pending(tensors: list[Any]) -> dict[int, Any]:
-    """By their ids, which is the order in which a sync takes them."""
+    """Return the tensors that are not computed yet, by id. A sync takes them in that order."""
     pending = {}
     for tensor in tensors:
         if tensor.is_xla:

@@ -15,7 +15,7 @@ SPMD = "SPMD makes one device of them all. Use @xla_isolated(devices=N) for it."
 
 
 def collectives() -> Any:
-    """The extra that joins CPU ranks. It is built on this package, so it is loaded by name."""
+    """Import the package for CPU ranks. It is loaded by name, because it imports this one."""
     return importlib.import_module("pytest_xla_isolate._collectives")
 
 
@@ -51,7 +51,8 @@ class TorchRanks(RankRuntime):
             autograd.allow_early_passes(lambda: self._body_went_backward_early, self._note_a_pass)
 
     def _note_a_pass(self) -> None:
-        # Such a body fails as a program too, so we let it. A rank on a TPU has its runtime by then.
+        # A body that calls backward() before the runtime starts fails without us too, so it may
+        # fail here. Not in a rank: on a TPU, a rank's runtime starts before its body.
         self._body_went_backward_early = self._phase == "call" and not self.placement.spawned
 
     def begin_phase(self, name: str) -> None:
@@ -67,7 +68,7 @@ class TorchRanks(RankRuntime):
         return lost_errors.collect(error, of_all_threads=len(self._ended) == len(self.ranks))
 
     def _end_graphs(self, device: int, error: BaseException | None) -> BaseException | None:
-        """The phase's error, once the collectives that are still pending have been looked at."""
+        """Check the collectives that are still pending, and return the phase's error."""
         return error
 
 

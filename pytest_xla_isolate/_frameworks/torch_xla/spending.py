@@ -1,7 +1,7 @@
 """A process with a budget: tells of each cost while the line that caused it is on the stack.
 
 torch_xla only counts. But a graph is run by one of a few native functions or by a read, and nearly
-every read and fallback passes through one of two operators. We stand in front of those, and look at
+every read and fallback passes through one of two operators. We wrap those, and look at
 the counters as each returns. A torch function mode would see more, but torch.compile would trace
 it, and compile again because of it.
 """

@@ -19,7 +19,7 @@ _initialize = pjrt.initialize_multiprocess
 
 
 def install(workers: list[Variables] | str) -> None:
-    """``workers``: the variables of each, or why there can be none."""
+    """Patch the launcher. ``workers`` has each worker's variables, or says why none can start."""
     run_multiprocess, at_start = pjrt.run_multiprocess, _tpu_variables()
 
     @functools.wraps(run_multiprocess)
@@ -42,7 +42,7 @@ def install(workers: list[Variables] | str) -> None:
 
 
 def _work(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """On a rank's thread, of which a worker may have two."""
+    """Run a rank's function. A worker may have two ranks, each in its own thread."""
     return run(functools.partial(fn, *args, **kwargs), _XLAC._xla_get_default_device())
 
 

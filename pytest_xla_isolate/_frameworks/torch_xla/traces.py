@@ -22,7 +22,7 @@ _EXPLAINERS = ("get_and_maybe_log_recompilation_reasons", "get_and_maybe_log_rec
 
 
 class Traces:
-    """Make one for each process. It imports neither tracer."""
+    """Counts the traces of both tracers, and imports neither. Make one for each process."""
 
     def __init__(self) -> None:
         self.count: int | None = 0  # None if this release has other names
@@ -64,7 +64,10 @@ class Traces:
         return reasons
 
     def _extract(self, extract: Callable[..., Any], graph: Any, known: dict[Any, Any]) -> Any:
-        """``known`` has an entry for each set of dynamic sizes. The first is Dynamo's trace."""
+        """Count a trace by torch_xla, except the first of a graph, which counts as Dynamo's.
+
+        ``known`` has an entry for each set of dynamic sizes that has been traced.
+        """
         before = len(known)
         result = extract(graph, known)
         if before:
