@@ -1,7 +1,7 @@
 """The pytest process: pytest's setup, call and teardown reports, from an attempt.
 
-A test that ended in an ordinary way keeps the reports that its process made. Any other gets
-one failed report, between others that pass: one test, one verdict.
+A test that ended in an ordinary way keeps the reports that its process made, and so does one whose
+ranks all made the same reports. Any other gets one failed report, between others that pass.
 """
 
 import functools
@@ -25,6 +25,8 @@ _CHANGED = "changed by earlier tests"
 def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
     if diagnosis.is_ordinary(attempt):
         reports = _as_reported(item, attempt)
+    elif _needs_several_reports(attempt):
+        reports = _as_all_ranks_reported(item, attempt, style)
     else:
         reports = _as_one_verdict(item, attempt, style)
     if attempt.before.changes:
@@ -86,6 +88,37 @@ def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]
         reports.append(load_report(item.config, data))
     if len(attempt.processes) > 1:
         reports[-1].user_properties = _recorded_properties(item, attempt)
+    return reports
+
+
+def _needs_several_reports(attempt: Attempt) -> bool:
+    """Whether all ranks ended alike, and with a failure in a subtest or in their teardown."""
+    statuses = {
+        tuple((sent.when, sent.subtest, sent.status) for sent in attempt.reports(process))
+        for process in attempt.processes
+    }
+    reports = attempt.reports(0)
+    failed = [sent for sent in reports if sent.status in ("failed", "xfailed")]
+    return (
+        len(statuses) == 1 < len(attempt.processes)
+        and all(isinstance(finding.cause, Failed) for finding in attempt.outcome.causes)
+        and any(sent.when == "teardown" for sent in reports)
+        and all(sent.status != "stopped" for sent in reports)
+        and any(sent.when == "teardown" or sent.subtest is not None for sent in failed)
+    )
+
+
+def _as_all_ranks_reported(
+    item: pytest.Item, attempt: Attempt, style: Style
+) -> list[pytest.TestReport]:
+    """The first rank's reports, in which the first failure speaks for all ranks."""
+    reports = _as_reported(item, attempt)
+    if attempt.outcome.failures:
+        first = min(reports, key=lambda report: (not report.failed, is_subtest(report)))
+        first.outcome, first.longrepr = "failed", failure_repr(item, failure_text(attempt, style))
+        vars(first).pop("wasxfail", None)  # with which pytest would not count it
+        if first.when != "teardown":  # from which junit XML takes the output
+            first.sections = []  # the text has it
     return reports
 
 

@@ -179,6 +179,24 @@ FAULTS = {
         """,
         "def pytest_runtest_logreport(report): note('reports', report.when, report.outcome)",
     ),
+    "errors after the call": fault(
+        "ranks",
+        """
+        import unittest
+        @pytest.fixture
+        def broken():
+            yield
+            raise OSError("because_teardown")
+        def test_passes(broken): pass
+        def test_skips(broken): pytest.skip("because_skipped")
+        @pytest.mark.xfail
+        def test_fails_as_expected(broken): assert 0
+        class TestParts(unittest.TestCase):
+            def test_one_part_fails(self):
+                for part in range(2):
+                    with self.subTest(part=part): assert part, "because_part"
+        """,
+    ),
     "no forks without capture": fault(
         "imports",
         """
