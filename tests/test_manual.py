@@ -98,7 +98,11 @@ def test_the_ini_files(project, page):
 def test_the_workflow(project):
     text = (ROOT / "examples/github-workflow.yml").read_text()
     predict, doctor, on_a_tpu = (
-        [word for word in found.split() if not word.startswith(("--splits", "--group", "matrix", "}}"))]
+        [
+            word
+            for word in found.split()
+            if not word.startswith(("--splits", "--group", "matrix", "}}"))
+        ]
         for found in re.findall(r"run: (?:>-\s+)?pytest (.*(?:\n +--.*)*)", text)
     )
     assert project.run(*predict).code == 0
@@ -121,7 +125,9 @@ def test_the_rerun(suite):
 def test_the_simulated_pod(suite):
     page = ROOT / "docs/hosts.md"
     suite.write(blocks(page, "py")[0], name="test_slice")
-    command = re.search(r"(?s)pytest (.*) &", next(b for b in blocks(page, "sh") if "test_slice" in b))[1]
+    command = re.search(
+        r"(?s)pytest (.*) &", next(b for b in blocks(page, "sh") if "test_slice" in b)
+    )[1]
     command = command.replace("\\\n", "").replace("/tmp/", "") + f" --xla-pod-port={free_port()}"
     for run in [suite.start(*command.replace("$i", i).split()) for i in "01"]:
         assert run.wait().text("test_one_rank_crashes").startswith(blocks(page, "text")[-1])
@@ -144,7 +150,11 @@ def test_the_fragments(suite):
     assert said[0] in said[1], run.output
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/*.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/*.md")],
+    ids=lambda page: page.name,
+)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

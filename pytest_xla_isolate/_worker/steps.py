@@ -193,7 +193,8 @@ class Worker:
             if lasting and self._finish:
                 lasting.finish(self._finish)
             elif lasting:
-                lasting.hand_over()
+                with contextlib.suppress(ConnectionError):  # it has been given up for lost
+                    lasting.hand_over()
             return code
 
         start = sessions.Start(self._boot, step, self._traces, self._terminal, in_the_session)

@@ -1,4 +1,4 @@
-"""A seeded soak: python -m tests.soak --tests 5000 --seed 1
+"""A seeded soak: python -m tests.soak --faults 5000 --seed 1
 
 Each round combines the plugin's features at random, generates a suite whose right verdicts are
 known, runs a real pytest on it, and audits the verdicts and what is left behind. The seed fixes
@@ -63,9 +63,10 @@ def play(suite, round_, counts):
     for name, outcome in verdicts:
         test = tests[name]
         counts.update([("verdict", outcome), ("fault", test.fault.kind)])
-        counts.update(("feature", feature) for feature in round_.features - {"scripts"})
-        counts["feature", "scripts"] += test.script
-        counts["phase", test.phase] += test.fault != plans.NONE
+        if test.fault != plans.NONE:
+            counts.update(("feature", feature) for feature in round_.features - {"scripts"})
+            counts["feature", "scripts"] += test.script
+            counts["phase", test.phase] += 1
 
 
 def play_round(number, round_):
@@ -87,17 +88,17 @@ def play_round(number, round_):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--tests", type=int, default=5000, help="how many get a verdict, at least")
+    parser.add_argument("--faults", type=int, default=5000, help="how many to inject, at least")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--size", type=int, default=150, help="how many tests a round has")
+    parser.add_argument("--size", type=int, default=600, help="the most tests in a round")
     parser.add_argument("--framework", choices=["torch_xla", "jax"], help="for each test to use")
     parser.add_argument("--round", type=int, help="run only this round of that soak")
     parser.add_argument("--jobs", type=int, default=3, help="how many rounds run at once")
     options = parser.parse_args(argv)
-    if min(options.tests, options.size, options.jobs) < 1:
-        parser.error("--tests, --size and --jobs must be at least 1")
+    if min(options.faults, options.size, options.jobs) < 1:
+        parser.error("--faults, --size and --jobs must be at least 1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    rounds = plans.rounds(options.tests, options.seed, options.framework, options.size)
+    rounds = plans.rounds(options.faults, options.seed, options.framework, options.size)
     began, numbered = time.monotonic(), enumerate(rounds)
     chosen = [
         (number, generated) for number, generated in numbered if options.round in (None, number)
@@ -106,7 +107,9 @@ def main(argv=None):
         parser.error(f"that soak has no round {options.round}")
     with ProcessPoolExecutor(options.jobs) as pool:
         counts = sum(pool.map(play_round, *zip(*chosen, strict=True)), Counter())
-    print(f"seed {options.seed}: {len(chosen)} rounds in {time.monotonic() - began:.0f} s")
+    faults = sum(n for (key, kind), n in counts.items() if key == "fault" and kind != "none")
+    seconds = time.monotonic() - began
+    print(f"seed {options.seed}: {faults} faults in {len(chosen)} rounds and {seconds:.0f} s")
     for topic in ("verdict", "feature", "fault", "phase"):
         row = (f"{name} {n}" for (key, name), n in counts.most_common() if key == topic)
         print(f"{topic}s: {', '.join(row)}")

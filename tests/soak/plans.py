@@ -25,7 +25,7 @@ FATAL = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT XCPU XFSZ VTALRM "
     "PROF IO PWR SYS"
 )
-NONE = Fault("none", "pass", weight=60, phases=("call",), outcome="passed")
+NONE = Fault("none", "pass", weight=12, phases=("call",), outcome="passed")
 FAULTS = (
     NONE,
     Fault("assertion", "assert 1 == 2", "1 == 2|AssertionError", 4, ("call",)),
@@ -55,7 +55,7 @@ OF_ONE_RANK = ("assertion", "signal", "exit")  # the kinds whose report must nam
 KILL_WORKER = Fault("worker killed", "kill(int(os.environ['WORKER']))", "crashed", 0.6, OWN)
 KILL_PYTEST = Fault("pytest killed", "leave(detached=True); note('doomed'); hang()", phases=OWN)
 
-# How likely a round is to have each. It has at most one of xdist and jobs, and of shared and imports.
+# How likely a round is to have each. It has at most one mode, and at most one of xdist and jobs.
 FEATURES = {
     "ranks": 0.35,
     "scope": 0.3,
@@ -68,7 +68,15 @@ FEATURES = {
     "xdist": 0.15,
     "fresh": 0.05,
     "shared": 0.3,
+    "all": 0.4,
+    "env": 0.2,
+    "trace": 0.2,
+    "debug": 0.05,
 }
+WITH_A_FRAMEWORK = {"ranks": 0.5, "fresh": 0, "cache": 0.5, "predict": 0.3}
+EXCLUDES = {"xdist": {"jobs"}, "shared": {"imports", "all"}, "imports": {"all"}}
+# A fault costs this many times more with each of these, so their rounds are that much shorter.
+COSTS = {"ranks": 4, "debug": 4, "shared": 16, "fresh": 32}
 
 
 class Planned(NamedTuple):
@@ -96,12 +104,15 @@ class Round(NamedTuple):
     def ranks(self):
         return 2 if "ranks" in self.features else 1
 
+    @property
+    def faults(self):
+        return sum(test.fault != NONE for test in self.tests.values())
+
 
 def draw_features(rng, framework):
-    likely = FEATURES | ({"ranks": 0.7, "fresh": 0} if framework else {})
+    likely = FEATURES | (WITH_A_FRAMEWORK if framework else {})
     features = {name for name, chance in likely.items() if rng.random() < chance}
-    excluded = {"xdist": "jobs", "shared": "imports"}
-    return frozenset(features - {excluded.get(name) for name in features})
+    return frozenset(features.difference(*(EXCLUDES.get(name, ()) for name in features)))
 
 
 def draw_test(rng, fault, features, framework, before):
@@ -136,17 +147,17 @@ def draw_round(rng, features, framework, size, kill=None):
     return Round(features, framework, tests, kill)
 
 
-def rounds(total, seed, framework=None, size=150):
-    """Every fifth is killed. Those are on top of the total."""
+def rounds(faults, seed, framework=None, size=600):
+    """Yield rounds until they have that many faults. Every fifth is killed, and does not count."""
     rng = random.Random(seed)
     for number in itertools.count(1):
         features = draw_features(rng, framework)
-        most = min(size, 6) if "fresh" in features else size
+        most = max(size // max(COSTS.get(name, 1) for name in {"", *features}), 6)
         if number % 5:
-            yield draw_round(rng, features, framework, min(total, most))
-            total -= min(total, most)
+            yield (round_ := draw_round(rng, features, framework, min(faults, most)))
+            faults -= round_.faults
         else:
             kill = rng.choice([signal.SIGKILL, signal.SIGTERM])
             yield draw_round(rng, features, framework, min(most, 20), kill)
-        if not total:
+        if faults <= 0:
             return

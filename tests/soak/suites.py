@@ -64,6 +64,11 @@ WORK = {
 OPTIONS = {
     "imports": ("--xla-isolate=imports", "--continue-on-collection-errors"),
     "shared": ("--xla-isolate=shared", "--continue-on-collection-errors"),
+    "all": ("--xla-isolate=all",),
+    "trace": ("--xla-trace=trace.json",),
+    "debug": ("--debug=debug.log",),
+    "cache": ("--xla-cache=cache",),
+    "predict": ("--xla-predict=precision",),
     "simulated": ("--xla-simulate=v4-8",),
     "jobs": ("--xla-jobs=3",),
     "xdist": ("-p", "xdist", "-n2", "--max-worker-restart=999"),
@@ -81,7 +86,9 @@ def options(round_):
 
 def keywords(round_, test):
     features = round_.features
-    given = {"nprocs": 2} if "ranks" in features else {"devices": 1}
+    given = {"nprocs": 2} if "ranks" in features else {} if "all" in features else {"devices": 1}
+    if "env" in features:
+        given["env"] = {"FLAVOUR": "sharp"}
     if "ranks" in features and round_.framework:
         given["framework"] = round_.framework
     if "scope" in features and not test.alone:
@@ -118,9 +125,9 @@ def write(suite, round_):
         file = name if test.script or test.phase == "import" else "test_it"
         if file == name:
             rules.append({"match": f"{name}.py", "script": test.script, **given})
-        elif "rules" in round_.features:
+        elif given and "rules" in round_.features:
             rules.append({"match": f"test_it.py::{name}", **given})
-        else:
+        elif given:
             marker = f"@{'xla_spawn' if 'nprocs' in given else 'xla_isolated'}(**{given})"
         files.setdefault(file, []).extend(source(name, test, marker))
     for file, lines in files.items():
@@ -129,9 +136,12 @@ def write(suite, round_):
     (suite.path / "conftest.py").write_text(CONFTEST)
     with (suite.path / "rules.toml").open("w") as file:
         for rule in rules:
-            print(
-                "[[rule]]",
-                *(f"{k} = {json.dumps(v)}" for k, v in rule.items()),
-                sep="\n",
-                file=file,
-            )
+            print("[[rule]]", *assignments(rule), sep="\n", file=file)
+
+
+def assignments(table):
+    for key, value in table.items():
+        is_a_table = isinstance(value, dict)
+        yield f"{key} = " + (
+            f"{{{', '.join(assignments(value))}}}" if is_a_table else json.dumps(value)
+        )

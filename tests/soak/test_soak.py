@@ -20,24 +20,24 @@ def soak(*options):
 
 
 def test_a_short_soak():
-    output = soak("--tests=100", "--size=12", "--seed=47")
+    output = soak("--faults=50", "--size=8", "--seed=723")
     assert all(f"{word} " in output for word in [*plans.FEATURES, "pytest killed"])
 
 
 @pytest.mark.parametrize(
     ("framework", "seed"),
     [
-        pytest.param("torch_xla", 41, marks=pytest.mark.xla),  # with imports
-        pytest.param("jax", 40, marks=pytest.mark.jax),  # with shared
+        pytest.param("torch_xla", 199, marks=pytest.mark.xla),  # with imports
+        pytest.param("jax", 284, marks=pytest.mark.jax),  # with shared
     ],
 )
 def test_a_round_with_a_framework(framework, seed):
-    assert "graph " in soak("--tests=30", f"--seed={seed}", f"--framework={framework}")
+    assert "graph " in soak("--faults=6", "--size=24", f"--seed={seed}", f"--framework={framework}")
 
 
 def test_the_seed_fixes_the_suites():
     assert list(plans.rounds(900, 1)) == list(plans.rounds(900, 1)) != list(plans.rounds(900, 2))
-    assert sum(len(round_.tests) for round_ in plans.rounds(900, 1) if not round_.kill) == 900
+    assert sum(round_.faults for round_ in plans.rounds(900, 1) if not round_.kill) == 900
 
 
 @pytest.mark.parametrize("line", ["rank 0: SIGSEGV during call", "rank 1: SIGABRT during call"])
