@@ -66,7 +66,7 @@ class xla_budget(contextlib.ContextDecorator):
             raise RuntimeError("This xla_budget is already open. Make another for the inner block.")
         _watch_frameworks()
         self._pending = _pending_work()
-        self._at_entry = {framework: framework.costs() for framework in _frameworks.imported()}
+        self._at_entry = {framework: framework.spent() for framework in _frameworks.imported()}
         self._workers = _workers()
         self._final, self._lines, self._earlier_graphs = None, Counter(), len(dumps.graphs())
         _open.append(self)
@@ -97,16 +97,10 @@ class xla_budget(contextlib.ContextDecorator):
             )
 
     def _spent(self) -> Costs:
-        return self._final or Costs.total(map(self._spent_by, _frameworks.imported()))
-
-    def _spent_by(self, framework: Framework) -> Costs:
-        """Return what one framework has spent in the block, even if its runtime is not up.
-
-        A framework can trace without a runtime, and JAX can stop one that has compiled.
-        """
-        spent = framework.costs().since(self._at_entry.get(framework, Costs()))
-        # One that is merely imported must not make the other framework's counts unknown.
-        return spent if framework.runtime_started() else Costs(*(count or 0 for count in spent))
+        return self._final or Costs.total(
+            framework.spent().since(self._at_entry.get(framework, Costs()))
+            for framework in _frameworks.imported()
+        )
 
     def _count(self, name: str) -> int:
         count: int | None = getattr(self._spent(), name)

@@ -4,6 +4,7 @@ We never import a framework to ask about it: one that is not imported has done n
 """
 
 import abc
+import contextlib
 import importlib.abc
 import importlib.util
 import os
@@ -158,6 +159,17 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def costs(self) -> Costs:
         """All that it has spent since the first call of this or of ``attach``, if not before."""
+
+    def spent(self) -> Costs:
+        """Return its costs, even if no runtime is up: it may have traced, or have stopped one.
+
+        One that is merely imported must not make the other framework's counts unknown.
+        """
+        if self.runtime_started():
+            return self.costs()
+        with contextlib.suppress(Exception):  # a suite may have put a mock in its place
+            return Costs(*(count or 0 for count in self.costs()))
+        return Costs()
 
     def pending_work(self) -> str:
         """A text for the graph that is traced and has not run, if any. This changes nothing.

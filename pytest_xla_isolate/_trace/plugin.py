@@ -20,6 +20,7 @@ from .spans import Span
 # The numbers of tracks, in whose order they are shown. A job's processes follow its first.
 _PYTEST, _PER_JOB = 1, 100
 _BESIDE = _PER_JOB * (MAX_JOBS + 1)
+_PROBLEM = "xla_trace_problem"  # a key of xdist's workerinput
 _ORIGINALS = time.monotonic, os.getpid  # taken before a test can patch them
 
 
@@ -33,7 +34,7 @@ class Trace:
         self._secrets = Secrets(os.environ.items())
         self._named: set[int] = set()
         self._lanes: list[float] = []  # when the last span in each ended
-        self._problem: str | None = None
+        self._problem: str | None = getattr(config, "workerinput", {}).get(_PROBLEM)
         self._descriptor: int | None = None
         try:
             if not state.is_an_xdist_worker(config):
@@ -45,6 +46,11 @@ class Trace:
             raise pytest.UsageError(f"--xla-trace={path}: {error}") from None
         name = getattr(config, "workerinput", {}).get("workerid", "pytest")
         self._write([self._entry("M", "process_name", args={"name": name})])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Keep xdist's workers out of a file that this process cannot write."""
+        node.workerinput[_PROBLEM] = self._problem
 
     def add(self, course: Course) -> None:
         job = course.job

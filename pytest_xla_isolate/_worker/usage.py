@@ -206,4 +206,4 @@ def _begun() -> int:
 
 
 def _spent() -> Costs:
-    return Costs.total(framework.costs() for framework in _started())
+    return Costs.total(framework.spent() for framework in _frameworks.imported())

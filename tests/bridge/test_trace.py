@@ -120,12 +120,14 @@ def test_only_an_earlier_trace_is_overwritten(suite):
     suite.write("""
         @xla_isolated
         def test_it():
-            inner = subprocess.run([sys.executable, "-m", "pytest", "--co", "--xla-trace=out/run.json"], capture_output=True)
+            Path("inner.py").write_text("def test_inner(): pass")
+            inner = subprocess.run([sys.executable, "-m", "pytest", "inner.py", "-p", "xdist", "-n1", "--xla-trace=out/run.json"], capture_output=True)
             assert inner.returncode == 0 and b"another run is writing that file" in inner.stdout
     """)
     for _ in range(2):
         suite.run(TRACE).expect(test_it="passed")
         assert [*tracks(suite)["pytest: job 1"]] == ["test_it.py::test_it"]
+        assert "gw0" not in (suite.path / "out/run.json").read_text()
     source = (suite.path / "test_it.py").read_text()
     run = suite.run("--xla-trace", "test_it.py")
     assert run.code == pytest.ExitCode.USAGE_ERROR

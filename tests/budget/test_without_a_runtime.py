@@ -27,3 +27,33 @@ def test_a_budget_holds_without_a_runtime(suite):
     )
     assert "1 trace, but the budget allows 0" in run.text("test_only_traces")
     assert "1 compile, but the budget allows 0" in run.text("test_stops_the_runtime")
+
+
+@pytest.mark.jax
+def test_a_baseline_holds_without_a_runtime(suite):
+    suite.write("""
+        import jax, jax.extend.backend, numpy as np
+
+        @xla_isolated
+        def test_it():
+            for size in range(1, int(os.environ["COMPILES"]) + 1):
+                jax.jit(lambda x: x + 1)(np.ones(size))
+            if size > 1:
+                jax.extend.backend.clear_backends()
+    """)
+    baseline = "--xla-baseline=costs.json"
+    suite.run(baseline, "--xla-baseline-update", COMPILES="1").expect(test_it="passed")
+    run = suite.run(baseline, COMPILES="5").expect(test_it="failed")
+    assert "5 compiles, but costs.json records 1" in run.text("test_it")
+
+
+@pytest.mark.parametrize("module", ["jax", "torch_xla"])
+def test_a_mocked_framework_spends_nothing(suite, module):
+    suite.write(f"""
+        from unittest.mock import MagicMock
+
+        @xla_isolated(idle_ok=True)
+        def test_it():
+            sys.modules["{module}"] = MagicMock()
+    """)
+    assert "xla_compiles" not in suite.run().expect(test_it="passed").properties("test_it")
