@@ -72,10 +72,12 @@ class Jax(Framework):
         self._listen()
 
     def _before_the_exit(self) -> None:
-        if self.runtime_started():
-            from .jax_exit import wait_for_native_threads
+        # A TPU's work shows in no thread, and its runtime may have threads that never rest.
+        with contextlib.suppress(Exception):  # the test may have left anything patched
+            if self.runtime_started() and self.backend() == "CPU":
+                from .jax_exit import wait_for_native_threads
 
-            wait_for_native_threads()
+                wait_for_native_threads()
 
     def _listen(self) -> "TraceCounter":
         from .jax_traces import TraceCounter
