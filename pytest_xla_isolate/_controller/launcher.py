@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._devices import confinement, discovery
 from .._model import events
-from .._model.job import Job, Placement
+from .._model.job import Goal, Job, Placement
 from .._model.settings import LOCK_DIR_VARIABLE
 from .._model.steps import Interpreter, Steps
 from .._process.children import Children, Request
@@ -59,8 +59,11 @@ class Launcher:
             | allocation.fixed
             for own in allocation.variables
         ]
+        # A layer that started with this job's variables could not undo them for its forks.
         requests = [
-            origin.request._replace(changes=own)
+            origin.request._replace(
+                changes=own if job.goal is not Goal.LAYER else {**allocation.fixed}
+            )
             for origin, own in zip(origins, changes, strict=True)
         ]
         pools = [] if any(request.program for request in requests) else [r.pool for r in requests]
