@@ -13,7 +13,7 @@ from .. import _frameworks
 from .._devices import confinement, discovery, leases, topology
 from .._devices.lock_files import DEFAULT_DIRECTORY
 from .._fork_safety import ForkSafety
-from .._model.hosts import Host
+from .._model.hosts import CPU, Host
 from .._model.job import Job
 from .._model.settings import MAX_JOBS, Options, Settings
 from .._process import loop
@@ -67,9 +67,16 @@ class Allocator:
                 self._node_opener = f"{culprit} opened the TPU"
 
     def host_for(self, settings: Settings) -> Host:
-        if self.host.simulated or dict(settings.env).keys().isdisjoint(discovery.DEVICE_VARIABLES):
+        if self.host.simulated:
+            return self.host
+        if settings.framework == "jax" and self._keeps_jax_on_the_cpu(settings):
+            return CPU  # JAX's ranks leave the TPU to torch_xla
+        if dict(settings.env).keys().isdisjoint(discovery.DEVICE_VARIABLES):
             return self.host
         return discovery.discover(self._environment, self._root, dict(settings.env))
+
+    def _keeps_jax_on_the_cpu(self, settings: Settings) -> bool:
+        return discovery.keeps_jax_on_the_cpu(self._environment | dict(settings.env))
 
     def fixed_variables(self, settings: Settings, host: Host) -> dict[str, str]:
         """Those that keep every framework off a TPU for which the job has no lease.
@@ -85,12 +92,13 @@ class Allocator:
         """Raises TooSmall or NoTopology."""
         framework = _frameworks.of_ranks(settings.framework)
         finds_its_chips = settings.spawn and framework.finds_its_chips()  # which searches the disk
+        names_chips = host.is_exclusive and confinement.names_chips(dict(settings.env))
         return topology.plan(
             host,
             settings.spawn,
             settings.nprocs,
             settings.devices,
-            settings.resets_tpu,
+            settings.resets_tpu or names_chips,
             topology.Ranks(framework.rank_is_a_process, finds_its_chips),
             self._options.pod,
             self._options.pod_index or 0,
@@ -148,10 +156,14 @@ class Allocator:
             lease.release()
             raise
         variables = [single | own for own in variables]
+        if confinement.names_chips(dict(settings.env)):  # our choice must not contradict it
+            variables = [own | dict.fromkeys(confinement.VISIBLE) for own in variables]
         if host.kind == "CPU":
             for own, ranks in zip(variables, plan.ranks, strict=True):
                 if count := plan.devices or (len(ranks) if plan.spawn else None):
                     own.update(_frameworks.cpu_variables(count))
+        elif settings.devices and self._keeps_jax_on_the_cpu(settings):  # or it would have only one
+            variables[0].update(_frameworks.by_module("jax").cpu_variables(settings.devices))
         own_launch = None
         lays_out_its_own = any(name.startswith("TPU_") for name, _ in settings.env)
         if host.kind == "TPU" and not (plan.spawn or lays_out_its_own):

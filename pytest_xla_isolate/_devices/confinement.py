@@ -19,10 +19,10 @@ _PINNED = 4 << 30
 _EIGHT_CHIPS = (2, 4, 1)  # halved, it gives the usual meshes of smaller hosts
 
 Variables = dict[str, str | None]
-_VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
+VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
 # A launcher only fills these in where they are unset, so an inherited value would win.
 _DERIVED = (
-    *_VISIBLE,
+    *VISIBLE,
     "TPU_PROCESS_BOUNDS",
     "TPU_CHIPS_PER_PROCESS_BOUNDS",
     "TPU_PROCESS_ADDRESSES",
@@ -54,7 +54,7 @@ def as_a_single_host(host: Host, hosts: int, inherited: Mapping[str, str]) -> Va
     stale = (n for n in inherited if n in _OF_THE_SLICE or n.startswith("MEGASCALE_"))
     return {
         **dict.fromkeys(stale),
-        **dict.fromkeys(name for name in _DERIVED if name not in _VISIBLE),
+        **dict.fromkeys(name for name in _DERIVED if name not in VISIBLE),
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": _accelerator_type(host, hosts, inherited),
         "TPU_WORKER_ID": "0",
@@ -86,6 +86,11 @@ def for_processes(
             for own, ranks in zip(tpu, plan.ranks, strict=True)
         ]
     return tpu
+
+
+def names_chips(env: Mapping[str, str | None]) -> bool:
+    """Whether a test's ``env`` chooses its chips, which need not be those of its lease."""
+    return any(name in env for name in VISIBLE)
 
 
 def for_own_launch(
@@ -224,7 +229,7 @@ def _laid_out(
 
 def _visible(host: Host, chips: Sequence[Chip], processes: int) -> list[Variables]:
     """What each process sees. Where chips are split, TPU_VISIBLE_DEVICES counts their devices."""
-    numbers, names = [chip.visible_as for chip in chips], list(_VISIBLE)
+    numbers, names = [chip.visible_as for chip in chips], list(VISIBLE)
     if processes > len(chips):
         parts = processes // len(chips)
         numbers = [number * parts + part for number in numbers for part in range(parts)]
@@ -233,7 +238,7 @@ def _visible(host: Host, chips: Sequence[Chip], processes: int) -> list[Variable
         names.remove("TPU_VISIBLE_DEVICES")
     share = len(numbers) // processes
     shares = (_text(numbers[n * share : (n + 1) * share]) for n in range(processes))
-    return [{name: own if name in names else None for name in _VISIBLE} for own in shares]
+    return [{name: own if name in names else None for name in VISIBLE} for own in shares]
 
 
 def _of_rank(plan: Plan, ranks: tuple[int, ...], port: int) -> Variables:

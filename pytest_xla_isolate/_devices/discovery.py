@@ -19,6 +19,7 @@ from .._model.hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation,
 DEVICE_VARIABLES = ("PJRT_DEVICE", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 _Variables = Mapping[str, str | None]
 
+_AT_START = {name: os.environ[name] for name in DEVICE_VARIABLES if name in os.environ}
 _settled: Host | None = None
 
 _GOOGLE = "0x1ae0"
@@ -70,14 +71,21 @@ def has_torch_xla() -> bool:
     return "torch_xla" in sys.modules or bool(importlib.util.find_spec("torch_xla"))
 
 
+def keeps_jax_on_the_cpu(variables: _Variables) -> bool:
+    return {*_platforms_of_jax(variables)} == {"CPU"}
+
+
+def _platforms_of_jax(variables: _Variables) -> list[str]:
+    return platforms(variables, "JAX_PLATFORMS") or platforms(variables, "JAX_PLATFORM_NAME")
+
+
 def _chosen(variables: _Variables) -> str | None:
     """The kind of host, "TPU" or "CPU". None leaves it to the machine."""
-    torch, *others = (platforms(variables, name) for name in DEVICE_VARIABLES)
-    listed = torch or next(filter(None, others), [])
-    if "TPU" in listed:  # JAX opens every platform of its list, not only the first
+    torch = platforms(variables, "PJRT_DEVICE")
+    if "TPU" in (torch or _platforms_of_jax(variables)):  # JAX opens every platform of its list
         return "TPU"
     # Beside torch_xla, JAX is often kept on the CPU just to leave it the TPU.
-    return "CPU" if torch or ({*listed} == {"CPU"} and not has_torch_xla()) else None
+    return "CPU" if torch or (keeps_jax_on_the_cpu(variables) and not has_torch_xla()) else None
 
 
 def may_reach_a_tpu(variables: _Variables, root: Path = Path("/")) -> bool:
@@ -164,7 +172,11 @@ def host() -> Host:
 
     It starts no runtime, so it is safe in ``skipif``.
     """
-    return _settled or discover(os.environ)
+    if _settled:
+        return _settled
+    # torch_xla's import sets PJRT_DEVICE=CPU if it finds no TPU. That must not undo a request.
+    stands = _chosen(_AT_START) == "TPU" and _AT_START.items() <= os.environ.items()
+    return discover(os.environ, own=_AT_START if stands else None)
 
 
 def settle(value: Host | None) -> None:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 
 from .._devices import discovery
+from .._devices.confinement import VISIBLE
 from .._model.hosts import Host
 
 # Those that describe one process's place, and that a shell therefore should not export.
 _OF_ONE_PROCESS = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_PROCESS_BOUNDS")
-_VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
 _CPU_COUNTS = ("CPU_NUM_DEVICES", "JAX_NUM_CPU_DEVICES")
 
 
@@ -26,13 +26,13 @@ def conflicts(environment: Mapping[str, str], machine: Host) -> Iterator[str]:
             f" {next(iter(first))} decides the host. Unset what you did not mean."
         )
     visible = {
-        name: {*map(int, re.findall(r"\d+", given[name]))} for name in _VISIBLE if name in given
+        name: {*map(int, re.findall(r"\d+", given[name]))} for name in VISIBLE if name in given
     }
     if machine.generation and machine.generation.splits_chips and "TPU_VISIBLE_DEVICES" in visible:
         halves = visible["TPU_VISIBLE_DEVICES"]
         visible["TPU_VISIBLE_DEVICES"] = {n // machine.generation.devices_per_chip for n in halves}
     if len(set(map(frozenset, visible.values()))) > 1:
-        yield f"{' and '.join(_VISIBLE)} name different chips. Unset one of them."
+        yield f"{' and '.join(VISIBLE)} name different chips. Unset one of them."
     there = {chip.visible_as for chip in machine.usable}
     for name, chips in visible.items():
         if there and (absent := sorted(chips - there)):
