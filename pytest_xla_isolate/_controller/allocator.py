@@ -79,7 +79,7 @@ class Allocator:
         return discovery.keeps_jax_on_the_cpu(self._environment | dict(settings.env))
 
     def fixed_variables(self, settings: Settings, host: Host) -> dict[str, str]:
-        """Those that keep every framework off a TPU for which the job has no lease.
+        """The variables that keep every framework off a TPU for which the job has no lease.
 
         Where there is no TPU we set none, so a framework that finds a GPU may use it.
         """
@@ -105,7 +105,7 @@ class Allocator:
         )
 
     def count_processes(self, job: Job) -> int:
-        """On this host. A job that cannot run has one."""
+        """How many processes the job has on this host. A job that cannot run has one."""
         if job.settings not in self._processes:
             self._processes[job.settings] = 1
             with contextlib.suppress(topology.TooSmall, topology.NoTopology):
@@ -122,7 +122,7 @@ class Allocator:
         return MAX_JOBS
 
     def refuse_if_held(self, host: Host) -> None:
-        """Raises LeaseError."""
+        """Raise LeaseError if the pytest process itself has the device."""
         if taken := self._holder(host):
             raise leases.LeaseError(
                 f"the pytest process holds the device itself: {taken}\n\n"
@@ -133,7 +133,7 @@ class Allocator:
             )
 
     def without_devices(self, job: Job, host: Host, plan: topology.Plan) -> Allocation:
-        """For steps that are known to start no runtime."""
+        """An allocation with no lease, for steps that are known to start no runtime."""
         count = job.settings.devices if host.kind == "CPU" else None
         variables: confinement.Variables = {**_frameworks.cpu_variables(count)} if count else {}
         lease, fixed = leases.Lease([], (), job.nodeid), self.fixed_variables(job.settings, host)

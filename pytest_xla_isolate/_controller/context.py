@@ -47,7 +47,7 @@ class Directories:
         self._serials = itertools.count()
 
     def scratch(self) -> str:
-        """Ours alone. It is removed at the end of the run, even if that is a kill."""
+        """Our private directory. It is removed at the end of the run, even after a kill."""
         if not self._scratch:
             self._scratch = tempfile.mkdtemp(prefix="xla-isolate-", dir=_home_of_scratch())
         os.makedirs(self._scratch, 0o700, exist_ok=True)  # a test may have removed it even there
@@ -77,10 +77,10 @@ class Context:
     fork_safety: ForkSafety
     # Called in a fork of this process, for ranks or not. Its result is called in each server.
     become_a_layer: Callable[[bool], Callable[[], Work]]
-    boot: Boot  # how a new interpreter gets as far as such a fork
+    boot: Boot  # what a new interpreter needs to reach the state of such a fork
     environment: dict[str, str]  # of such an interpreter: ours, before any test module's import
     imported: Callable[[], Source]  # what this process has, once it has collected
-    start_up_time: Callable[[], float]  # that steps before a test may take, beyond its deadline
+    start_up_time: Callable[[], float]  # seconds beyond a test's deadline, for the steps before it
     notify: Callable[[str], None]  # tells the user at once
     notify_on_a_terminal: Callable[[str], None]
     terminal: tuple[int, ...] = (0, 1, 2)  # where uncaptured input and output go

@@ -58,7 +58,7 @@ def _step_text(step: Step) -> str:
 
 
 def event_text(event: events.Event) -> str:
-    """Without what the test has said or printed, which its report has."""
+    """One line for an event, without the test's messages and output."""
     match event:
         case events.Report(when, status):
             return f"Report({when} {status})"

@@ -91,7 +91,7 @@ class Dispatcher:
             del self._running[slot]
 
     def _more_like(self, job: Job) -> Sequence[Job]:
-        """For a lasting process, as it begins its last test."""
+        """More jobs for a lasting process that is beginning its last test."""
         alike = self._batches_like(job)
         # Each process that has yet to start is left a file.
         places = [*itertools.islice(self._waiting, self._room(job) - len(alike) + 1)]

@@ -35,9 +35,9 @@ from .waiting import Standstill
 _NUMBERS = itertools.count(1)
 _TICK = 0.1  # how often participants that cannot wake us are asked
 _SLOW = 60.0
-_TO_FAIL_ALIKE = 0.2  # ranks that are about to fail in the same way get to say so
+_TO_FAIL_ALIKE = 0.2  # seconds for ranks that are about to fail in the same way to report it
 TO_SKIP_ALIKE = 30.0  # after that, the others are taken to be waiting for the rank that skipped
-_MAY_LEAVE = 1e9  # a grace without end too, in which ranks that are done no longer wait
+_MAY_LEAVE = 1e9  # an endless grace, like math.inf, but ranks that are done may exit
 _TO_HANG_ALIKE = 1.0
 _TO_LEARN_THE_CAUSE = 0.5  # of a secondary failure, which may turn out to be an expected one
 _CHECK_WAITS = 0.5
@@ -179,7 +179,7 @@ class WorkerGroup:
     # Following a job.
 
     async def _follow(self, done: Callable[[], bool] = lambda: False) -> None:
-        """Or until the job is given up, or its processes have exited."""
+        """Handle events until ``done``, until the job is given up, or its processes exit."""
         try:
             while self.local.running() and not self._given_up and not done():
                 due = self._timers.due()
@@ -307,7 +307,7 @@ class WorkerGroup:
             participant.send(Quit(grace))
 
     def _check_waits(self) -> None:
-        """A rank that leaves may have its peers aborted, so it stays while they get anywhere."""
+        """Keep finished ranks while the others make progress, since an exit may abort those."""
         unfinished = [index for index in self.local.running() if index not in self._finished]
         standstill = self.local.standstill(unfinished)
         if self._stays and (standstill or not unfinished):
@@ -412,7 +412,7 @@ class WorkerGroup:
             self._signal(late(), number, f"it is still there after {seconds:g} s")
 
     async def _wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> None:
-        """Or until all processes are gone. No timer fires meanwhile."""
+        """Wait that long, until ``done``, or until all processes are gone. No timer fires."""
         limit = monotonic() + seconds
         while not self.local.gone and not done() and (left := limit - monotonic()) > 0:
             await self._receive(left)
@@ -433,7 +433,7 @@ class _Timers:
             self._set.pop(name, None)
 
     def time_left(self, name: Hashable = None) -> float:
-        """Until that one, or until the first."""
+        """The seconds until that timer is due, or without a name until the first is."""
         times = (time for timer, (time, _) in self._set.items() if name in (None, timer))
         return max(min(times, default=math.inf) - monotonic(), 0)
 
@@ -442,6 +442,6 @@ class _Timers:
         return first if first and not self.time_left(first) else None
 
     def fire(self, name: Hashable) -> None:
-        """Unless it has been cancelled, or set anew."""
+        """Run that timer's action, unless it has been cancelled or set anew."""
         if name in self._set and not self.time_left(name):
             self._set.pop(name)[1]()

@@ -19,7 +19,7 @@ _MAIN = "import sys; sys.path += {!r}; from {}._worker.interpreter import main; 
 
 
 class Interpreters:
-    """Has the fork servers that execute them, and that reap and sweep as for any other process."""
+    """Owns the fork servers that start new interpreters, and clean up after them."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -47,7 +47,7 @@ class Interpreters:
         return Request(self._executors, program)
 
     def _sys_path(self, env: Environment) -> list[str]:
-        """The run's, with that environment's PYTHONPATH in the place of its own."""
+        """The run's ``sys.path``, with the PYTHONPATH of ``env`` in place of the run's."""
         boot = self._context.boot
         if "PYTHONPATH" not in dict(env):
             return boot.sys_path

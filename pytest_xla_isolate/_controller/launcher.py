@@ -116,7 +116,7 @@ class Launcher:
             )
 
     def fork_ahead(self) -> None:
-        """For the next job, while this runs. A fork touches no device before its placement."""
+        """Fork the next job's processes early. A fork touches no device before its placement."""
         if self._spare or not 0 < len(self._last) < self._cores:
             return  # with no core idle, it would only slow this job down
         if all(pool.uses >= _WORTH_A_SPARE for pool in self._last):

@@ -59,7 +59,7 @@ class _Layer:
     slot: Slot | None = None  # that made it. None: it is a fork of the pytest process
     unseeded: dict[str | None, str] = field(default_factory=dict)
     size: int = 0
-    used: int = 0  # when it was last, by a count
+    used: int = 0  # a counter's value when it was last used
     users: set[object] = field(default_factory=set)
 
 
@@ -190,7 +190,7 @@ class Layers(Origins):
                 await self._make(job, self._deepest(wanted, job, user), user)
 
     def _deepest(self, steps: Steps, job: Job, user: Slot) -> Origin:
-        """The user keeps that layer from being ended."""
+        """Start from the deepest layer on the way. That is kept until ``user`` releases it."""
         for depth in range(len(steps), 0, -1) if self._plan.may_cache(job) else ():
             if layer := self._layers.get(steps[:depth]):
                 layer.users.add(user)
@@ -292,10 +292,10 @@ class Layers(Origins):
             how = failure_text(attempt, self._context.style)
             self._failed[base, fixture] = f"the prefork fixture {fixture.name} failed: {how}"
 
-    # Ending them.
+    # Ending layers.
 
     async def retire(self, last: Job | None) -> list[Attempt]:
-        """End those that no job after ``last`` needs, or all. Returns how each has ended."""
+        """End the layers that no job after ``last`` needs, or all. Returns how each ended."""
         if last is None:
             await self._forget_the_dead()
             for layer in self._layers.values():
@@ -309,7 +309,7 @@ class Layers(Origins):
         return ended
 
     def _idle(self) -> list[Steps]:
-        """Those that nobody is using, and that no other layer was forked from."""
+        """The layers that nobody is using, and that no other layer was forked from."""
         alive = [*self._layers, *self._exiting]
         below = {steps[:depth] for steps in alive for depth in range(1, len(steps))}
         return [
@@ -317,7 +317,7 @@ class Layers(Origins):
         ]
 
     async def _make_room(self) -> None:
-        """First goes the file that is needed last, since a file costs less than an interpreter."""
+        """End layers until memory suffices: first the file that is needed last, as cheapest."""
 
         def dispensability(steps: Steps) -> tuple[bool, int]:
             layer, is_a_file = self._layers[steps], isinstance(steps[-1], Collect)
@@ -346,7 +346,7 @@ class Layers(Origins):
             self._plan.has_the_pytest_process &= dead != (PytestProcess(),)
 
     async def _end(self, steps: Steps, was_lost: bool = False) -> None:
-        """How it exits counts, as in plain pytest. A lost one is missed only for its teardown."""
+        """End a layer and record its exit. A lost one counts only if it had a fixture."""
         if (layer := self._layers.pop(steps, None)) is None:
             return
         self._context.log(f"the layer {steps_text(steps)} {'was lost' if was_lost else 'ends'}")

@@ -51,7 +51,7 @@ class LocalProcesses:
 
     @property
     def gone(self) -> bool:
-        """Their descendants too."""
+        """Whether the processes and all their descendants have ended."""
         return self.children.gone
 
     def running(self) -> list[int]:

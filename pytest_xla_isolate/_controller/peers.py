@@ -13,7 +13,7 @@ class NotStartedElsewhere(Exception):
 
 
 class Peers:
-    """The other hosts of a job. As it stands, there are none."""
+    """The other hosts of a job. This base class is for a job that has none."""
 
     spans_hosts = False  # the present job's processes do
 

@@ -1,7 +1,7 @@
 """The pytest process: which steps each job's processes take, and which are worth a layer.
 
-It starts nothing. A layer is worth its cost where two or more ways part: before the tests of one
-file, say, or before the files of one environment.
+It starts nothing. A layer is worth its cost where processes that have shared their steps go on
+differently: before the tests of one file, say, or before the files of one environment.
 """
 
 import dataclasses
@@ -73,7 +73,7 @@ class Plan:
         return not (job.source or job.settings.env or self._context.options.isolate == "shared")
 
     def steps(self, job: Job, rank: int | None) -> Steps:
-        """Up to the job's prefork fixtures."""
+        """The steps of one of the job's processes, without those for prefork fixtures."""
         if rank is None and self.has_the_pytest_process and self.could_use_the_pytest_process(job):
             return (PytestProcess(),)
         if job.settings.lasts:
@@ -165,14 +165,14 @@ class Plan:
         return self.is_shared(steps)
 
     def is_shared(self, steps: Steps) -> bool:
-        """Whether several ways part after those steps."""
+        """Whether processes go on differently after those steps."""
         return _shape(steps) not in self._ways or len(self._ways[_shape(steps)]) > 1
 
     def note_the_import(self, job: Job, is_safe: bool) -> None:
         (self._safe_imports if is_safe else self._unsafe_imports).add(_import_of(job))
 
     def may_start_a_runtime(self, job: Job, steps: Steps) -> bool:
-        """Unless another process has been seen to take those steps without one."""
+        """Whether those steps could start a runtime: no process has taken them without one."""
         is_seen = _import_of(job) in self._safe_imports or self._was_collected_here(job)
         had_the_cpu = self._context.options.isolate == "shared"  # when its conftests ran here
         unseen = (StartPytest, Collect) if job.settings.env or had_the_cpu else (Collect,)
@@ -194,7 +194,7 @@ def _import_of(job: Job) -> tuple[str, Environment]:
 
 
 def _shape(steps: Steps) -> Steps:
-    """Without what is learnt only as the run goes on."""
+    """The steps without their early variables, which are learnt only as the run goes on."""
     return tuple(
         dataclasses.replace(step, early=())
         if isinstance(step, Interpreter | SetVariables) and step.early

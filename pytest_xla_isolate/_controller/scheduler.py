@@ -87,7 +87,7 @@ class Scheduler:
             self._slot.begin_early(job, following)
 
     def run_alone(self, job: Job, following: Job | None) -> Attempt:
-        """Before the first test, or after the last."""
+        """Run a job with no other beside it: before the first test, or after the last."""
         return self.context.loop.run(self._slot.run(job, following, self._alone))
 
     @property

@@ -32,7 +32,7 @@ _LONGEST_PAUSE = 4.0
 
 
 class NotPrepared(Exception):
-    """A layer that the job needs has failed: in these words, or by this attempt at its steps."""
+    """A layer that the job needs has failed. ``cause`` is a message, or the failed attempt."""
 
     def __init__(self, cause: str | Attempt) -> None:
         self.cause = cause
@@ -43,7 +43,7 @@ class Origins(abc.ABC):
 
     @abc.abstractmethod
     async def find(self, job: Job, processes: int, user: "Slot") -> list[Origin]:
-        """They are kept for that slot until it releases them. Raises NotPrepared or OSError."""
+        """Each process's origin, kept until ``user`` releases it. Raises NotPrepared, OSError."""
 
     def release(self, user: "Slot") -> None:  # noqa: B027
         """The slot's processes are gone."""
@@ -132,14 +132,14 @@ class Slot:
                 self._release()
 
     def _would_start_otherwise(self, job: Job, attempt: Attempt, peers: Peers) -> bool:
-        """A test has set what a preloaded library had read. Only one that is alone starts again."""
+        """Whether to restart a lone test that set a variable after a library had read it."""
         found = events.of(events.SetEarly, attempt.log)
         if not found or attempt.earlier or not self._group or peers.spans_hosts:
             return False
         return self._origins.learn(job, self._found[0], found[0])
 
     def _may_be_busy(self, when: float) -> bool:
-        """Once a wait has been in vain, the tests that follow do not each wait again."""
+        """Whether the chip may still be busy. After one wait in vain, later tests do not wait."""
         if self._allocation is None or self._stays_busy:
             return False
         return self._allocation.host.is_exclusive and when < self._allocation.freed + _BUSY_FOR

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .._model.job import Fixture, Job
 
-# Each with a job that needs it, and the index of the last that is forked from its layer.
+# Each fixture, a job that needs it, and the index of the last job forked from its layer.
 Stack = tuple[tuple[Fixture, Job, int], ...]
 
 

@@ -50,7 +50,7 @@ _OF_THE_SLICE = (
 
 
 def as_a_single_host(host: Host, hosts: int, inherited: Mapping[str, str]) -> Variables:
-    """For one of a pod's ``hosts``. Otherwise its runtime waits for the others."""
+    """The variables that let one of a pod's ``hosts`` run without waiting for the others."""
     stale = (n for n in inherited if n in _OF_THE_SLICE or n.startswith("MEGASCALE_"))
     return {
         **dict.fromkeys(stale),
@@ -100,7 +100,7 @@ def for_own_launch(
     ports: Sequence[int],
     inherited: Mapping[str, str],
 ) -> list[Variables] | str | None:
-    """Of each worker of a test's own launcher, or why that cannot have ``devices`` ranks."""
+    """The variables of each worker of a test's own launcher, or why it cannot have so many."""
     if host.generation is None:
         return None
     try:
@@ -115,7 +115,7 @@ def for_own_launch(
 
 
 def master(host: Host, plan: Plan, first_host: str, port: str) -> Variables:
-    """For ranks on several hosts.
+    """The address and port at which ranks on several hosts meet.
 
     A launcher's store is served by the runtime's process 0, which may be on any host. It finds
     that by itself, if it is given no address.
@@ -139,7 +139,7 @@ def _accelerator_type(host: Host, hosts: int, inherited: Mapping[str, str]) -> s
 
 
 def _mesh(host: Host, inherited: Mapping[str, str]) -> list[int]:
-    """The shape of the chips that we may use. The host's own word counts: some are 4 x 2."""
+    """The shape of the chips that we may use. Inherited bounds win: some hosts are 4 x 2."""
     given = inherited.get("TPU_CHIPS_PER_HOST_BOUNDS")
     if given and host.generation is None:  # then we may have miscounted its chips
         return _lengths(given)
@@ -160,7 +160,7 @@ def _text(shape: Sequence[int]) -> str:
 
 
 def _slice(host: Host, hosts: int, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Its bounds, as far as they are known. Ray removes them from a task that has a whole host."""
+    """The slice's bounds, as far as known. Ray removes them from a task that has a whole host."""
     given = {other: inherited.get(other) or inherited.get(n) for n, other in _OTHER_NAME.items()}
     chips = given["TPU_CHIPS_PER_HOST_BOUNDS"] or _text(_mesh(host, inherited))
     given["TPU_CHIPS_PER_HOST_BOUNDS"] = chips
@@ -174,7 +174,7 @@ def _slice(host: Host, hosts: int, inherited: Mapping[str, str]) -> dict[str, st
 
 
 def _lengths(bounds: str) -> list[int]:
-    """Of "2,2,1" or "4x4"."""
+    """The three lengths of bounds such as "2,2,1" or "4x4"."""
     return [*(max(int(n), 1) for n in re.findall(r"\d+", bounds)), 1, 1, 1][:3]
 
 

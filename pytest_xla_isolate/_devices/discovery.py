@@ -14,8 +14,8 @@ from pathlib import Path
 
 from .._model.hosts import CPU, V2, V3, V4, V5E, V5P, V6E, V7, Chip, Generation, Host
 
-# Each framework reads only its own, and takes a TPU unless they say otherwise. A run has one
-# host, so the first that is set decides for both.
+# Each framework reads only its own variables, and takes a TPU unless they say otherwise. A run
+# has one host, so the first that is set decides for both.
 DEVICE_VARIABLES = ("PJRT_DEVICE", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 _Variables = Mapping[str, str | None]
 
@@ -34,7 +34,7 @@ _ACCELERATOR_CLASSES = ("0x12", "0xff")
 def discover(
     environment: Mapping[str, str], root: Path = Path("/"), own: _Variables | None = None
 ) -> Host:
-    """``own``: a test's changes to the environment. What they choose outranks the rest."""
+    """Find the host. ``own`` has changes to the environment, whose choice of device wins."""
     own = own or {}
     environment = {k: v for k, v in {**environment, **own}.items() if v is not None}
     backend = _chosen(own) or _chosen(environment)
@@ -58,7 +58,7 @@ def discover(
 
 
 def platforms(variables: _Variables, name: str) -> list[str]:
-    """Those that one variable lists, such as ["TPU", "CPU"]. torch_xla also takes "TPU_C_API"."""
+    """The platforms that a variable lists, such as ["TPU", "CPU"]. "TPU_C_API" gives "TPU"."""
     listed = (variables.get(name) or "").upper().split(",")
     return [word.strip().partition("_")[0] for word in listed if word.strip()]
 
@@ -89,7 +89,7 @@ def _chosen(variables: _Variables) -> str | None:
 
 
 def may_reach_a_tpu(variables: _Variables, root: Path = Path("/")) -> bool:
-    """Whether a framework could, whatever host has been chosen."""
+    """Whether a framework could reach a TPU, whatever host has been chosen."""
     return names_a_tpu(variables) or discover({}, root).kind == "TPU"
 
 
@@ -116,7 +116,7 @@ def _is_tpu(function: Path) -> bool:
 
 
 def _node(function: Path, position: int, root: Path) -> Path | None:
-    """None if a container sees the chip in sysfs, but was not given its node."""
+    """The device node. None if a container sees the chip in sysfs, but was not given the node."""
     accel = next((path.name for path in function.glob("accel/accel*")), f"accel{position}")
     candidates = [root / "dev" / accel]
     if (function / "iommu_group").is_symlink():
@@ -147,7 +147,7 @@ def _visible(chips: list[Chip], environment: Mapping[str, str]) -> tuple[Chip, .
 
 
 def has_open(process: Path, nodes: Collection[str]) -> bool:
-    """``process`` is a directory of /proc."""
+    """Whether ``process``, a directory of /proc, has one of the nodes open."""
     with contextlib.suppress(OSError):
         for descriptor in os.listdir(process / "fd") if nodes else ():
             with contextlib.suppress(OSError):
@@ -157,7 +157,7 @@ def has_open(process: Path, nodes: Collection[str]) -> bool:
 
 
 def owners(nodes: Collection[str], proc: Path = Path("/proc")) -> list[tuple[int, str]]:
-    """Each one's pid and command. Other users' are invisible, so none is no proof of free."""
+    """The pid and command of each process with a node open. Other users' are invisible."""
     found = []
     for process in proc.glob("[0-9]*") if nodes else ():
         if has_open(process, nodes):

@@ -105,7 +105,7 @@ class Holding(NamedTuple):
 
 
 def holdings(root: str, host: Host) -> list[Holding]:
-    """Raises OSError."""
+    """The leases that are held on this host. Raises OSError."""
     with contextlib.closing(_directory(root, host)) as directory:
         held = _Locker(directory).held([ALONE, *directory.names(_SHARE), *directory.names(_CHIP)])
     names: dict[Record | None, list[str]] = {}
@@ -140,7 +140,7 @@ class Wait:
         notify: Callable[[str], None],
         behind_our_own: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Time behind the run's own tests does not count: they have deadlines."""
+        """Time spent behind this run's own tests does not count, since those have deadlines."""
         self._began = time.monotonic()
         self._timeout = timeout
         self._notify = notify

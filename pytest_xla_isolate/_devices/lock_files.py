@@ -86,7 +86,7 @@ class LockFile:
                 os.pwrite(self.fd, data.ljust(_RECORD_SIZE), 0)
 
     def unlock(self) -> None:
-        """For every copy of the descriptor, in whatever process."""
+        """Release the lock for every copy of the descriptor, in whatever process."""
         import fcntl
 
         fcntl.flock(self.fd, fcntl.LOCK_UN)
@@ -129,7 +129,7 @@ class LockDirectory:
             self.open(ticket).close()
 
     def is_first(self, ticket: str) -> bool:
-        """A waiter that was killed, or suspended with Ctrl-Z, must not hold up the rest."""
+        """Whether no waiter is ahead. One that was killed or suspended does not count."""
         for name in self.names(_TICKET):
             if name >= ticket:
                 break
@@ -196,7 +196,7 @@ def _enter(parent: int | None, name: str, follow: bool) -> int:
 
 
 def _open_directory(root: str, kind: str) -> int:
-    """With a file in it: until then, another run's rename can replace any of its levels."""
+    """Open it and create a file in it: while empty, another run's rename could replace it."""
     for outer in reversed(Path(root).parents):
         if not outer.exists():
             _create_directory(None, str(outer), 0o755)

@@ -71,7 +71,7 @@ def plan(
 def plan_processes(
     host: Host, nprocs: int | None, devices: int | None, hosts: int, index: int
 ) -> Plan:
-    """Ranks that are processes. By default each has one chip, or in a pod one host."""
+    """Plan ranks that are whole processes. By default each has one chip, or in a pod one host."""
     per_chip = _checked(host, 1, "devices")[0] if host.is_exclusive else 1
     if devices is None:
         devices = host.devices if hosts > 1 and nprocs is None and host.is_exclusive else per_chip

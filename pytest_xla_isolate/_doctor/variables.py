@@ -7,13 +7,13 @@ from .._devices import discovery
 from .._devices.confinement import VISIBLE
 from .._model.hosts import Host
 
-# Those that describe one process's place, and that a shell therefore should not export.
+# These describe one process's place, so a shell should not export them.
 _OF_ONE_PROCESS = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_PROCESS_BOUNDS")
 _CPU_COUNTS = ("CPU_NUM_DEVICES", "JAX_NUM_CPU_DEVICES")
 
 
 def conflicts(environment: Mapping[str, str], machine: Host) -> Iterator[str]:
-    """Each with what to do. ``machine``: what is there, whatever the variables say."""
+    """Each conflict and its remedy. ``machine`` is the hardware, whatever the variables say."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
     first = {
         name: found[0]

@@ -10,7 +10,7 @@ from .jax import Jax
 from .torch_xla import TorchXla
 
 ALL: tuple[Framework, ...] = (TorchXla(), Jax())
-# How the variables begin that steer them.
+# The prefixes of the environment variables that the frameworks read.
 VARIABLES = ("CLOUD_TPU_", "CPU_NUM_", "JAX_", "LIBTPU_", "MEGASCALE_", "PJRT_", "TPU_", "XLA_")
 
 
@@ -28,17 +28,17 @@ def by_module(name: str) -> Framework:
 
 
 def of_ranks(name: str | None) -> Framework:
-    """That of a test's ranks, by its ``framework=``."""
+    """The framework of a test's ranks, given its ``framework=``."""
     return by_module(name) if name else ALL[0]
 
 
 def of_the_device(name: str | None) -> Framework:
-    """That of ``xla_device``: the ranks' own, or else the first that is installed."""
+    """The framework of ``xla_device``: that of the ranks, or else the first one installed."""
     return by_module(name) if name else next((f for f in ALL if f.is_installed()), ALL[0])
 
 
 def named_in(source: str) -> str | None:
-    """The installed framework that a file's text speaks of. A guess, which saves only time."""
+    """The installed framework that a file's source mentions. A wrong guess costs only time."""
     for framework in ALL:
         is_named = re.search(rf"\b({'|'.join(framework.packages)})\b", source)
         if is_named and importlib.machinery.PathFinder.find_spec(framework.module):
@@ -51,7 +51,7 @@ def cpu_variables(devices: int | None) -> dict[str, str]:
 
 
 def graph_dump_variables(directory: str, flags: str) -> dict[str, str]:
-    """Those that have XLA write its graphs there. ``flags``: the present XLA_FLAGS."""
+    """The variables that make XLA dump its graphs to ``directory``. ``flags`` is XLA_FLAGS."""
     # The flags may also be the name of a file.
     if "xla_dump" not in flags and flags.strip()[:2] in ("", "--") and not {*'"\\'} & {*directory}:
         return {"XLA_FLAGS": f'{flags} --xla_dump_to="{directory}" --xla_dump_hlo_as_text'}
@@ -65,7 +65,7 @@ def without_graph_dumps(flags: str) -> str:
 
 
 def take_compiling() -> tuple[tuple[str, int], ...]:
-    """What has been added to each ``Framework.compiling`` since the last call, and who has run."""
+    """Empty each ``Framework.compiling``. Return its counts, and 1 for each started framework."""
     tallies = (framework.compiling for framework in ALL)
     taken = [(name, tally.pop(name)) for tally in tallies for name in list(tally)]
     return (*taken, *((found.module, 1) for found in imported() if found.runtime_started()))
@@ -93,7 +93,7 @@ def check_releases() -> None:
 
 
 def too_old(framework: Framework, version: str) -> str | None:
-    """Says so, if that version of it is."""
+    """An error message if that version of the framework is too old, or else None."""
     if framework.tested and (_release(version) or framework.tested[0]) < framework.tested[0]:
         return (
             f"{framework.module} {version} is too old for pytest-xla-isolate, which works with"
@@ -103,7 +103,7 @@ def too_old(framework: Framework, version: str) -> str | None:
 
 
 def untested_releases() -> list[str]:
-    """A newer release gets its chance, so that nightly builds can be tested."""
+    """A note for each release that is newer than we have tested. Nightly builds may still run."""
     return [
         f"{framework.module} {_version(framework)} is newer than the {_text(framework.tested[1])}"
         " that this plugin has been tested with"

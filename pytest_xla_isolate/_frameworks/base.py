@@ -26,7 +26,7 @@ Graph = Callable[[], str]  # gives its text, in HLO
 
 
 class Spend(Protocol):
-    """Is told a field of ``Costs``, how much was spent, and on what and why, if that is known."""
+    """A callback for one cost: its field of ``Costs``, the amount, and on what and why."""
 
     def __call__(self, name: str, count: int, what: str, why: str = "") -> None: ...
 
@@ -51,7 +51,7 @@ class World(NamedTuple):
 
     size: int
     backend: str
-    why: str = ""  # it may not be the planned one
+    why: str = ""  # the likely reason, if it differs from the planned world
 
     def difference(self, planned: "World") -> str | None:
         if (self.size, self.backend) == (planned.size, planned.backend):
@@ -65,7 +65,7 @@ class World(NamedTuple):
 class RankRuntime:
     """A framework's part in one test process: the ranks that it hosts, and their devices.
 
-    This one leaves the ranks to the test.
+    This base class starts no runtime, and leaves the ranks to the test.
     """
 
     def __init__(self, placement: "Placement") -> None:
@@ -75,7 +75,7 @@ class RankRuntime:
         self.notes: list[str] = []  # for the summary
 
     def world(self) -> World | None:
-        """As the runtime has it. None if that has not started, or if the ranks are not ours."""
+        """The runtime's world. None if it has not started, or if we did not set up the ranks."""
         return None
 
     def wrong_world(self) -> str | None:
@@ -100,7 +100,7 @@ class RankRuntime:
         """This rank's thread is done, while another of the process may go on."""
 
     def await_work(self) -> None:
-        """So that a collective which nobody has read hangs in its own test, and on its own rank."""
+        """Wait for unread work, so that a stuck collective hangs in its own test and rank."""
 
     def end_round(self) -> None:
         """Called before and after teardown, so that its collectives never meet a body's."""
@@ -111,7 +111,7 @@ class Framework(abc.ABC):
 
     module: str
     packages: tuple[str, ...]  # its import brings these, each after those before it
-    read_at_import: tuple[str, ...] = ()  # how the variables begin that its native code reads
+    read_at_import: tuple[str, ...] = ()  # prefixes of the variables that its native code reads
     read_last: tuple[str, ...] = ()  # of those, the ones that only its last package reads
     tested: tuple[Release, Release] | None = None  # the oldest that works, and the newest tried
     known_errors: tuple[KnownError, ...] = ()
@@ -150,15 +150,15 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def work(self) -> Work:
-        """Asked only once the runtime has started."""
+        """The device's work so far. Asked only once the runtime has started."""
 
     def unseen_work(self) -> str | None:
-        """How the device could now be used without ``work`` growing. Asked when that is."""
+        """How the device could be used without ``work`` growing. Asked only with a runtime."""
         return None
 
     @abc.abstractmethod
     def costs(self) -> Costs:
-        """All that it has spent since the first call of this or of ``attach``, if not before."""
+        """The total costs, counted at least since the first call of this or of ``attach``."""
 
     def spent(self) -> Costs:
         """Return its costs, even if no runtime is up: it may have traced, or have stopped one.
@@ -184,7 +184,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def rank(self) -> int | None:
-        """This process's, if there are several. Asked only once the runtime has started."""
+        """This process's rank, if there are several. Asked only once the runtime has started."""
 
     @abc.abstractmethod
     def watch_costs(self, spend: Spend) -> None:
@@ -196,7 +196,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def compute_something(self) -> None:
-        """Raises if the device cannot. No test could want the same program from a cache.
+        """Run a small program that no test would compile, and raise if the device fails.
 
         Called in a new thread, and only once the runtime has started.
         """
@@ -215,10 +215,10 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def cpu_variables(self, devices: int | None) -> dict[str, str]:
-        """What keeps its runtime on the CPU, and gives it that many devices."""
+        """The variables that keep its runtime on the CPU, and give it that many devices."""
 
     def follow(self, variables: Mapping[str, str | None]) -> None:
-        """We have made these changes to the environment, perhaps after its import."""
+        """Make our changes to the environment take effect, even after the framework's import."""
         return  # a runtime that reads them as it starts
 
     def shortfall(self) -> str | None:
@@ -226,16 +226,16 @@ class Framework(abc.ABC):
         return None
 
     def keep_on_the_cpu(self) -> None:
-        """In case this process goes on to start its runtime."""
+        """Make the runtime use the CPU, in case this process goes on to start it."""
         os.environ.update(self.cpu_variables(None))
 
     @abc.abstractmethod
     def prepare_fork_server(self, for_ranks: bool) -> None:
-        """Called in a fork server, imported or not. That has dropped the import's exit handlers."""
+        """Called in a fork server, which has dropped all exit handlers, even if not imported."""
 
     @abc.abstractmethod
     def device(self) -> Any:
-        """The calling rank's. This imports the framework."""
+        """The calling rank's device. This imports the framework."""
 
     def start_ranks(self, placement: "Placement") -> RankRuntime:
         """Called in each test's process before its first test, imported or not."""

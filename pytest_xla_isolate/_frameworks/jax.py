@@ -23,7 +23,7 @@ _IN_THE_WAY = ("disable_jit", "no_tracing", "no_execution", "log_compiles", "exp
 
 
 class Jax(Framework):
-    """No range of releases is claimed: there is one every month, and we ask little of it."""
+    """JAX. It has no ``tested`` range, since it is released monthly and we need little of it."""
 
     module = "jax"
     packages = ("jax",)
@@ -183,7 +183,7 @@ class Jax(Framework):
 
 
 def _prepare_the_first_program() -> None:
-    """Each fork would import these dialects, and compile the pattern of JAX's own paths."""
+    """Import MLIR's dialects and compile JAX's pattern of paths, so that no fork has to."""
     dialects = sys.modules["jax._src.lib.mlir.dialects"]
     for name in ("builtin", "mhlo"):
         getattr(dialects, name)

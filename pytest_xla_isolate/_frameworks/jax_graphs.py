@@ -10,11 +10,11 @@ from typing import Any
 
 from .base import Graph
 
-_LARGEST = 2**20  # bytes. Beyond it are constants, which must not fill the test's memory
+_LARGEST = 2**20  # bytes. A larger program is mostly constants, which would fill the memory
 
 
 def record_into(graphs: list[Graph]) -> None:
-    """Call this once for each process, after JAX's import. Without its names, none is kept."""
+    """Call this once, after JAX's import. It does nothing if JAX lacks the function to wrap."""
     compiler: Any = sys.modules.get("jax._src.compiler")
     if (theirs := getattr(compiler, "compile_or_get_cached", None)) is None:
         return

@@ -19,7 +19,7 @@ _DEFAULTS = {"jax_platforms": None, "jax_platform_name": "", _COUNT: -1}
 
 
 class Platform:
-    """One for each process. A fork goes on with its own copy."""
+    """The planned settings of JAX in this process. A fork goes on with its own copy."""
 
     def __init__(self) -> None:
         self._planned: dict[str, Any] = {}  # by the name of the setting
@@ -30,7 +30,7 @@ class Platform:
         self._overruled = ""  # a request for more devices
 
     def plan(self, variables: Mapping[str, str | None]) -> None:
-        """``variables``: our changes to the environment, which have been made."""
+        """Plan the settings that follow from ``variables``, our changes to the environment."""
         earlier, self._planned = self._planned, _settings(variables)
         if earlier != self._planned and self._is_open():
             # The import has read what was planned for another test.
@@ -102,7 +102,7 @@ class Platform:
 
 
 def _settings(variables: Mapping[str, str | None]) -> dict[str, Any]:
-    """Those that JAX's import would take from the variables."""
+    """The settings that JAX's import would take from the variables."""
     given = {name: variables.get(name.upper()) for name in _DEFAULTS}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if (count := settings.pop(_COUNT, "")).isdigit():

@@ -16,7 +16,7 @@ from .base import NEW_FUNCTION, Spend
 
 
 class TraceCounter:
-    """Make one for each process, after JAX's import."""
+    """Counts the traces of one process. Make it after JAX's import."""
 
     def __init__(self) -> None:
         self.count: int | None = None

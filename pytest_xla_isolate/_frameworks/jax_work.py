@@ -11,7 +11,7 @@ from typing import Any
 
 
 class WorkCounter:
-    """Make one for each process, after JAX's import."""
+    """Counts the work of one process. Make it after JAX's import."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -40,7 +40,7 @@ class WorkCounter:
         array._value = property(self._counted(array._value.fget))
 
     def _watch_cached_calls(self) -> None:
-        """They stay in C++, but for one hook. ``jax_debug_nans`` resets JAX's, so we call that."""
+        """Cached calls reach Python only in one hook. Ours replaces JAX's, and calls it too."""
         theirs = sys.modules["jax._src.api"]._post_hook_state
 
         def after_a_call(*arguments: Any) -> None:

@@ -65,7 +65,7 @@ class PeerConnection:
         self._outbox.put(message)
 
     def serve(self, connection: socket.socket, frames: "Connection[Any, Any]") -> None:
-        """Until either end says goodbye. Only the first to claim this peer's place gets it."""
+        """Exchange messages until either end leaves. Only the first caller is served."""
         if not self._taken.acquire(blocking=False):
             return
         self._socket, self.last_heard = connection, time.monotonic()
@@ -111,7 +111,7 @@ class PeerConnection:
 
 
 class PodListener:
-    """Host 0's. A caller that is not one of the hosts is dropped, and disturbs nobody."""
+    """Host 0's listening socket. It drops a caller that is not one of the hosts."""
 
     def __init__(self, where: tuple[str, int], peers: Mapping[int, PeerConnection]) -> None:
         """Listens on that address alone. Raises OSError."""

@@ -178,7 +178,7 @@ class RemoteHosts(Peers):
 
 
 def _version() -> str:
-    """With a digest, since two checkouts may have one number."""
+    """The plugin's version and a digest of its source, since checkouts may share a number."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -262,7 +262,7 @@ def compare_selections(said: list[Message], name: Name) -> Message:
 
 
 def next_step(said: list[Message], alarms: list[int], name: Name) -> Message:
-    """Each host is ready to start the test, or its ranks are done, or it has its result."""
+    """Host 0's answer. Each host has said that it is ready, is done, or has its result."""
     for host, other in enumerate(said):
         if other["test"] != said[0]["test"]:
             return {

@@ -41,7 +41,7 @@ class Lost:
 
 @dataclass
 class Child:
-    """One of them."""
+    """One process of a job."""
 
     server: ForkServer
     traces: Traces
@@ -54,7 +54,7 @@ class Child:
 
 
 class Children:
-    """The connections to those processes and their servers, and their files."""
+    """A job's processes: the connections to them and to their servers, and their files."""
 
     def __init__(self, requests: Sequence[Request], scratch: str, expected: object) -> None:
         """Raises OSError."""
@@ -132,7 +132,7 @@ class Children:
         return [readers[descriptor] for descriptor, _ in poller.poll(1000 * timeout)]
 
     async def wait(self, seconds: float) -> None:
-        """Until there may be news."""
+        """Wait that long, or until there may be something to read."""
         writers = [member.channel.socket.fileno() for member in self.members if member.unsent]
         await loop.wait(seconds, [*self._readers()], [fd for fd in writers if fd >= 0])
 
@@ -237,12 +237,12 @@ class Children:
         return self.members[0].server.pid if self.members[0].is_forked else None
 
     def is_intact(self) -> bool:
-        """For processes that have had no commands yet."""
+        """Whether processes that have had no commands yet can still be used."""
         has_ended = self.poll() or any(member.gone for member in self.members)
         return not has_ended and os.path.isdir(self.directory)
 
     def is_quiet(self) -> bool:
-        """For processes that wait for a command: anything to read is an end. It reads nothing."""
+        """Whether processes that wait for a command are alive. It consumes no message."""
         has_ended = any(member.gone or member.server.is_closed for member in self.members)
         return not (has_ended or self._ready())
 

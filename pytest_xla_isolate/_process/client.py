@@ -84,7 +84,7 @@ class ForkServer:
         return server
 
     def branch(self, layer: Channel | None = None) -> "ForkServer":
-        """A fork of this layer. Or of one that is this server's child, and listens there."""
+        """Fork a server from this layer, or from this server's child that reads ``layer``."""
 
         def ask(connection: socket.socket, lifeline: socket.socket) -> None:
             (layer or self.channel).send(Branch(), [connection.fileno(), lifeline.fileno()])
@@ -142,7 +142,7 @@ def _start_guardian(
     connection: socket.socket,
     lifeline: socket.socket,
 ) -> int:
-    """It calls ``start`` for its server, and removes ``scratch`` if this process dies."""
+    """Fork a guardian, which calls ``start``, and removes ``scratch`` if this process dies."""
     parent = os.getpid()
 
     def start_server() -> int:

@@ -150,7 +150,7 @@ class _Server:
         self._woken, self._wake = os.pipe()
 
     def serve(self) -> None:
-        """Until the pytest process closes the connection."""
+        """Obey requests until the pytest process closes the connection."""
         libc.adopt_orphans()
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -227,7 +227,7 @@ class _Server:
         return process
 
     def _reap(self) -> None:
-        """Orphans too: the test may be waiting for one to be gone."""
+        """Reap all ended children. The test may be waiting for an orphan to be gone."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended

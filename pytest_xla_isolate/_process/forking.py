@@ -1,4 +1,4 @@
-"""Makes a fork start and end as a new interpreter would.
+"""Any process: makes a fork start and end as a new interpreter would.
 
 At its start, a fork shares each file's offset with its parent, and copies its unwritten buffers.
 ``prepare`` and ``InheritedState`` undo that.
@@ -33,7 +33,7 @@ _FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom,
 
 
 def _open_files() -> list[Any]:
-    """Regular files. In a fork, only those opened since: the fork server's objects are frozen."""
+    """The objects of open regular files. In a fork, only those opened since: see gc.freeze."""
     found = []
     for file in [value for value in gc.get_objects() if type(value) in _FILE_TYPES]:
         with contextlib.suppress(OSError, ValueError):
@@ -43,7 +43,7 @@ def _open_files() -> list[Any]:
 
 
 def _regular_files() -> dict[int, bool]:
-    """Their descriptors, also those that no file object stands for, and whether each only reads."""
+    """The descriptors of all open regular files, and whether each is read-only."""
     found = {}
     with contextlib.suppress(OSError):
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0}:
@@ -81,7 +81,7 @@ class _OpenFiles:
                 os.dup2(again.fileno(), fd, os.get_inheritable(fd))
 
 
-MANY = 40
+MANY = 40  # forks, from which on huge pages save more time than they cost
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def library_waited_in(thread: int) -> str:
 
 
 def library_waiting(thread: int) -> str:
-    """Of our own thread that is blocked in the C library's ``syscall``: the path of its caller."""
+    """The path of the library that called ``syscall`` in a blocked thread of this process."""
     with (
         contextlib.suppress(IndexError, OSError, ValueError),
         open("/proc/self/mem", "rb", 0) as memory,

@@ -40,7 +40,7 @@ class Layer:
         gc.freeze()  # or each fork's first collection copies the whole heap
 
     def serve(self, requests: Iterable[object]) -> None:
-        """Until they end, or something else is asked."""
+        """Answer ``Branch`` requests until they end, or something else is asked."""
         for _ in itertools.takewhile(lambda request: isinstance(request, Branch), requests):
             self._branch()
 

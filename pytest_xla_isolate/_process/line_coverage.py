@@ -22,7 +22,7 @@ def _current() -> Any:
 
 
 class Measurement:
-    """The one that is under way in the pytest process."""
+    """The measurement of coverage.py that is under way in the pytest process."""
 
     def __init__(self, coverage: Any) -> None:
         self._coverage = coverage

@@ -48,7 +48,7 @@ def wait(
     writable: Sequence[int] = (),
     until: Callable[[], object] = bool,
 ) -> Generator[_Wait, None, None]:
-    """For that long, for a descriptor, or until another task has made the condition true."""
+    """Wait that long, for a descriptor, or until another task has made the condition true."""
     yield _Wait(time.monotonic() + seconds, readable, writable, until)
 
 

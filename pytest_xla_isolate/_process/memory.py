@@ -81,7 +81,7 @@ def _kernel_shows_sharing() -> bool:
 
 
 def _note_the_size_of_forks(traces: Traces) -> None:
-    """Have each fork of this process leave word of what it began with, if the kernel cannot."""
+    """Have each fork of this process write down its first size, if the kernel hides sharing."""
 
     def note() -> None:
         with contextlib.suppress(OSError, psutil.Error):
@@ -99,7 +99,7 @@ def _began_with(process: psutil.Process, traces: Traces, pages: dict[int, _Pages
     size, _, line = read_text(traces.file(process.pid, "size")).partition(" ")
     if size and line == command(process):  # or it has become another program
         return int(size)
-    with contextlib.suppress(psutil.Error):  # it has left no word, or not yet
+    with contextlib.suppress(psutil.Error):  # it has not written its size, or not yet
         if (parent := process.ppid()) in pages:
             is_a_fork = process.cmdline() in ([], psutil.Process(parent).cmdline())
             return pages[parent].private if is_a_fork else 0
@@ -227,7 +227,7 @@ class MemoryLimit:
         return True
 
     def _runtime_share(self, pid: int) -> int:
-        """It is remembered, because a process's last measurement may be read after its end."""
+        """The bytes that the runtime pins in that process, remembered for after its end."""
         if self._pinned and pid not in self._with_a_chip and self._has_a_chip(pid):
             self._with_a_chip.add(pid)
         return self._pinned if pid in self._with_a_chip else 0

@@ -44,7 +44,7 @@ class Glimpse(NamedTuple):
 
 
 def peek(processes: Sequence[tuple[Traces, psutil.Process]]) -> list[Glimpse]:
-    """Unlike ``take``, this leaves nothing in the traces."""
+    """Read each process's stacks. Unlike ``take``, this leaves nothing in the traces."""
     dumps = {process: traces.file(process.pid, "stacks") for traces, process in processes}
     _dump_python(dumps)
     glimpses = []
@@ -78,7 +78,7 @@ def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
 
 
 class _Wait:
-    """A wait for one process. Its turn for a core may be long in coming, and that is no hang."""
+    """A wait for one process's dump. Time in which it waits for a core is not a standstill."""
 
     def __init__(self, process: psutil.Process, limits: _Limits) -> None:
         self._process = process

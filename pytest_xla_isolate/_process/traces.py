@@ -43,7 +43,7 @@ class Traces:
 
     @property
     def pages(self) -> Path:
-        """Those that a fork has touched, for its server."""
+        """The list of the pages that a fork has touched, for its server."""
         return Path(self.directory, "pages")
 
     def file(self, pid: int, kind: str) -> Path:
@@ -72,7 +72,7 @@ class Traces:
         return False
 
     def forget_ended_workers(self) -> None:
-        """So that a worker's crash is not blamed on the next test in the same process."""
+        """Delete ended workers' stacks, so that a crash is not blamed on the next test."""
         pids = self.pids()
         for pid in pids if len(pids) > 1 else ():
             if not tree.exists(pid):

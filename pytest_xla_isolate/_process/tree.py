@@ -51,7 +51,7 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 def command(process: psutil.Process) -> str:
-    """Empty once the process has begun to exit."""
+    """The process's command line. Empty once it has begun to exit."""
     try:
         line = " ".join(words := process.cmdline())
         # A worker has the command of the helper that forked it.

@@ -115,7 +115,7 @@ class Channel:
                 self.socket.sendall(frame[sent:])
 
     def send_with_the_next(self, message: object) -> None:
-        """Each write wakes the reader, which costs more than the message."""
+        """Hold a message until the next ``send``, since each write wakes the reader."""
         with self._sending:
             self._held += encode(message)
 
