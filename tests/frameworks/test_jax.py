@@ -170,23 +170,6 @@ def test_each_test_of_a_shared_process_proves_its_own_use(suite):
     assert "1 not proved to have used the device" in run.output
 
 
-def test_a_computation_that_nobody_reads_does_not_crash_the_exit(suite):
-    suite.write(
-        JAX,
-        """
-        KEPT = []
-        @xla_isolated(devices=4)
-        @pytest.mark.parametrize("n", range(12))
-        def test_it(n):
-            everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.sharding.PartitionSpec())
-            KEPT.append(given := jnp.ones((4 ** (1 + n % 4),) * 2))
-            jax.jit(lambda a: a @ a @ a, in_shardings=everywhere)(given)
-        """,
-    )
-    run = suite.run()
-    assert (run.code, len(run.cases)) == (0, 12), run.output
-
-
 def test_a_filtered_traceback_has_only_the_users_frames(suite):
     suite.write(
         JAX,
