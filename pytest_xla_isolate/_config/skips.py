@@ -4,9 +4,20 @@ import pytest
 
 from .._compat import module_of, reason_to_skip
 from .._model.job import Skip
-from .._model.libraries import is_installed
+from . import state
 
-_NOT_THE_SUITES = ("_pytest", __name__.partition(".")[0])
+# These packages have hooks in a test's phases, but none that changes or records a skip.
+_INDIFFERENT = (
+    "_pytest",
+    __name__.partition(".")[0],
+    "_hypothesis_pytestplugin",
+    "pytest_benchmark",
+    "pytest_cov",
+    "pytest_forked",
+    "pytest_randomly",
+    "pytest_rerunfailures",
+    "pytest_timeout",
+)
 
 
 def settled_skip(item: pytest.Item) -> Skip | None:
@@ -15,11 +26,12 @@ def settled_skip(item: pytest.Item) -> Skip | None:
 
 
 def _is_watched(item: pytest.Item) -> bool:
-    """Whether a hook of the suite's own takes part in a skipped test's phases."""
-    for phase in ("setup", "teardown", "makereport"):
-        for hook in getattr(item.ihook, f"pytest_runtest_{phase}").get_hookimpls():
-            package = module_of(hook.plugin).partition(".")[0]
-            file = getattr(getattr(hook.function, "__code__", None), "co_filename", "")
-            if package not in _NOT_THE_SUITES and not is_installed(file):
-                return True
-    return False
+    """Whether some plugin or conftest.py would miss the skipped test, if it got no process."""
+    names = ["setup", "teardown", "makereport"]
+    if item.config.stash[state.OPTIONS].isolate == "shared":
+        names.append("protocol")  # in other modes, the pytest process calls its wrappers
+    return any(
+        module_of(hook.plugin).partition(".")[0] not in _INDIFFERENT
+        for name in names
+        for hook in getattr(item.ihook, f"pytest_runtest_{name}").get_hookimpls()
+    )
