@@ -28,7 +28,14 @@ from .._model.listing import Node
 from .._model.settings import Environment
 from . import replay, summary
 from .controller import scheduler_of
-from .stand_ins import Absent, ListedCollector, ListedItem, look_alike, refuse_late_imports
+from .stand_ins import (
+    Absent,
+    ListedCollector,
+    ListedItem,
+    look_alike,
+    refuse_late_imports,
+    refusing_types,
+)
 
 # That a file imported without naming it, as through a helper. The next is likely to do the same.
 _LIKELY_FRAMEWORK = pytest.StashKey[str]()
@@ -43,6 +50,11 @@ def source_of(path: Path, otherwise: str | None = None) -> Source:
 
 class Listings:
     """A plugin that puts a stand-in in the place of each of a file's collectors."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with refusing_types():
+            return (yield)
 
     def pytest_collectstart(self) -> None:
         sys.stdout.flush()  # or a fork's flush would put the header among a file's captured output

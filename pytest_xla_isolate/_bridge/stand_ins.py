@@ -6,9 +6,11 @@ that says so: a made-up answer could deselect or skip a test.
 
 Nothing can intercept ``is`` or ``type``. So a hook gets the real object if this process has it
 under the same name, and otherwise no parameter or argument of a mark that holds an ``Absent``.
-Hooks need the test's class and function too often for that, so there the hook's text is read.
+Hooks need the test's class and function too often for that, so we look for a call of ``type``:
+in the hook's text, and since Python 3.12 in all code that runs during the collection.
 """
 
+import contextlib
 import functools
 import inspect
 import pickle
@@ -37,6 +39,7 @@ _CONTENT_WITH_LESS = (
     "pytest_benchmark",
 )
 _OUR_PACKAGE = __name__.partition(".")[0]
+_SPARE_TOOLS = (3, 4)  # the ids in sys.monitoring that Python reserves for nobody
 _OBJECTS = ("obj", "function", "cls", "module")
 _ROLES = {"module": pytest.Module, "class": pytest.Class, "function": pytest.Function}
 
@@ -221,6 +224,36 @@ def refuse_late_imports(config: pytest.Config) -> None:
                 f"{where}: got a stand-in for {value!r}, whose module was imported only later."
                 " With --xla-isolate=imports, import it at the top of the file."
             )
+
+
+@contextlib.contextmanager
+def refusing_types() -> Iterator[None]:
+    """Make ``type`` of an ``Absent`` an error in any function. It needs Python 3.12."""
+    monitoring: Any = getattr(sys, "monitoring", None)
+    free = [tool for tool in _SPARE_TOOLS if monitoring and monitoring.get_tool(tool) is None]
+    if not free:
+        yield
+        return
+
+    def on_call(code: object, offset: int, function: object, first: object) -> object:
+        if function is not type:
+            return monitoring.DISABLE  # for this place in the code, which is then as fast as ever
+        if type(first) is not Absent or _is_content(frame := sys._getframe(1)):
+            return None
+        if _package(frame) not in (_OUR_PACKAGE, "pytest_django", *sys.stdlib_module_names):
+            _refuse(f"take the type of {first!r}", frame)
+        return None
+
+    tool, call = free[0], monitoring.events.CALL
+    monitoring.use_tool_id(tool, _OUR_PACKAGE)
+    monitoring.register_callback(tool, call, on_call)
+    monitoring.set_events(tool, call)
+    try:
+        yield
+    finally:
+        monitoring.set_events(tool, 0)
+        monitoring.register_callback(tool, call, None)
+        monitoring.free_tool_id(tool)
 
 
 @functools.cache
