@@ -111,6 +111,16 @@ def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> N
             caller._remove_plugin(plugin)
 
 
+def cleanups(config: pytest.Config) -> list[Any]:
+    """The functions that ``add_cleanup`` was given. pytest has no public list of them."""
+    private: Any = config
+    if not hasattr(config, "_cleanup_stack"):  # before pytest 8.4
+        return [*private._cleanup]
+    return [
+        getattr(call, "__wrapped__", None) for _, call in private._cleanup_stack._exit_callbacks
+    ]
+
+
 def debug_writer(config: pytest.Config, tag: str) -> Callable[[str], None] | None:
     """For the log of ``--debug``. It flushes each line, since a run that hangs gets killed."""
     file = getattr(config.trace.root._writer, "__self__", None)

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pytest
 
-from .._compat import attributes_of_pytests, module_of, stash_contents
+from .._compat import attributes_of_pytests, cleanups, module_of, stash_contents
 from .._model.libraries import is_installed
 from . import copies, numbers
 
@@ -61,12 +61,27 @@ def is_an_installed_plugin(plugin: object) -> bool:
     return _is_anothers(plugin) and is_installed(_file_of(plugin))
 
 
+def owners_of_cleanups(config: pytest.Config) -> Iterator[object]:
+    """The suite's modules and objects that have given a function to ``config.add_cleanup``."""
+    for function in cleanups(config):
+        while isinstance(function, functools.partial):
+            function = function.func
+        if isinstance(function, types.FunctionType):
+            # Several conftest files may have one name, so sys.modules does not have them all.
+            modules = (*config.pluginmanager.get_plugins(), sys.modules.get(function.__module__))
+            owners = [m for m in modules if getattr(m, "__dict__", None) is function.__globals__]
+        else:
+            owners = [getattr(function, "__self__", function)]
+        yield from (owner for owner in owners[:1] if copies.is_the_suites(module_of(owner)))
+
+
 class Roots:
     """The objects from which gathered data can be reached, by names that hold in any process."""
 
     def __init__(self, session: pytest.Session) -> None:
         hooks = (getattr(session.config.hook, name) for name in _END_HOOKS)
         plugins = [impl.plugin for hook in hooks for impl in hook.get_hookimpls()]
+        plugins += owners_of_cleanups(session.config)
         self.by_name: dict[str, object] = {"config": session.config, "session": session}
         self.packages: set[str] = set()
         for plugin in plugins:

@@ -11,7 +11,7 @@ from collections.abc import Generator
 import pytest
 
 from .._compat import module_of, mute
-from . import copies, refusals, snapshots
+from . import copies, gathered, refusals, snapshots
 
 _XDIST = ("xdist", "__channelexec__")  # the second is its name in its workers
 _STAY = {
@@ -67,6 +67,11 @@ def with_end_hooks(config: pytest.Config) -> list[str]:
     """Those that work here and act at the session's end, by names that hold in any process."""
     impls = (impl for hook in _END_HOOKS for impl in getattr(config.hook, hook).get_hookimpls())
     return sorted({_name(i.plugin) for i in impls if goes_with_the_tests(config, i.plugin)})
+
+
+def finishers(config: pytest.Config) -> list[str]:
+    """The same as ``with_end_hooks``, and the suite's code that has added a cleanup by now."""
+    return sorted({*with_end_hooks(config), *map(_name, gathered.owners_of_cleanups(config))})
 
 
 def _name(plugin: object) -> str:

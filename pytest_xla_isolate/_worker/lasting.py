@@ -71,7 +71,7 @@ class LastingSession:
     def finish(self, command: Finish) -> None:
         """Set the session up for its end. Raises Interrupted if the run was."""
         session, config = self._session, self._config
-        if missing := {*command.finishers} - {*homes.with_end_hooks(config)}:
+        if missing := {*command.finishers} - {*homes.finishers(config)}:
             raise pytest.UsageError(_MISSING.format(", ".join(sorted(missing))))
         reports = [(load_report(config, data), was_seen) for data, was_seen in command.reports]
         for report, _ in reports:

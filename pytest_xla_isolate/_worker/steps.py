@@ -11,6 +11,7 @@ import itertools
 import os
 import signal
 import socket
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -260,16 +261,26 @@ class Worker:
         self._preloaded.is_new = False
         self._safety.generators.restore()
         traces.record_stacks()
+        cleanups = contextlib.ExitStack()  # only those that this fork adds
         if (session := self._session) is None:
             traces.take_the_standard_streams()
         else:
+            vars(session.config)["add_cleanup"] = cleanups.callback
             capture_into(session.config, traces.stdout, traces.stderr)
         code = self.serve(wire.Channel(connection, Command | Branch), traces)
         if session is not None:  # which this fork leaves without ending it
             if capture := session.config.pluginmanager.get_plugin("capturemanager"):
                 capture.resume_global_capture()  # for what exit handlers print
+            self._clean_up(cleanups)
             release_logging()  # or what they log, a runtime's late errors too, is lost
         return code
+
+    def _clean_up(self, cleanups: contextlib.ExitStack) -> None:
+        try:
+            cleanups.close()
+        except BaseException as error:
+            text = f"a function given to config.add_cleanup failed: {error!r}"
+            self._channel.send(events.Trouble(wire.text(f"{text}\n\n{traceback.format_exc()}")))
 
     @classmethod
     def of_the_pytest_process(

@@ -63,7 +63,7 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         to_import=to_import,
         left_out=[*dict.fromkeys(_left_out(session, found))],
         imported=Source(framework, at_import=True, libraries=installed_modules()),
-        finishers=homes.with_end_hooks(config),
+        finishers=homes.finishers(config),
     )
     return [
         *map(warned, found.warnings),
