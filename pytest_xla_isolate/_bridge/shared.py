@@ -43,6 +43,7 @@ class SharedCollection:
         self.selection = Selection({}, {})
         self.listings: list[Job] = []  # one for each part, as it went through
         self.surveys: list[Survey] = []
+        self.collected: list[events.Collected] = []  # to hold against the surveys
         self.imports: list[Import] = []  # of files, in search of tests that only an env has
         self.uncollected: list[dict[str, Any]] = []  # see ``Finish``
         self.finishers: set[str] = set()
@@ -64,11 +65,9 @@ class SharedCollection:
             parts += [other for other in found.other_parts if other not in parts]
             self.listings.append(job)
             self._take(found)
-            known = {item.nodeid for item in items}  # a file with a list of env has several parts
-            items += (new for new in self._items(found, job.collection) if new.nodeid not in known)
-            known = {item.nodeid for item in items}
+            items += _new_among(self._items(found, job.collection), items)
             more = self._selected_with_their_devices(part, job.settings, found.left_out)
-            added = [item for item in more if item.nodeid not in known]
+            added = _new_among(more, items)
             items += added
             count_as_collected(self._config, found.collected, max(found.deselected - len(added), 0))
             self._import_under_other_envs(found)
@@ -96,15 +95,24 @@ class SharedCollection:
     def _selected_with_their_devices(
         self, part: Part, usual: Settings, counts: Iterable[int]
     ) -> Iterator[SharedItem]:
-        """The tests that hooks select when they see those tests' own number of devices."""
+        """The tests that are defined and selected when the process has their number of devices."""
         host = discovery.host()
         for count in counts:
             if count != usual.devices and not (host.is_exclusive and count > host.devices):
                 job, found = self._list(part, usual._replace(devices=count))
                 self.surveys += filter(None, [found.survey])
+                for data in found.reports:
+                    if data["outcome"] == "failed" and self._devices_of(data["nodeid"]) == count:
+                        self._publish(data)
                 for item in self._items(found, job.collection):
                     if getattr(item.test.settings, "devices", None) == count:
                         yield item
+
+    def _devices_of(self, nodeid: str) -> int | None:
+        """The number that rules give to the whole file of that collector."""
+        rules = self._config.stash.get(state.RULES, None)
+        file = self._config.rootpath / nodeid.partition("::")[0]
+        return ((rules.keywords_for(file) if rules else None) or {}).get("devices")
 
     def _import_under_other_envs(self, found: Collection) -> None:
         for node, env in found.to_import:
@@ -139,6 +147,7 @@ class SharedCollection:
             attempt = scheduler.run_alone(job, None if takes_turns else job)
             if not attempt.outcome.failures:
                 replay.replay_warnings(self._session, attempt)
+                self.collected += events.of(events.Collected, attempt.log)
                 return job, pickle.loads(events.of(events.Listed, attempt.log)[0].data)
             *_, last = [events.Collecting(""), *events.of(events.Collecting, attempt.log)]
             if last.nodeid in ("", *broken) or events.of(events.EndsRun, attempt.log):
@@ -158,15 +167,18 @@ class SharedCollection:
         config.stash[state.IMPORTED] = known if known.framework else found.imported
         config.stash.setdefault(state.MARKS_ELSEWHERE, set()).update(found.marks)
         for data in found.reports:
-            report: Any = load_report(config, data)
-            # Each part passes the same directories.
-            if (report.nodeid, report.outcome) not in self._reported:
-                self._reported.add((report.nodeid, report.outcome))
-                if not report.passed:
-                    self.uncollected.append(data)
-                if report.nodeid in self._hung:
-                    summary.attach(Facts(hung=True), report)
-                config.hook.pytest_collectreport(report=report)
+            self._publish(data)
+
+    def _publish(self, data: dict[str, Any]) -> None:
+        """Publish a collector's report once, though each part passes the same directories."""
+        report: Any = load_report(self._config, data)
+        if (report.nodeid, report.outcome) not in self._reported:
+            self._reported.add((report.nodeid, report.outcome))
+            if not report.passed:
+                self.uncollected.append(data)
+            if report.nodeid in self._hung:
+                summary.attach(Facts(hung=True), report)
+            self._config.hook.pytest_collectreport(report=report)
 
     def _items(self, found: Collection, step: CollectAll) -> Iterator[SharedItem]:
         parents: list[pytest.Collector] = []
@@ -187,6 +199,12 @@ class SharedCollection:
                 test=test,
                 collection=step,
             )
+
+
+def _new_among(found: Iterable[SharedItem], items: Iterable[SharedItem]) -> list[SharedItem]:
+    """Several listings may have one test. Outside the rootdir, several files may have one id."""
+    known = {(item.path, item.nodeid) for item in items}
+    return [item for item in found if (item.path, item.nodeid) not in known]
 
 
 def _give_up(attempt: Attempt, style: Style) -> NoReturn:

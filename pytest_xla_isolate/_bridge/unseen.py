@@ -3,42 +3,39 @@
 It collects under its own environment, so it would never run them, and nobody would miss them.
 Each process that collects under an ``env`` says which tests it has. Where no test leads to such a
 process, the file is listed for that purpose. Of those tests, only the ones count that the run asks
-for, and that have not run in the place of another case of their function.
+for, and that have not run in the place of another case of their function. A process that
+collects with a test's own ``devices`` says which tests it has, too.
 
 Under ``--xla-isolate=shared`` the plugin works in the lasting process that collects the run, which
 sends its survey.
 """
 
-import ast
 import contextlib
 import itertools
 import os
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .._config import keywords, state
-from .._config.markers import (
-    ISOLATED,
-    SPAWN,
-    environments_of,
-    merged_keywords,
-    names_in_file,
-    original_names,
-)
+from .._config import state
+from .._config.markers import environments_of, merged_keywords, names_in_file, original_names
 from .._config.values import SettingsError
 from .._model.cases import Cases, Names, Survey, function_of, paired
 from .._model.settings import Environment
+from .written import WrittenKeyword
 
 if TYPE_CHECKING:
     from .._model.events import Collected
 
 PLUGIN = "xla-isolate-unseen"
+_COMPUTED = (
+    "The import did not define this test, and nothing tells whether env={} would. Write its env"
+    " as a literal, or always define the test, with skipif where it cannot run."
+)
 
 
 class Unseen:
@@ -125,31 +122,56 @@ class Unseen:
             }
         return {path: own for path, own in asked.items() if own and path not in self._failed}
 
-    def to_list(self) -> list[tuple[pytest.Collector, Environment]]:
-        """The files that are given an environment for which they have no test here."""
+    def _searched(self) -> Iterator[tuple[pytest.Collector, list[Names]]]:
+        """The files in which to look for hidden tests, each with what the run asks of it."""
         config = self._config
         if config.stash[state.OPTIONS].isolate == "off" or not sys.platform.startswith("linux"):
-            return []
-        if getattr(config, "workerinput", {}).get("workerid", "gw0") != "gw0":
-            return []  # one of xdist's workers is enough
-        given: dict[Path, list[Environment]] = defaultdict(list)
-        for collectors in self._started.values():
-            for collector in collectors:
-                given[collector.path] += _environments(collector)
+            return
         deselected = tuple(config.getoption("deselect", None) or ())
-        found = []
         for path, asked in self._asked_for().items():
-            file = self._roots[path]
-            written = _written_in(path, asked, path in self._skipped)
-            if rules := config.stash.get(state.RULES, None):
-                written += rules.environments_by_marks(path)
-            envs = dict.fromkeys(filter(None, given[path] + written))
-            if not envs or f"{file.nodeid}::".startswith(deselected):
-                continue
-            seen = {env for item in self._items[path] for env in _environments(item)}
-            if config.stash[state.OPTIONS].isolate in ("imports", "shared"):
-                seen.update(environments_of(file))
-            found += [(file, env) for env in envs if env not in seen]
+            if not f"{self._roots[path].nodeid}::".startswith(deselected):
+                yield self._roots[path], asked
+
+    def without_a_test(self, keyword: str) -> Iterator[tuple[pytest.Collector, Any]]:
+        """Each value of that keyword which a file is given, and none of its collected tests has."""
+        collectors = defaultdict(list)
+        for collector in itertools.chain(*self._started.values()):
+            collectors[collector.path].append(collector)
+        rules = self._config.stash.get(state.RULES, None)
+        for file, asked in self._searched():
+            path = file.path
+            given = [
+                *_values(keyword, collectors[path]),
+                *WrittenKeyword(keyword, path, path in self._skipped).literals(asked),
+                *(rules.values_by_marks(keyword, path) if rules else ()),
+            ]
+            if any(given):
+                seen = {*_values(keyword, self._items[path])}
+                yield from ((file, v) for v in dict.fromkeys(given) if v and v not in seen)
+
+    def to_list(self) -> list[tuple[pytest.Collector, Environment]]:
+        """The files that are given an environment for which they have no test here."""
+        if getattr(self._config, "workerinput", {}).get("workerid", "gw0") != "gw0":
+            return []  # one of xdist's workers is enough
+        follows_rules = self._config.stash[state.OPTIONS].isolate in ("imports", "shared")
+        return [
+            (file, env)
+            for file, env in self.without_a_test("env")
+            if not (follows_rules and env in environments_of(file))
+        ]
+
+    def under_unknown_envs(self) -> list["Collected"]:
+        """An error for each test that was not defined, and whose env only its definition tells."""
+        found = []
+        for file, _ in self._searched():
+            if file.path not in self._skipped:  # or the run's summary shows that
+                collected = map(_listed_names, self._items[file.path])
+                written = WrittenKeyword("env", file.path, is_skipped=False)
+                if missing := written.computed_for_missing_tests(collected):
+                    from .._model.events import Collected
+
+                    errors = {names: _COMPUTED.format(text) for names, text in missing.items()}
+                    found.append(Collected(str(file.path), (), {}, errors))
         return found
 
     def survey(self, files: Iterable[Path]) -> Survey:
@@ -194,7 +216,9 @@ def failures(
         *errors.values(),
         f"these tests exist only under their env, so they were never collected:{lines}"
         "\n\nGive their file that env in a rule, and run with --xla-isolate=imports or shared. Or"
-        " define them under every environment, with skipif where they cannot run.",
+        " define them under every environment, with skipif where they cannot run. If it is their"
+        " devices that they need, shared takes those from a rule for all files, and imports from"
+        " a rule for their file.",
     ]
 
 
@@ -240,48 +264,9 @@ def _is_among(names: Names, wanted: Sequence[Names]) -> bool:
     return any(form[: len(start)] == start for start in wanted for form in forms)
 
 
-def _environments(node: pytest.Item | pytest.Collector) -> list[Environment]:
-    with contextlib.suppress(SettingsError):  # its tests fail with that
-        env = merged_keywords(node).get("env", ())
-        return env if isinstance(env, list) else [env]
-    return []
-
-
-def _written_in(path: Path, asked: Sequence[Names], is_skipped: bool) -> list[Environment]:
-    """In the markers of a file's text, which also has the tests that this import did not define."""
-    try:
-        text = path.read_bytes() if path.suffix == ".py" else b""
-        is_worth_it = b"env" in text and (b"xla_" in text or is_skipped)
-        with warnings.catch_warnings():  # the import has given them
-            warnings.simplefilter("ignore")
-            module = ast.parse(text if is_worth_it else b"")
-    except (OSError, SyntaxError, ValueError):
-        return []
-    assigned = {
-        ast.unparse(node.targets[0]): node.value
-        for node in module.body
-        if isinstance(node, ast.Assign)
-    }
-
-    def resolved(node: ast.expr) -> ast.expr:
-        return assigned.get(node.id, node) if isinstance(node, ast.Name) else node
-
-    parts: list[ast.AST] = [module]
-    if () not in asked:
-        outermost = {function_of(names)[0] for names in asked}
-        parts = [node for node in ast.walk(module) if getattr(node, "name", None) in outermost]
-    # Here our marker may have any name. Had the module not skipped itself, pytest would know it.
-    of_the_module = set(ast.walk(assigned.get("pytestmark", ast.Pass()))) if is_skipped else ()
-    found: list[Environment] = []
-    for node in (node for part in parts for node in ast.walk(part)):
-        call = resolved(node) if isinstance(node, ast.expr) else node
-        if not isinstance(call, ast.Call):
-            continue
-        for value in (keyword.value for keyword in call.keywords if keyword.arg == "env"):
-            if call in of_the_module or ast.unparse(resolved(call.func)).endswith(
-                (ISOLATED, SPAWN)
-            ):
-                with contextlib.suppress(ValueError, TypeError):
-                    env = keywords.OF_ISOLATED["env"](ast.literal_eval(resolved(value)))
-                    found += env if isinstance(env, list) else [env]
-    return found
+def _values(keyword: str, nodes: Iterable[pytest.Item | pytest.Collector]) -> Iterator[Any]:
+    """The values that markers and rules give to that keyword on those nodes."""
+    for node in nodes:
+        with contextlib.suppress(SettingsError):  # its tests fail with that
+            value = merged_keywords(node).get(keyword)
+            yield from value if isinstance(value, list) else [value]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from .._compat import MarkExpression
-from .._model.settings import Environment, selector
+from .._model.settings import selector
 from . import keywords
 
 _PARSERS = keywords.OF_ISOLATED | keywords.OF_SPAWN | keywords.OF_RULES_ALONE
@@ -85,11 +85,11 @@ class Rules:
     def may_match_in(self, file: Path) -> bool:
         return any(self._that_may_match_in(file))
 
-    def environments_by_marks(self, file: Path) -> Iterator[Environment]:
-        """Those that rules with marks may give tests of that file."""
+    def values_by_marks(self, keyword: str, file: Path) -> Iterator[Any]:
+        """The values of that keyword which rules with marks may give to tests of that file."""
         for rule in self._that_may_match_in(file):
-            if rule.marks and (env := rule.keywords.get("env")):
-                yield from env if isinstance(env, list) else [env]
+            if rule.marks and (value := rule.keywords.get(keyword)):
+                yield from value if isinstance(value, list) else [value]
 
     def _that_may_match_in(self, file: Path) -> Iterator[_Rule]:
         for rule in self._rules:

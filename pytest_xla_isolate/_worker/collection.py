@@ -76,9 +76,9 @@ class FileCollection:
     def drawn(self) -> dict[pytest.Item, Drawn]:
         return as_drawn(self._items)
 
-    def found_under(self, env: Environment) -> events.Collected:
+    def found_under(self, env: Environment, devices: int | None) -> events.Collected:
         failed = {node: report for node, report in self.reports.items() if report.failed}
-        return found_under(env, str(self._file), self._session.items, failed, self.finder)
+        return found_under(env, devices, str(self._file), self._session.items, failed, self.finder)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         file = getattr(plugin, "__dict__", {}).get("__file__") or ""
@@ -138,17 +138,19 @@ def why_it_left(error: SystemExit) -> str:
 
 def found_under(
     env: Environment,
+    devices: int | None,
     file: str,
     selected: Iterable[pytest.Item],
     failed: Mapping[pytest.Collector, pytest.CollectReport],
     finder: Finder,
 ) -> events.Collected:
-    """A file's tests that ask for that environment, and the errors that may hide more."""
+    """A file's tests that ask for that env and any such devices, and errors that may hide more."""
     found = []
     for item in selected:
         with contextlib.suppress(SettingsError):
-            own = merged_keywords(item).get("env", ())
-            if env in (own if isinstance(own, list) else [own]):
+            given = merged_keywords(item)
+            own, has_those_devices = given.get("env", ()), devices in (None, given.get("devices"))
+            if has_those_devices and env in (own if isinstance(own, list) else [own]):
                 found.append(original_names(item))
     errors = {
         names: wire.text(report.longreprtext)

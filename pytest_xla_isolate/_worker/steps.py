@@ -186,7 +186,7 @@ class Worker:
             self._session = session
             self._listing = functools.partial(listing_of_the_run, session, collection)
             self._runner = Runner(session, collection.finder)
-            for found in collection.found_under(self._boot.env, session):
+            for found in collection.found_under(self._boot.env, self._placement.devices, session):
                 send(found)
             has_the_plugins = state.HAS_THE_PLUGINS in session.config.stash
             lasting = start.lasting = LastingSession(session, send) if has_the_plugins else None
@@ -210,8 +210,8 @@ class Worker:
         collection.finder.is_a_rank = self._is_a_rank
         collection.collect(step)
         self._preloaded.check()
-        if self._boot.env:
-            self._channel.send(collection.found_under(self._boot.env))
+        if (env := self._boot.env) or step.devices:
+            self._channel.send(collection.found_under(env, None if env else step.devices))
         self._runner = Runner(self._session, collection.finder)
 
     def _give_up_preloaded(self, variables: Environment) -> NoReturn:

@@ -16,9 +16,9 @@ import pytest
 
 from .._compat import failure_repr, is_pytests_own, path_of_an_argument
 from .._config import state
-from .._config.markers import parts_of
+from .._config.markers import parts_of, settings_for_the_collection
 from .._model import events
-from .._model.settings import Environment, Part
+from .._model.settings import Environment, Part, Settings
 from .._model.steps import CollectAll
 from .._other_plugins import homes
 from .._process import wire
@@ -139,16 +139,25 @@ class WholeCollection:
         if (hook := next(hooks, None)) and is_pytests_own(hook):
             self.unwanted.update(items)
 
-    def found_under(self, env: Environment, session: pytest.Session) -> Iterator[events.Collected]:
-        """Nothing, under the env that the run was collected with."""
-        if not env or (self.step.part and env == self.step.part[0]):
+    def usual_settings(self, session: pytest.Session) -> Settings:
+        """The settings with which the run first collects this part."""
+        return settings_for_the_collection(session, self.step.part or ((), None, False))
+
+    def found_under(
+        self, env: Environment, devices: int | None, session: pytest.Session
+    ) -> Iterator[events.Collected]:
+        """The tests of each file, if this process's env or devices are not the usual ones."""
+        usual = self.usual_settings(session)
+        if env and env != usual.env:
+            devices = None
+        elif devices in (None, usual.devices):
             return
         files: dict[Path, list[pytest.Item]] = {node.path: [] for node in self._failed}
         for item in session.items:
             files.setdefault(item.path, []).append(item)
         for path, items in files.items():
             failed = {node: report for node, report in self._failed.items() if node.path == path}
-            found = found_under(env, str(path), items, failed, self.finder)
+            found = found_under(env, devices, str(path), items, failed, self.finder)
             if found.tests or found.errors:
                 yield found
 

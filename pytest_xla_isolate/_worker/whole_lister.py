@@ -35,10 +35,18 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
     config, tree = session.config, _Tree(session)
     isolated, refused = select(session)
     items = [item for item in session.items if _is_of(found.step.part, item, isolated.get(item))]
-    env = found.step.part[0] if found.step.part else ()
+    usual = found.usual_settings(session)
     unseen: Any = config.pluginmanager.get_plugin("xla-isolate-unseen")
     to_import = [(tree.describe(file), own) for file, own in unseen.to_list()]
-    apart = [item for item in items if item in isolated and isolated[item].env not in ((), env)]
+    doubts = unseen.under_unknown_envs()
+    special = {i: own for i in items if (own := isolated.get(i)) and (own.env or own.devices)}
+    apart = [item for item, own in special.items() if _has_its_own_cases(own, usual)]
+    # The files of which other processes will say what they have collected.
+    compared = {
+        item.path
+        for item, own in special.items()
+        if not own.lasts or (own.env, own.devices) != (usual.env, usual.devices)
+    }
     drawn = as_drawn(found.items) | {item: unseen.cases_beside(item) for item in apart}
     tests = [
         _describe(item, tree.place_of(item.parent), isolated.get(item) or refused[item])._replace(
@@ -46,6 +54,7 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         )
         for item in items
     ]
+    unused = [devices for _, devices in unseen.without_a_test("devices")]
     serialize = config.hook.pytest_report_to_serializable
     framework = _frameworks.first_imported()
     collection = Collection(
@@ -59,17 +68,24 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
         lines=[*map(wire.text, _header(session))],
         other_parts=[*found.other_parts],
         marks=known_marks(config, found.items),
-        survey=unseen.survey({item.path for item in apart}) if apart or to_import else None,
+        survey=unseen.survey(compared) if compared or to_import or doubts else None,
         to_import=to_import,
-        left_out=[*dict.fromkeys(_left_out(session, found))],
+        left_out=[*dict.fromkeys([*_left_out(session, found), *unused])],
         imported=Source(framework, at_import=True, libraries=installed_modules()),
         finishers=homes.finishers(config),
     )
     return [
         *map(warned, found.warnings),
+        *doubts,
         events.Listed(pickle.dumps(collection)),
         events.Finished(),
     ]
+
+
+def _has_its_own_cases(own: Settings, usual: Settings) -> bool:
+    """Whether a test runs with the parameters that its own process makes, and not with these."""
+    has_other_devices = own.devices not in (None, usual.devices) and not own.spawn
+    return has_other_devices or own.env not in ((), usual.env)
 
 
 def _left_out(session: pytest.Session, found: WholeCollection) -> Iterator[int]:
