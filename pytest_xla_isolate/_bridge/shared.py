@@ -130,8 +130,11 @@ class SharedCollection:
     def _list(self, part: Part, settings: Settings) -> tuple[Job, Collection]:
         """A collector that ends the process gets the error, and the next process leaves it out."""
         scheduler = scheduler_of(self._session)
+        host = discovery.host()
+        if host.is_exclusive and (settings.devices or 0) > host.devices:
+            settings = settings._replace(devices=None)  # the tests that need more will be skipped
         # xdist starts no test until every worker has collected, for which each needs the device.
-        takes_turns = state.is_an_xdist_worker(self._config) and discovery.host().is_exclusive
+        takes_turns = state.is_an_xdist_worker(self._config) and host.is_exclusive
         broken: dict[str, str] = {}
         while True:
             self._end_the_last_listing()

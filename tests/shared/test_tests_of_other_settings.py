@@ -76,3 +76,16 @@ def test_files_whose_tests_have_equal_ids_both_run(suite):
     rules = ['match = "b"\nenv = { A = "1" }']
     done = run(suite, rules, "--rootdir=root", "a/test_a.py", "b/test_b.py")
     assert (done.code, len(done.cases)) == (1, 2), done.output
+
+
+def test_a_rule_for_all_with_more_devices_than_the_host_has_skips_them(suite):
+    suite.write("def test_it(): pass")
+    run(suite, ['match = "*"\ndevices = 8'], "--xla-simulate=v4-8").expect(test_it="skipped")
+
+
+def test_a_file_that_breaks_only_with_its_devices_is_an_error(suite):
+    suite.write("def test_plain(): pass")
+    suite.write(COUNT, "assert COUNT != 4, 'broken with four'", name="test_whole")
+    done = run(suite, ['match = "test_whole.py"\ndevices = 4'])
+    assert done.code == pytest.ExitCode.INTERRUPTED, done.output
+    assert "broken with four" in done.output
