@@ -34,8 +34,9 @@ from _pytest.warnings import catch_warnings_for_item
 
 
 def exempt_from_rewriting(package: str) -> None:
-    """pytest would ignore its installed bytecode, and on a read-only disk compile it in each run.
+    """Keep pytest from rewriting the package's assertions.
 
+    It would ignore the installed bytecode, and on a read-only disk compile the package in each run.
     ``PYTEST_DONT_REWRITE`` does not prevent that.
     """
     for hook in sys.meta_path:
@@ -52,7 +53,7 @@ class MarkExpression:
     """What ``-m`` takes. pytest has no public way to evaluate one."""
 
     def __init__(self, text: str) -> None:
-        """Raises ValueError."""
+        """Compile the expression. Raises ValueError."""
         try:
             self._compiled = cast(Any, Expression.compile(text))
         except Exception as error:  # a SyntaxError, or before pytest 9 a class of its own
@@ -64,7 +65,7 @@ class MarkExpression:
         self.names = {name.removeprefix(IDENT_PREFIX) for name in program.co_names}
 
     def selects(self, item: pytest.Item | None) -> bool:
-        """None stands for a test without marks."""
+        """Whether the expression holds for a test. None stands for a test without marks."""
         matcher: Any = MarkMatcher
         if item is None:
             return bool(self._compiled.evaluate(lambda *_, **__: False))
@@ -86,7 +87,7 @@ def ini_value(config: pytest.Config, name: str) -> object:
 
 
 def raw_ini_value(config: pytest.Config, name: str) -> object:
-    """As the file has it, or None. ``getini`` cannot tell a default from a setting."""
+    """An ini value as the file has it, or None. ``getini`` cannot tell a default from a setting."""
     private: Any = config
     found = (private._inicfg if hasattr(config, "_inicfg") else private.inicfg).get(name)
     return getattr(found, "value", found)
@@ -104,7 +105,7 @@ def stash_contents(stash: pytest.Stash) -> dict[Any, Any]:
 
 
 def mute(config: pytest.Config, hook: str, which: Callable[[object], bool]) -> None:
-    """pluggy can unregister a whole plugin, but not one of its hooks."""
+    """Remove one hook of the chosen plugins. pluggy can only unregister a whole plugin."""
     caller = getattr(config.pluginmanager.hook, hook)  # pytest 8 wraps some in config.hook
     for plugin in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
         if which(plugin):
@@ -122,7 +123,10 @@ def cleanups(config: pytest.Config) -> list[Any]:
 
 
 def debug_writer(config: pytest.Config, tag: str) -> Callable[[str], None] | None:
-    """For the log of ``--debug``. It flushes each line, since a run that hangs gets killed."""
+    """A function that writes to the log of ``--debug``, if there is one.
+
+    It flushes each line, since a run that hangs gets killed.
+    """
     file = getattr(config.trace.root._writer, "__self__", None)
     trace = config.trace.root.get(tag)
 
@@ -135,12 +139,12 @@ def debug_writer(config: pytest.Config, tag: str) -> Callable[[str], None] | Non
 
 
 def stop_the_debug_log(config: pytest.Config) -> None:
-    """In a fork, whose lines would land in the middle of the pytest process's."""
+    """Call this in a fork, whose lines would land in the middle of the pytest process's."""
     config.trace.root.setwriter(None)
 
 
 def path_of_an_argument(config: pytest.Config, argument: str) -> Path | None:
-    """The file or directory that it names. None if pytest is about to refuse it."""
+    """The file or directory that an argument names. None if pytest is about to refuse it."""
     # pytest 9 added a place among the arguments.
     place = (0,) if "arg_index" in resolve_collection_argument.__code__.co_varnames else ()
     with contextlib.suppress(pytest.UsageError):
@@ -154,32 +158,32 @@ def path_of_an_argument(config: pytest.Config, argument: str) -> Path | None:
 
 
 def start_the_terminal_silently(session: pytest.Session) -> None:
-    """Its start has no form without the header. This one is already under way, so we patch."""
+    """Keep the terminal from writing its header. Its start is under way, so we patch its class."""
     if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
         terminal.__class__ = type(type(terminal).__name__, (type(terminal),), {"showheader": False})
 
 
 def resize_the_terminal(config: pytest.Config, width: int, has_colours: bool) -> None:
-    """For output that another process will show."""
+    """Set the width and the colours of output that another process will show."""
     writer = config.get_terminal_writer()
     writer.fullwidth, writer.hasmarkup = width, has_colours
 
 
 def header_arguments(config: pytest.Config) -> dict[str, object]:
-    """pytest 8 adds ``startdir`` to these, but only in a call through ``config.hook``."""
+    """The header hooks' arguments. pytest 8 adds ``startdir`` only in ``config.hook``'s calls."""
     start, spec = config.invocation_params.dir, config.pluginmanager.hook.pytest_report_header.spec
     old = {"startdir": compat.legacy_path(start)} if spec and "startdir" in spec.argnames else {}
     return {"config": config, "start_path": start, **old}
 
 
 def set_the_terminals_warnings(terminal: Any, warnings: list[dict[str, Any]]) -> None:
-    """Each is given as the attributes of another terminal's entry."""
+    """Replace the terminal's warnings with those that another process's terminal has kept."""
     if warnings:
         terminal.stats["warnings"] = [WarningReport(**warning) for warning in warnings]
 
 
 def count_as_collected(config: pytest.Config, collected: int, deselected: int) -> None:
-    """The terminal counts items as their reports pass, and these were another process's."""
+    """Add another process's items to the terminal's count, which goes by the reports it sees."""
     if terminal := config.pluginmanager.get_plugin("terminalreporter"):
         terminal._numcollected += collected
         if deselected:
@@ -241,7 +245,7 @@ def is_unittest(item: pytest.Item) -> bool:
 
 
 def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
-    """A unittest case's tearDown and cleanups run inside pytest's call phase."""
+    """Call ``action`` before a unittest case's tearDown, which runs inside pytest's call phase."""
     case: Any = getattr(item, "instance", None)
     if is_unittest(item) and hasattr(case, "_callTearDown"):
         tear_down = case._callTearDown
@@ -254,7 +258,7 @@ def before_tear_down(item: pytest.Item, action: Callable[[], None]) -> None:
 
 
 def is_from_a_cases_tear_down(error: BaseException) -> bool:
-    """Or from one of its cleanups."""
+    """Whether the error comes from a unittest case's tearDown, or from one of its cleanups."""
     names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
     return bool(names & {"_callTearDown", "_callCleanup"})
 
@@ -269,7 +273,7 @@ def argument_names(item: pytest.Function) -> tuple[str, ...]:
 
 
 def reason_to_skip(item: pytest.Item) -> str | None:
-    """Of the skip mark that applies, if finding it out runs none of the user's code."""
+    """The reason of the skip mark that applies, if finding it out runs none of the user's code."""
     for mark in item.iter_markers("skipif"):
         conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
         if any(type(condition) is not bool for condition in conditions):
@@ -297,7 +301,7 @@ def fixture_function(fixturedef: Any, request: Any, instance: object) -> Callabl
 
 
 def fixture_definitions(item: pytest.Item) -> dict[str, Any]:
-    """By name, those that a test is known to need. Of several, the one that overrides the rest."""
+    """The fixtures that a test is known to need, by name. Of several, the one that overrides."""
     found = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     used = getattr(item, "fixturenames", ())
     return {name: stack[-1] for name, stack in found.items() if stack and name in used}
@@ -314,12 +318,12 @@ def fixture_inputs(item: pytest.Item, name: str) -> list[str]:
 
 
 def fixture_home(fixturedef: Any) -> str:
-    """The id of the node that it was defined for."""
+    """The id of the node that the fixture was defined for."""
     return str(fixturedef.baseid)
 
 
 def set_up_one_fixture(item: pytest.Item, name: str) -> None:
-    """As the item's setup would, with its collectors, but without its other fixtures."""
+    """Set up the item's collectors and one of its fixtures, as its setup would."""
     with filtering_warnings(item), pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(item), "setup", lambda: item._request.getfixturevalue(name))  # type: ignore[attr-defined]
         item.session._setupstate.setup(item)
@@ -346,7 +350,7 @@ def set_fixture_value(
 
 
 def is_pytests_own_fixture(fixturedef: Any) -> bool:
-    """Such as ``tmp_path_factory``, or what stands for a parameter."""
+    """Whether pytest defines the fixture, as it does ``tmp_path_factory`` and each parameter."""
     return str(getattr(fixturedef.func, "__module__", "")).startswith("_pytest.")
 
 
@@ -392,12 +396,12 @@ def finalizers_by_node(session: pytest.Session) -> dict[object, list[Callable[[]
 
 
 def filtering_warnings(item: pytest.Item) -> contextlib.AbstractContextManager[None]:
-    """As during that test. Those that pass the filters are recorded."""
+    """Filter warnings as during that test, and record those that pass the filters."""
     return catch_warnings_for_item(item.config, item.ihook, "runtest", item)
 
 
 def uncollected_thread_errors(config: pytest.Config) -> Iterator[BaseException]:
-    """Since pytest 8.4 they wait in a queue for the end of the next phase."""
+    """Take the threads' errors that wait for the end of the next phase, as since pytest 8.4."""
     queue: Any = config.stash.get(getattr(threadexception, "thread_exceptions", None), ())  # type: ignore[arg-type]
     while queue:
         found = queue.popleft()
@@ -425,7 +429,7 @@ def on_fixture_teardown_error(on_error: Callable[[Any], None]) -> None:
 def failure_repr(
     node: pytest.Item | pytest.Collector, text: str, message: str | None = None
 ) -> code.ExceptionChainRepr:
-    """Unlike a str, this gives the short summary and junit XML a message: its first line."""
+    """A report's ``longrepr``. Unlike a str, it gives the summary and junit XML a message."""
     path, line, _ = node.location if isinstance(node, pytest.Item) else (str(node.path), 0, "")
     crash = code.ReprFileLocation(path, (line or 0) + 1, (message or text).partition("\n")[0])
     traceback = code.ReprTraceback([code.ReprEntryNative([text + "\n"])], None, "native")
@@ -449,7 +453,7 @@ def is_subtest(report: pytest.TestReport) -> bool:
 
 
 def subtest_label(report: pytest.TestReport, data: dict[str, Any]) -> str | None:
-    """None if the report is the test's own. ``data``: its serializable form."""
+    """A subtest's label, or None for the test's own report. ``data`` is its serializable form."""
     if not is_subtest(report):
         return None
     context = data.get("_subtest.context") or {"msg": None, "kwargs": {}}
@@ -511,7 +515,7 @@ def terminal_descriptors(config: pytest.Config) -> list[int]:
 
 
 def capture_descriptors(config: pytest.Config) -> list[int]:
-    """Those behind pytest's captures and its fault handler, which are written without a buffer."""
+    """The descriptors behind pytest's captures and its fault handler, which have no buffer."""
     by_descriptor = (capture for capture in _captures(config) if hasattr(capture, "targetfd_save"))
     for_faults = config.stash.get(fault_handler_stderr_fd_key, 2)
     return [for_faults, *(capture.tmpfile.fileno() for capture in by_descriptor)]
@@ -537,7 +541,7 @@ def capture_into(config: pytest.Config, stdout: str, stderr: str) -> None:
 
 
 def keep_native_stderr_captured(config: pytest.Config) -> None:
-    """Also between phases, when pytest points it at the terminal. Not so ``sys.stderr``."""
+    """Keep descriptor 2 captured between phases too. ``sys.stderr`` still reaches the terminal."""
     capture = _captures(config)[2]
     if hasattr(capture, "targetfd_save"):
         terminal = open(os.dup(capture.targetfd_save), "w", 1, errors="backslashreplace")  # noqa: SIM115
@@ -599,7 +603,10 @@ def get_basetemp(config: pytest.Config) -> Path | None:
 
 
 def _remake_basetemp_when_removed(factory: pytest.TempPathFactory) -> None:
-    """We make it sooner than pytest would, so a test that empties TMPDIR takes it along."""
+    """Have the factory make its directory again if a test has removed it.
+
+    We make it sooner than pytest would, so a test that empties TMPDIR takes it along.
+    """
 
     def getbasetemp() -> Path:
         if known := factory._basetemp or factory._given_basetemp:

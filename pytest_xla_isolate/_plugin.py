@@ -156,7 +156,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _leaves_the_collection_to_another(config: pytest.Config) -> bool:
-    """xdist's controller collects nothing, and fixtures are shown by the process that has them."""
+    """Whether a lasting process collects the run in the place of this process.
+
+    Not so for xdist's controller, which collects nothing, or for a run that shows fixtures.
+    """
     option = vars(config.option)
     is_a_controller = (
         option.get("dist", "no") != "no" and option["tx"] and not option["collectonly"]

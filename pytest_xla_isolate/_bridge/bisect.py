@@ -38,7 +38,7 @@ class Bisection:
         self._scheduler = scheduler
 
     def add(self, job: Job, attempt: Attempt) -> None:
-        """``attempt``: the test's last."""
+        """Keep a test's last attempt, if it failed in a shared process and is to be bisected."""
         is_wanted = self._scheduler.context.options.bisect and len(self.failures) < summary.BISECTED
         if is_wanted and job.batch is not None and attempt.group and attempt.outcome.failures:
             self.failures.append(attempt)
@@ -74,7 +74,7 @@ class Bisection:
             yield f"  {self._command([*culprits, job])}"
 
     def _fails(self, jobs: Sequence[Job]) -> bool:
-        """Whether the last of them does. The layers are gone, so it takes a new interpreter."""
+        """Run the jobs in one new interpreter, and return whether the last of them fails."""
         trial = [
             job._replace(is_a_trial=True, settings=job.settings._replace(fresh=True))
             for job in jobs
@@ -90,7 +90,7 @@ class Bisection:
         return bool(attempt.outcome.failures)
 
     def _command(self, jobs: Sequence[Job]) -> str:
-        """The run's own, for these tests alone, in one process and in this order."""
+        """The run's command line, changed to run only these tests, in order and in one process."""
         config = self._config
         given = [os.fspath(word) for word in config.invocation_params.args]
         for path in config.option.file_or_dir or ():

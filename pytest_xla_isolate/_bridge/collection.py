@@ -170,11 +170,11 @@ class _Root(ListedCollector):
 
 
 class _ListedFile(_Root, pytest.File):
-    """The usual kind."""
+    """The stand-in for a collector that is a ``pytest.File``, as most are."""
 
 
 def _as_one(name: str, collectors: Sequence[Node]) -> Node:
-    """Collectors that one stand-in serves."""
+    """Merge the collectors that one stand-in serves into one node."""
     whole = Node(name, "", "module", [], [], [], {})
     for node in collectors:
         if node.error or all(other.skip for other in collectors):

@@ -39,7 +39,7 @@ _SCHEDULER = pytest.StashKey[Scheduler]()
 
 
 def scheduler_of(session: pytest.Session) -> Scheduler:
-    """Made for the first job: to list a file, or to run a test."""
+    """The session's scheduler, which is made when the first job needs it."""
     if _SCHEDULER not in session.stash:
         scheduler = session.stash[_SCHEDULER] = Scheduler(_context(session))
         session.config.add_cleanup(scheduler.close)

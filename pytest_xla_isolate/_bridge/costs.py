@@ -15,7 +15,7 @@ from .._model.facts import Facts
 
 
 def load_baseline(config: pytest.Config) -> None:
-    """Raises UsageError. An update checks the file too, before any test has run."""
+    """Read the baseline, or raise UsageError. An update checks the file too, before any test."""
     options = config.stash[state.OPTIONS]
     if options.baseline is None:
         return
@@ -42,7 +42,10 @@ def _read(path: Path, may_be_new: bool) -> Records:
 
 
 def _update(path: Path, passed: list[tuple[str, str, Costs]]) -> int:
-    """Return how many records it removed. Other runs may be changing the file too."""
+    """Write those tests' counts into the file, and return how many records were removed.
+
+    It locks the directory, since other runs may be changing the file too.
+    """
     import fcntl  # Windows lacks it, and must be able to load the plugin
 
     directory = os.open(path.parent, os.O_RDONLY)
@@ -92,7 +95,7 @@ class RunCosts:
             self._unguarded.append(nodeid)
 
     def save(self) -> None:
-        """Raises OSError or UsageError."""
+        """Write the baseline, if the run is to update it. Raises OSError or UsageError."""
         if self._options.baseline and self._options.baseline_update:
             self._removed = _update(Path(self._options.baseline).resolve(), [*self._passed()])
             self._written = len(self._recordable())
@@ -107,7 +110,7 @@ class RunCosts:
                 yield facts.runtime, facts.recordable, Costs(*facts.costs)
 
     def lists(self) -> Iterator[tuple[str, list[str]]]:
-        """Each with its heading."""
+        """The summary's lists of tests that differ from the baseline, each with its heading."""
         if self._baseline is None:
             return
         new, better = [], []

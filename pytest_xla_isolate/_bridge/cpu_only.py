@@ -27,7 +27,7 @@ def begin(config: pytest.Config) -> None:
 
 
 def end() -> None:
-    """A variable that has been changed since is left as it is."""
+    """Put the user's variables back, except those that have been changed since ``begin``."""
     ours, users = _frameworks.cpu_variables(None), json.loads(os.environ.pop(_USERS, "{}"))
     for name, value in users.items():
         if os.environ.get(name) == ours[name]:

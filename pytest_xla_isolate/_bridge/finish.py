@@ -66,7 +66,7 @@ class PluginsElsewhere(OtherPlugins):
             self._finishers.update(event.finishers)
 
     def job_after(self, last: Job | None) -> Job:
-        """That finishes the session: in the process of ``last``, if that can."""
+        """The job that finishes the session: in the process of ``last``, if that is able to."""
         like = last if last and _has_the_plugins(last) else self._collection.listings[-1]
         timeout = self._collection.listings[-1].settings.timeout
         return Job(
@@ -100,7 +100,7 @@ class PluginsElsewhere(OtherPlugins):
         getattr(session.config, "workeroutput", {}).update(concluded.workeroutput)
 
     def _command(self, here: int | None) -> Finish:
-        """``here``: the group that is to finish, if it is there already."""
+        """What the finishing process is told. ``here`` is its group, if it is running already."""
         session, config = self._session, self._session.config
         known = {here, *self._handed_over}  # all that was gathered in these groups
         last_try = {reports[0].nodeid: reports for _, _, reports in self._reports}

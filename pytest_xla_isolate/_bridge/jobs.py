@@ -28,7 +28,7 @@ from .unseen import PLUGIN, Unseen
 def in_running_order(
     items: Sequence[pytest.Item], isolated: Mapping[pytest.Item, Settings], others_last: bool
 ) -> list[pytest.Item]:
-    """The tests that can share a lasting process follow the first of them."""
+    """Order the items so that those which can share a lasting process follow the first of them."""
     if any(map(dependency.is_recorded, items)):  # a test that came too early would be skipped
         return [*items]
     first: dict[Hashable, int] = {}
@@ -59,7 +59,7 @@ def jobs_of(
 
 
 def as_it_stands(job: Job, item: pytest.Item, execution_count: int | None) -> Job:
-    """With what hooks and earlier tests have made of it by now."""
+    """Return the job, updated with what hooks and earlier tests have done to its item by now."""
     env = job.settings.env  # under which conditions and hooks may rightly come to other marks
     if isinstance(item, SharedItem):
         skip, edits = item.test.skip, item.test.edits
@@ -134,7 +134,7 @@ def _last_of(item: pytest.Item, index: int) -> int:
 
 
 def without_its_group(item: pytest.Item) -> str:
-    """xdist's ``--dist=loadgroup`` adds that to an id."""
+    """The test's id, without the group that xdist's ``--dist=loadgroup`` adds to it."""
     marks = item.iter_markers("xdist_group")
     names = {
         str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks

@@ -29,20 +29,20 @@ class OtherPlugins:
         allure.write(item, attempt, reports)
 
     def keep(self, item: pytest.Item, attempt: Attempt) -> None:
-        """What every rank of one attempt has gathered counts once."""
+        """Keep what an attempt has gathered. Equal changes of several ranks count once."""
         for event in events.of(events.Gathered, attempt.log):
             if event.changes:
                 self._changes[item, attempt.began, event.changes] = None
 
     def job_after(self, last: Job | None) -> Job | None:
-        """What ``hand_over`` will ask of a process, if anything."""
+        """The job that ``hand_over`` will run after ``last``, if any."""
         return None
 
     def hand_over(self) -> None:
         refuse(self._session.config, self._apply())
 
     def _apply(self) -> Iterator[str]:
-        """Yields what went wrong, after which no plugin may act on the part that it has."""
+        """Apply the gathered changes. Yield any errors, after which no plugin may write results."""
         roots = gathered.Roots(self._session)
         for item, _, changes in self._changes:
             try:

@@ -39,7 +39,7 @@ from .shared import SharedCollection
 
 @contextlib.contextmanager
 def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) -> Iterator[None]:
-    """Around pytest's test loop."""
+    """Take over the isolated tests, for as long as pytest's test loop runs."""
     config = session.config
     shared = cast(SharedCollection | None, config.pluginmanager.get_plugin(SHARED))
     has_parts = shared is not None and len(shared.listings) > 1
@@ -76,7 +76,7 @@ def isolating(session: pytest.Session, isolated: dict[pytest.Item, Settings]) ->
 def _then_bisecting(
     session: pytest.Session, scheduler: Scheduler, protocol: "IsolatedProtocol"
 ) -> Iterator[None]:
-    """Also after -x, but not after Ctrl-C or an error."""
+    """Run ``--xla-bisect`` after the test loop: also after -x, but not after Ctrl-C or an error."""
 
     def bisect() -> None:
         try:
@@ -212,17 +212,17 @@ class IsolatedProtocol:
         return True if item in self._jobs else None
 
     def end_batch(self, unless_for: Job | None = None) -> None:
-        """The run stopped, or changed its order, after processes had stayed for the next test."""
+        """End the processes that stayed for a next test, unless they can run ``unless_for``."""
         if attempt := self._scheduler.end_batch(unless_for):
             self._report_late(attempt)
 
     def end_the_last_batch(self) -> None:
-        """Unless its process is to finish the session."""
+        """End the last test's processes, unless they are to finish the session."""
         last = self._jobs.get(self._current) if self._current else None
         self.end_batch(unless_for=self.plugins.job_after(last))
 
     def retire(self, last: Job | None) -> None:
-        """Prefork fixtures are torn down after their last user."""
+        """End the layers that no test after ``last`` needs, which tears down prefork fixtures."""
         for attempt in self._scheduler.retire(last):
             self._report_late(attempt)
 
@@ -245,7 +245,7 @@ class IsolatedProtocol:
             item.ihook.pytest_runtest_logreport(report=report)
 
     def _from(self, item: pytest.Item) -> list[Job]:
-        """Up to the next test that is not isolated, which runs alone."""
+        """The jobs from this test up to the next that is not isolated, which must run alone."""
         later = itertools.islice(self._items, self._jobs[item].index, None)
         isolated = itertools.takewhile(self._jobs.__contains__, later)
         return [as_it_stands(self._jobs[one], one, first_try(one)) for one in isolated]

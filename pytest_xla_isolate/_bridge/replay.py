@@ -16,7 +16,7 @@ from .._process import wire
 
 
 def replay(item: pytest.Item, attempt: Attempt) -> None:
-    """Its warnings, junit entries, failures without a report, and requests to stop."""
+    """Repeat a test's warnings, junit entries, failures without a report, and requests to stop."""
     replay_warnings(item, attempt)
     junit = junit_writer(item.config)
     for _, event in attempt.log:

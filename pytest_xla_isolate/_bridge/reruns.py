@@ -34,7 +34,7 @@ def first_try(item: pytest.Item) -> int | None:
 
 
 def run_with_reruns(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -> bool:
-    """Return False, having done nothing, if the test is not one to rerun."""
+    """Run the test under pytest-rerunfailures. Return False if that plugin is not to run it."""
     if (plugin := _plugin(item)) is None:
         return False
 

@@ -36,7 +36,7 @@ class RuleCheck:
         return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """pytest reports no file that it only searched for a node id."""
+        """Note the files that were collected whole. A search for a node id has no report."""
         self._has_errors |= report.failed
         if path := self._files.get(report.nodeid):
             self._reported.add(path)

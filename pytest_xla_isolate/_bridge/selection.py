@@ -42,7 +42,7 @@ class Refusals:
 
 
 def would_have_held_one(collector: pytest.Collector, options: Options) -> bool:
-    """For a module or package that was skipped at import, so only its text can tell."""
+    """Whether a skipped module or package has an isolated test, as far as its text tells."""
     rules = collector.config.stash.get(RULES, None)
     if options.isolates_all or (rules and rules.may_match_in(collector.path)):
         return True

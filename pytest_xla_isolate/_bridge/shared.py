@@ -128,7 +128,10 @@ class SharedCollection:
             _give_up(late, scheduler.context.style)
 
     def _list(self, part: Part, settings: Settings) -> tuple[Job, Collection]:
-        """A collector that ends the process gets the error, and the next process leaves it out."""
+        """Have a lasting process collect one part, and return its job and what it found.
+
+        If a collector ends the process, a new process reports that as the collector's error.
+        """
         scheduler = scheduler_of(self._session)
         host = discovery.host()
         if host.is_exclusive and (settings.devices or 0) > host.devices:

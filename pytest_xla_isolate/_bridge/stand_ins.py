@@ -180,7 +180,7 @@ class _Arguments(tuple[Any, ...]):
 
 
 class _Unchangeable(dict[str, Any]):
-    """Parameters, or a mark's keywords. A change would not reach the test."""
+    """A test's parameters or a mark's keywords, read-only since no change would reach the test."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         _refuse("change a test's parameters, or a mark in place")
@@ -217,7 +217,10 @@ _HANDED = pytest.StashKey[dict[int, tuple[Absent, str]]]()
 
 
 def refuse_late_imports(config: pytest.Config) -> None:
-    """A hook that got a stand-in, and then imported the real object, may have compared the two."""
+    """Raise UsageError if a hook got a stand-in, and the real object was imported only later.
+
+    The hook may have compared the two, and got a wrong answer.
+    """
     for value, where in config.stash.get(_HANDED, {}).values():
         if _real(value) is not value:
             raise pytest.UsageError(
@@ -303,7 +306,7 @@ class _StandIn:
 
 
 class ListedCollector(_StandIn, pytest.Collector):
-    """A class, say. Whoever makes it gives it its children, or its problem."""
+    """The stand-in for a collector. Its maker sets its ``children``, or its ``problem``."""
 
     children: Sequence[pytest.Item | pytest.Collector] = ()
     problem: Node | None = None  # that has an error or a skip
@@ -318,7 +321,7 @@ class ListedCollector(_StandIn, pytest.Collector):
 
 
 class ListedItem(_StandIn, pytest.Item):
-    """A test. It is only ever run as a job."""
+    """The stand-in for a test. It is only ever run as a job."""
 
     def __init__(
         self,
@@ -329,7 +332,7 @@ class ListedItem(_StandIn, pytest.Item):
         above: Sequence[pytest.Mark],
         **kwargs: Any,
     ) -> None:
-        """``env``: that it was listed under. ``above``: marks that the real one's parents have."""
+        """``env`` is the one it was listed under. ``above`` has the real test's parents' marks."""
         super().__init__(**kwargs)
         self.source = source
         self.fingerprint = node.fingerprint

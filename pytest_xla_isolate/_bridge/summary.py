@@ -44,7 +44,7 @@ def say(config: pytest.Config, text: str) -> None:
 
 
 def add_bisected(config: pytest.Config, failed_at: float, lines: list[str]) -> None:
-    """What ``--xla-bisect`` has found for one test."""
+    """Keep what ``--xla-bisect`` has found for one test, for the summary."""
     if state.is_an_xdist_worker(config):
         vars(config)["workeroutput"].setdefault(_FROM_A_WORKER, []).append((failed_at, lines))
     else:
@@ -194,7 +194,7 @@ class WholeRun:
 
 
 def fail_the_run(session: pytest.Session, text: str) -> None:
-    """As a failed test, so that the exit code, the terminal and junit XML all show it."""
+    """Report a failed test for the run itself, which the exit code and junit XML then show."""
     if state.is_an_xdist_worker(session.config):  # which may report only the test that it runs
         vars(session.config)["workeroutput"].setdefault(_RUN, []).append(text)
         return
@@ -211,7 +211,7 @@ def fail_the_run(session: pytest.Session, text: str) -> None:
 
 
 def _lines(tally: Tally, costs: "RunCosts | None", verbose: bool) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is to stand out."""
+    """The lines of our summary, each with whether it is to stand out."""
     if tally.hosts:
         yield f"xla-isolate: {tally.describe_ran()} on {' and '.join(tally.hosts)}", False
     for heading, entries in _lists(tally, costs):

@@ -71,7 +71,7 @@ class Unseen:
         return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """pytest reports no file that it only searched for a node id."""
+        """Note how each file ended. pytest reports no file that it only searched for a node id."""
         for collector in self._started.get(report.nodeid, ()):
             if report.failed:
                 self._failed.add(collector.path)
@@ -81,7 +81,7 @@ class Unseen:
                 self._whole.add(collector.path)
 
     def cases_beside(self, item: pytest.Item) -> Cases | None:
-        """All that were collected of that test's function."""
+        """All the collected cases of that test's function, or None if it has no parameters."""
         if not hasattr(item, "callspec"):
             return None
         return self._cases_in(item.path).get(function_of(_listed_names(item)))
@@ -175,7 +175,7 @@ class Unseen:
         return found
 
     def survey(self, files: Iterable[Path]) -> Survey:
-        """With the cases of those files."""
+        """What this collection has found, with the parametrized cases of those files."""
         known = set()
         for item in itertools.chain(self._session.items, *self._items.values()):
             known |= {(item.path, original_names(item)), (item.path, _listed_names(item))}
@@ -247,13 +247,13 @@ def _is_a_root(collector: pytest.Collector) -> bool:
 
 
 def _listed_names(item: pytest.Item) -> Names:
-    """Before a hook could rename a stand-in."""
+    """The names that lead to a test in its file, before any hook renamed its stand-in."""
     *parents, name = original_names(item)
     return (*parents, getattr(getattr(item, "node", None), "name", name))
 
 
 def _split(nodeid: str) -> tuple[str, Names]:
-    """Its file and its names. Parameters may hold any character."""
+    """Split a node id into its file and its names. Parameters may hold any character."""
     head, bracket, parameters = nodeid.partition("[")
     file, *names = head.split("::")
     return file, (*names[:-1], names[-1] + bracket + parameters) if names else ()

@@ -33,13 +33,13 @@ _MAX_PARTS = 200_000
 
 
 class Fingerprints:
-    """Takes them, and remembers those of values that several tests share."""
+    """Takes tests' fingerprints, and remembers those of values that several tests share."""
 
     def __init__(self) -> None:
         self._exact, self._outline = _Digests(contents=True), _Digests(contents=False)
 
     def of(self, item: pytest.Item) -> Fingerprint | None:
-        """None for a test without parameters."""
+        """The test's fingerprint, or None for a test without parameters."""
         if hasattr(item, "callspec"):
             values = [param for _, param in sorted(item.callspec.params.items())]
         elif _is_generated(item):
@@ -50,7 +50,10 @@ class Fingerprints:
 
 
 def as_drawn(items: Iterable[pytest.Item]) -> dict[pytest.Item, Drawn]:
-    """For an import that draws other parameters, in which a test is known only by its place."""
+    """Each test's place in its function and its plain parameters.
+
+    An import that draws other parameters at random finds the test by that place.
+    """
     families: dict[object, list[pytest.Item]] = {}
     for item in items:
         if hasattr(item, "callspec"):
@@ -71,7 +74,7 @@ def cases_of(
     names_of: Callable[[pytest.Item], Names],
     values_of: Callable[[pytest.Item], Fingerprint | None],
 ) -> dict[Names, Cases]:
-    """Those of each parametrized function, among the tests of one file."""
+    """The cases of each parametrized function, among the tests of one file."""
     found: dict[Names, Cases] = {}
     for item in sorted((item for item in items if hasattr(item, "callspec")), key=place):
         names, values = names_of(item), values_of(item)
@@ -80,7 +83,7 @@ def cases_of(
 
 
 def place(item: pytest.Item) -> tuple[tuple[str, int], ...]:
-    """Orders the tests of one function, whatever their values."""
+    """A key that orders the tests of one function, whatever their values."""
     return tuple(sorted(vars(item)["callspec"].indices.items()))
 
 
@@ -103,19 +106,19 @@ def is_named_by_position(item: pytest.Item) -> bool:
 
 
 def has_a_list_of_ids(item: pytest.Item) -> bool:
-    """Those go with the values by their places, too."""
+    """Whether its ids are given as a list, which pairs them with the values by position."""
     marks = item.iter_markers("parametrize")
     return any(isinstance(mark.kwargs.get("ids"), list | tuple) for mark in marks)
 
 
 def family(item: pytest.Item) -> tuple[object, str]:
-    """Equal for the tests that were made from one function."""
+    """A key that is equal for the tests that were made from one function."""
     name = getattr(item, "originalname", item.name)
     return item.parent, name if hasattr(item, "callspec") else re.sub(r"\d.*", "", name)
 
 
 def _is_generated(item: pytest.Item) -> bool:
-    """As absl and parameterized make them: numbered functions that hold their values."""
+    """Whether it is a numbered function that holds its values, as absl and parameterized make."""
     if not (isinstance(item, pytest.Function) and re.search(r"\d", item.originalname)):
         return False
     function = inspect.unwrap(getattr(item.obj, "__func__", item.obj))

@@ -29,7 +29,7 @@ def note_that_the_plugin_is_loaded() -> None:
 
 
 class _PluginIsDisabled:
-    """As a skipif condition, it makes an error of a test in any position that a marker can have."""
+    """A skipif condition that raises, so a marked test is an error where the plugin is disabled."""
 
     def __bool__(self) -> bool:
         raise RuntimeError(
@@ -61,7 +61,7 @@ COPIED_FROM = pytest.StashKey[str]()  # on the same: the name that pytest gave t
 
 
 def is_marked(item: pytest.Item, options: Options) -> bool:
-    """Or matched by a rule."""
+    """Whether a test has one of our markers, or a rule matches it."""
     return _ruled(item) is not None or _has_a_marker(item, options)
 
 
@@ -73,7 +73,7 @@ def _has_a_marker(item: pytest.Item, options: Options) -> bool:
 
 
 def settings_for(item: pytest.Item, options: Options) -> Settings:
-    """Raises SettingsError, naming the keyword."""
+    """A test's settings. Raises SettingsError, naming the keyword."""
     given = merged_keywords(item)
     for name, value in given.items():
         if isinstance(value, list):
@@ -103,7 +103,7 @@ def settings_for(item: pytest.Item, options: Options) -> Settings:
 
 
 def settings_for_the_collection(session: pytest.Session, part: Part) -> Settings:
-    """Of the lasting process that collects that part: the likeliest to suit its tests too."""
+    """The settings of the process that collects that part, chosen to suit most of its tests too."""
     rules = session.config.stash.get(state.RULES, None)
     given = rules.keywords_for_all() if rules else {}
     kept = {name: given[name] for name in _OF_A_COLLECTION if name in given}
@@ -112,7 +112,7 @@ def settings_for_the_collection(session: pytest.Session, part: Part) -> Settings
 
 
 def parts_of(given: dict[str, Any] | None) -> list[Part]:
-    """Those that a file belongs to, if the rules give it these keywords."""
+    """The parts of the run that a file belongs to, if the rules give it these keywords."""
     given = given or {}
     env, has_ranks = given.get("env", ()), bool(given.keys() & keywords.MEAN_SPAWN)
     if given.get("script"):  # which is not imported
@@ -121,20 +121,23 @@ def parts_of(given: dict[str, Any] | None) -> list[Part]:
 
 
 def settings_for_an_import(file: pytest.Collector, env: Environment) -> Settings:
-    """Of the process that lists the file's tests."""
+    """The settings of the process that lists the file's tests."""
     options, given = file.config.stash[state.OPTIONS], _ruled(file) or {}
     kept = {name: given[name] for name in ("timeout", "fresh", "args", "devices") if name in given}
     return Settings(env=env, **_inherited_timeouts(file, options.timeout) | kept)
 
 
 def environments_of(file: pytest.Collector) -> list[Environment]:
-    """Those that rules give the file as a whole."""
+    """The environments that rules give the file as a whole."""
     env = (_ruled(file) or {}).get("env", ())
     return env if isinstance(env, list) else [env]
 
 
 def merged_keywords(item: pytest.Item | pytest.Collector) -> dict[str, Any]:
-    """Each from the closest marker that has it, or else from the rules. Raises SettingsError."""
+    """A node's keywords, each from the closest marker that has it, or else from the rules.
+
+    Raises SettingsError.
+    """
     # pytest lists a pytest.param's marks after the function's, but they are the more specific.
     of_param = item.callspec.marks if hasattr(item, "callspec") else []
     marks = [mark for mark in (*of_param, *item.iter_markers()) if mark.name in _KEYWORDS]
@@ -163,7 +166,7 @@ def known_marks(config: pytest.Config, items: Iterable[pytest.Item] = ()) -> set
 
 
 def names_in_file(node: pytest.Item | pytest.Collector) -> tuple[str, ...]:
-    """Unlike the node id, these do not depend on the command line's paths."""
+    """The names that lead to a node in its file. Unlike its id, they do not depend on any path."""
     containers = pytest.Session | pytest.Directory | pytest.File
     return tuple(
         str(ancestor.name) for ancestor in node.listchain() if not isinstance(ancestor, containers)
@@ -171,13 +174,13 @@ def names_in_file(node: pytest.Item | pytest.Collector) -> tuple[str, ...]:
 
 
 def original_names(item: pytest.Item) -> tuple[str, ...]:
-    """Before a list of ``nprocs`` or ``env`` gave it another."""
+    """The test's ``names_in_file``, before a list of ``nprocs`` or ``env`` renamed it."""
     *parents, name = names_in_file(item)
     return (*parents, item.stash.get(COPIED_FROM, name))
 
 
 def names_for_rules(node: pytest.Item | pytest.Collector) -> set[tuple[str, ...]]:
-    """A copy for one value of a list also answers to its original's name."""
+    """The names that rules match. A copy for one value of a list also has its original's name."""
     names = names_in_file(node)
     return {names, (*names[:-1], node.stash[COPIED_FROM])} if COPIED_FROM in node.stash else {names}
 
@@ -208,7 +211,10 @@ def _keywords(mark: pytest.Mark) -> dict[str, Any]:
 def _inherited_timeouts(
     item: pytest.Item | pytest.Collector, option: float | None
 ) -> dict[str, Any]:
-    """The first of: pytest-timeout's marker, --xla-timeout, pytest-timeout's global setting."""
+    """The deadlines of a test that has no ``timeout`` of its own.
+
+    The first of these holds: pytest-timeout's marker, --xla-timeout, pytest-timeout's setting.
+    """
     manager = item.config.pluginmanager
     plugin = manager.get_plugin("timeout") or manager.get_plugin("pytest_timeout")
     everywhere = plugin.get_env_settings(item.config) if plugin else None

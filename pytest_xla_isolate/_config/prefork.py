@@ -36,7 +36,7 @@ def is_prefork(definition: Any, config: pytest.Config) -> bool:
 
 
 def fixtures_of(item: pytest.Item) -> tuple[Fixture, ...]:
-    """Each after those that it takes."""
+    """The prefork fixtures that a test needs, each after those that it takes."""
     definitions, found = fixture_definitions(item), dict[str, Fixture]()
 
     def visit(name: str, within: tuple[str, ...]) -> None:
@@ -71,7 +71,10 @@ def _may_take_any(function: Callable[..., Any]) -> bool:
 
 
 def _parameter(item: pytest.Item, name: str) -> str:
-    """Equal only for the same value. An index is not: two tests may each have their own list."""
+    """A key for the test's value of that parameter, which is equal only for the same value.
+
+    Its index would not do: two tests may each have their own list.
+    """
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if name not in params:
         return ""

@@ -31,11 +31,11 @@ class _Rule(NamedTuple):
     marks: MarkExpression | None
 
     def allows(self, item: pytest.Item | None) -> bool:
-        """A rule with marks is for tests alone, and never for a file or a class as a whole."""
+        """Whether the rule's marks fit. They never fit a file or a class as a whole."""
         return self.marks is None or (item is not None and self.marks.selects(item))
 
     def may_allow_one_in(self, file: Path) -> bool:
-        """By its text, which also has the tests that an import did not define."""
+        """Whether the marks may fit a test in the file's text, even one that was not defined."""
         if self.marks is None or self.marks.selects(None) or file.is_dir():
             return True
         with contextlib.suppress(OSError):
@@ -44,10 +44,10 @@ class _Rule(NamedTuple):
 
 
 class Rules:
-    """All of one file's, in order. Their paths are relative to that file."""
+    """The rules of one file, in order. Their paths are relative to that file."""
 
     def __init__(self, path: str, check_paths: bool) -> None:
-        """Raises UsageError."""
+        """Read the file. Raises UsageError."""
         self._path = path
         self._directory = os.path.dirname(path)
         self._check_paths = check_paths
@@ -65,7 +65,7 @@ class Rules:
     def keywords_for(
         self, file: Path, *names: Names, item: pytest.Item | None = None
     ) -> dict[str, Any] | None:
-        """Those of every rule that matches a test by any of its names, or a whole file.
+        """The keywords of every rule that matches a test by any of its names, or a whole file.
 
         None if no rule does.
         """
@@ -76,7 +76,7 @@ class Rules:
         return {k: v for rule in found for k, v in rule.keywords.items()} if found else None
 
     def keywords_for_all(self) -> dict[str, Any]:
-        """Those of the rules that match everything. No ``devices``, if another rule differs."""
+        """The keywords of the rules that match everything, without ``devices`` if rules differ."""
         given = {k: v for rule in self._rules if rule.is_for_all for k, v in rule.keywords.items()}
         if len({rule.keywords.get("devices", given.get("devices")) for rule in self._rules}) > 1:
             given.pop("devices", None)
@@ -97,7 +97,7 @@ class Rules:
                 yield rule
 
     def unknown_marks(self, known: Collection[str]) -> str | None:
-        """The error for names in ``marks`` that are not among those."""
+        """The error for any names in a rule's ``marks`` that are not among ``known``."""
         lines = []
         for number, rule in enumerate(self._rules, start=1):
             for name in sorted(rule.marks.names.difference(known) if rule.marks else ()):
@@ -179,7 +179,7 @@ class Rules:
         return file + separator + test
 
     def _files_for(self, glob: str) -> Iterator[str]:
-        """Those that it could match."""
+        """The files that a glob could match."""
         fixed, *wild = re.split(r"[*?]", glob, maxsplit=1)
         start = os.path.join(self._directory, os.path.dirname(fixed) if wild else fixed)
         if os.path.isfile(start):
@@ -228,7 +228,7 @@ def _parse_keyword(name: str, value: Any) -> Any:
 
 
 def _with_unsets(env: Any) -> Any:
-    """TOML has no None."""
+    """Turn ``false`` into None, which unsets a variable and which TOML lacks."""
     if isinstance(env, dict):
         return {name: None if value is False else value for name, value in env.items()}
     return list(map(_with_unsets, env)) if isinstance(env, list) else env

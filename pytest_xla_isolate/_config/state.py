@@ -29,12 +29,12 @@ _TEST_PROCESS = pytest.StashKey[bool]()
 
 
 def become_a_test_process(config: pytest.Config, imports_alone: bool = False) -> None:
-    """Not by a variable, which a pytest run inside the test would inherit."""
+    """Note it on the config. A pytest run inside the test would inherit an environment variable."""
     config.stash.setdefault(_TEST_PROCESS, imports_alone)
 
 
 def is_a_test_process(config: pytest.Config) -> bool:
-    """A fork server counts as one."""
+    """Whether this process runs isolated tests, or is a fork server for such processes."""
     return _TEST_PROCESS in config.stash
 
 

@@ -70,7 +70,7 @@ def flag(value: object) -> bool:
 
 
 def switch(value: object) -> bool:
-    """For an ini file, where a flag is text."""
+    """Parse a flag that may be given as text, as in an ini file."""
     answers = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
         ("false", "no", "off", "0"), False
     )
@@ -162,7 +162,7 @@ def marker_names(value: object) -> tuple[str, ...]:
 
 
 def count(value: object) -> int:
-    """For a marker, where a string is more likely a mistake than a number."""
+    """Parse a marker's number. There, a string is more likely a mistake, so it is refused."""
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError("expected a whole number, 1 or more")
     return int(value)

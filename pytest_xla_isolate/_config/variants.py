@@ -36,7 +36,7 @@ def one_per_value(nodes: Sequence[Node]) -> list[Node]:
 
 
 def grouped_by_env(items: Sequence[pytest.Item]) -> list[pytest.Item]:
-    """Within each file, so that tests which share their processes follow one another."""
+    """Sort each file's tests by env, so that those which share a process follow one another."""
     files = itertools.groupby(items, lambda item: item.path)
     return [
         item
@@ -46,7 +46,7 @@ def grouped_by_env(items: Sequence[pytest.Item]) -> list[pytest.Item]:
 
 
 def renamed(item: pytest.Item, name: str) -> pytest.Item | None:
-    """A copy. None for a kind of item that we cannot copy."""
+    """A copy of the item under that name, or None for a kind of item that we cannot copy."""
     if copy := getattr(item, "renamed", None):  # our own kinds
         return copy(name)  # type: ignore[no-any-return]
     if not isinstance(item, pytest.Function):

@@ -27,7 +27,7 @@ def hold_back(config: pytest.Config) -> None:
 
 
 def take(item: pytest.Item) -> bytes:
-    """The result that is open for the test, or nothing. allure will not write it."""
+    """Remove and return the test's open result, if any, so that allure does not write it."""
     if not (listener := _listener(item.config)) or not (uuid := listener._cache.pop(item.nodeid)):
         return b""
     result = listener.allure_logger.get_test(uuid)
@@ -36,7 +36,7 @@ def take(item: pytest.Item) -> bytes:
 
 
 def write(item: pytest.Item, attempt: Attempt, reports: Sequence[pytest.TestReport]) -> None:
-    """In the pytest process."""
+    """In the pytest process: write the test's one result, with its final verdict."""
     if not (listener := _listener(item.config)):
         return
     logger, model = listener.allure_logger, sys.modules["allure_commons.model2"]

@@ -113,7 +113,10 @@ def dump(
     packages: Collection[str] = (),
     reference_to: Callable[[object], object] = lambda _: None,
 ) -> bytes:
-    """Objects of ``packages`` count as data. ``reference_to`` names those that both sides have."""
+    """Serialize a value. Objects of ``packages`` count as data.
+
+    ``reference_to`` gives a name for each object that both sides have.
+    """
     file = io.BytesIO()
     _Pickler(file, packages, reference_to).dump(value)
     return file.getvalue()
@@ -124,7 +127,7 @@ def load(
     packages: Collection[str] = (),
     follow: Callable[[Any], object] = lambda _: None,
 ) -> Any:
-    """``follow`` finds what a reference names, or raises LookupError."""
+    """Rebuild a value. ``follow`` finds what a reference names, or raises LookupError."""
     return _Unpickler(data, packages, follow).load()
 
 
@@ -178,7 +181,7 @@ def _set_state(value: object, state: Any) -> None:
 
 
 def _extends_a_library(kind: type, packages: Collection[str]) -> bool:
-    """A model or a thread is no data, though the suite has defined its class."""
+    """Whether a base class is a library's. Such an object, like a model or a thread, is no data."""
     plain = (*packages, *_DATA_MODULES, "abc", "builtins", "typing")
     modules = {base.__module__ for base in kind.__mro__}
     return any(package_of(name) not in plain and not is_the_suites(name) for name in modules)

@@ -23,7 +23,7 @@ def classes_of(cls: type) -> Classes:
 
 
 def dump(error: BaseException) -> bytes:
-    """The error and all that it leads to. Each refers to the others by their positions."""
+    """Serialize the error with its causes and members, which refer to each other by position."""
     errors = [error]
 
     def position(other: BaseException | None) -> int | None:
@@ -48,7 +48,7 @@ def dump(error: BaseException) -> bytes:
 
 
 def _attributes(error: BaseException) -> dict[str, object]:
-    """Also those that are slots or properties, such as ``errno``."""
+    """An error's attributes, also those that are slots or properties, such as ``errno``."""
     found: dict[str, object] = {}
     for name in dir(error):
         if name == "__suppress_context__" or not (name.startswith("__") or name == "exceptions"):

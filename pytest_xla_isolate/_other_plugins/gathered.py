@@ -98,12 +98,12 @@ class Roots:
 
     @functools.cached_property
     def files(self) -> set[str]:
-        """Of every plugin and conftest, since any may change the config or the session."""
+        """The file of every plugin and conftest, since any may change the config or the session."""
         return {_file_of(plugin) for plugin in self._manager.get_plugins() if _is_anothers(plugin)}
 
     @functools.cached_property
     def stash_keys(self) -> dict[str, object]:
-        """Those that a plugin's module has among its globals."""
+        """The stash keys among plugins' globals, by names that hold in any process."""
         plugins = [p for p in self._manager.get_plugins() if p is not None]
         modules = [
             p if type(p) is types.ModuleType else sys.modules.get(module_of(p)) for p in plugins
@@ -212,7 +212,7 @@ class Snapshot:
                     queue.append(((*path, key), value))
 
     def assigned(self) -> set[Path]:
-        """The entries that have been given a value since."""
+        """The entries that have been given a value since the snapshot was taken."""
         return {
             (*change.path, change.key)
             for held in self._held
@@ -334,7 +334,7 @@ def _make(change: Change, holder: Any, files: set[str], is_stale: bool) -> None:
 
 
 def _merged(old: Any, new: Any, is_a_count: bool, names: list[str], files: set[str]) -> Any:
-    """Each process has started a value that, in one process, the tests would have shared."""
+    """Merge two values that processes have each created, and that tests would have shared."""
     if type(old) in _NUMBERS and type(new) in _NUMBERS:
         return old + new if is_a_count else numbers.merged(old, 0, new, names, files)
     if type(old) is not type(new) or old is new:

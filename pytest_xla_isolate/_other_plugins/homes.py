@@ -64,7 +64,7 @@ def must_outlive_a_crash(item: pytest.Item) -> bool:
 
 
 def with_end_hooks(config: pytest.Config) -> list[str]:
-    """Those that work here and act at the session's end, by names that hold in any process."""
+    """The plugins that go with the tests and act at the end, by names that hold in any process."""
     impls = (impl for hook in _END_HOOKS for impl in getattr(config.hook, hook).get_hookimpls())
     return sorted({_name(i.plugin) for i in impls if goes_with_the_tests(config, i.plugin)})
 
@@ -90,7 +90,10 @@ class _NoTests:
 
 
 def call_the_other_loops(session: pytest.Session) -> None:
-    """They may prepare or stop the run. Raises UsageError if one would take the place of ours."""
+    """Call other plugins' ``pytest_runtestloop``, which may prepare or stop the run.
+
+    Raises UsageError if one would take the place of ours.
+    """
     config, manager = session.config, session.config.pluginmanager
     impls = config.hook.pytest_runtestloop.get_hookimpls()
     loops = [impl.plugin for impl in impls if not (impl.wrapper or impl.hookwrapper)]
@@ -117,7 +120,7 @@ def those_that_stay(config: pytest.Config) -> list[object]:
 
 
 def send_away(config: pytest.Config) -> None:
-    """In the pytest process: those that go with the tests take no part in its session."""
+    """In the pytest process: mute the session's hooks of the plugins that go with the tests."""
     for hook in [name for name in dir(config.hook) if name.startswith(_OF_A_SESSION)]:
         mute(config, hook, lambda plugin: goes_with_the_tests(config, plugin))
     # pytest's own choose among real items too. Only xdist has yet to add its groups to the ids.
@@ -128,7 +131,10 @@ def send_away(config: pytest.Config) -> None:
 
 
 def unconfigure(config: pytest.Config) -> None:
-    """Now, so that a lasting process finds their ports free, and its files are not overwritten."""
+    """In the pytest process: unconfigure the plugins that go with the tests, before any test.
+
+    A lasting process then finds their ports free, and its files are not overwritten later.
+    """
     refusals.default_edits(config)
     manager = config.pluginmanager
     manager.subset_hook_caller("pytest_unconfigure", those_that_stay(config))(config=config)

@@ -18,9 +18,9 @@ def _statements(file: str, name: str) -> str:
 
 
 def merged(now: float, before: float, after: float, names: Iterable[str], files: set[str]) -> float:
-    """One test took it from ``before`` to ``after``, and the earlier ones to ``now``.
+    """Merge one test's change, ``before`` to ``after``, into ``now``, which earlier tests left.
 
-    ``names`` lead to it, the nearest first. ``files`` may have the code that changes it.
+    ``names`` lead to the number, the nearest first. ``files`` may have the code that changes it.
     """
     for name in names:
         code = "\n".join(_statements(file, name) for file in files)

@@ -23,7 +23,7 @@ def refuse(config: pytest.Config, reasons: Iterable[str]) -> None:
 def refusals(
     session: pytest.Session, isolated: Collection[pytest.Item], jobs: object, has_parts: bool
 ) -> Iterator[str]:
-    """Each names a plugin and the way out. A plugin that the run does not use has none."""
+    """The reasons to refuse this run. Each names a plugin that is in use, and the way out."""
     config = session.config
     if jobs != 1 and any(map(dependency.is_recorded, session.items)):
         yield (
@@ -49,7 +49,7 @@ def refusals(
 
 
 def default_edits(config: pytest.Config) -> set[str]:
-    """inline-snapshot's. The first answer is kept, since unconfiguring it clears them."""
+    """The edits that inline-snapshot makes unasked. They are kept, since its end clears them."""
     state = copies.loaded("inline_snapshot.pytest_plugin", "state")
     edits = _EDITS & {*state().flags} if state and state().active else set()
     return config.stash.setdefault(_DEFAULT_EDITS, edits)

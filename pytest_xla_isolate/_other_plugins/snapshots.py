@@ -14,9 +14,10 @@ def are_used(config: pytest.Config) -> bool:
 
 
 def keep_unused(config: pytest.Config) -> list[str]:
-    """Call this after the last test, if some did not tell which they use. Returns notes.
+    """Keep syrupy from deleting unused snapshots or failing for them, and return notes.
 
-    The snapshots that tests have queued are still written.
+    Call this after the last test, if some did not tell which snapshots they use. Those that tests
+    have queued are still written.
     """
     option = vars(config.option)
     if "warn_unused_snapshots" not in option:

@@ -18,7 +18,10 @@ _MAX_LAYERS = 200
 
 
 class Body(NamedTuple):
-    """Not a code object: a decorator may recompile it, and another process imports its own."""
+    """A test's function, known by its names.
+
+    A code object would not do: a decorator may recompile it, and another process has its own.
+    """
 
     module: str
     file: str
@@ -35,7 +38,7 @@ class Body(NamedTuple):
 
 
 def find(item: pytest.Item) -> Body | None:
-    """None for an item without one, such as a doctest."""
+    """The test's own function, or None for an item without one, such as a doctest."""
     if not isinstance(item, pytest.Function):
         return None
     name, chain = item.originalname, list(_layers(item.obj, _wrapped))
@@ -102,7 +105,7 @@ def _wrapped(layer: object) -> list[object]:
 
 
 def _held(layer: object) -> list[object]:
-    """That, and every other callable that it keeps."""
+    """What a wrapper declares that it wraps, and every other callable that it keeps."""
     if isinstance(layer, FunctionType):
         kept = [*(layer.__defaults__ or ()), *map(_contents, layer.__closure__ or ())]
     else:
@@ -120,7 +123,10 @@ def _contents(cell: Any) -> object:
 
 
 def _is_decorated(file: str, scope: str, name: str) -> bool:
-    """Parsing is slow, and each fork would do it. Most such names are generated, and not there."""
+    """Whether the file defines that function with a decorator.
+
+    The text is searched first, since parsing is slow and most such names are generated.
+    """
     text = unicodedata.normalize("NFKC", "".join(linecache.getlines(file)))  # as names are
     return name in text and (scope, name) in _decorated_definitions(file)
 

@@ -46,7 +46,7 @@ class FileCollection:
         self._items: list[pytest.Item] = []
 
     def collect(self, step: Collect) -> None:
-        """Raises NotFound if the import exits."""
+        """Collect the step's file. Raises NotFound if its import exits."""
         config, file, self._file = self._config, step.file, Path(step.file)
         if state.imports_alone(config):
             sys.argv[:] = [os.path.relpath(file)]

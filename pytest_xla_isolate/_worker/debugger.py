@@ -27,14 +27,14 @@ class Debugger:
         self._post_mortem: Any = None  # pytest's plugin for --pdb
 
     def share_the_terminal(self, directory: str) -> None:
-        """``directory``: one that all ranks have."""
+        """Let only one rank have a prompt. ``directory`` is one that all ranks share."""
         self._directory = directory
         allow_pdb_only_if(self._claim_or_say_why_not)
         if self._config.pluginmanager.has_plugin("pdbinvoke"):
             self._post_mortem = self._config.pluginmanager.unregister(name="pdbinvoke")
 
     def _claim(self) -> bool:
-        """The terminal stays with one rank until the end of the test."""
+        """Return whether this rank has the terminal. The first to ask keeps it for the test."""
         rank = getattr(THREAD, "rank", None)  # the main thread serves all of its process's
         with contextlib.suppress(FileExistsError):
             os.mkdir(f"{self._directory}/terminal-{self._test}")

@@ -10,7 +10,7 @@ from .._process import wire
 
 
 def why_the_device_is_lost() -> str | None:
-    """None if it computes. The test's deadline covers a hang."""
+    """The error of a small computation, or None if it works. The test's deadline covers a hang."""
     started = [framework for framework in _frameworks.imported() if framework.runtime_started()]
     errors: list[str] = []
 

@@ -123,7 +123,7 @@ class EntryCheck:
 
 
 def _unwatched() -> str | None:
-    """What is already running, and could be handed the body."""
+    """Why a process or thread that is already running could run the body unseen, if one could."""
     if multiprocessing.active_children():
         return "a process that was already running may have run it"
     if not _set_everywhere and needed_threads():
@@ -166,12 +166,12 @@ class EntryProfiler:
             sys.setprofile(self._see)
 
     def check(self) -> None:
-        """Python drops a profile function in which an exception lands, such as a RecursionError."""
+        """Note if Python has dropped the profile function, as it does after an exception in it."""
         if self._active and not self._has_seen and sys.getprofile() != self._see:
             self.doubt = self.doubt or "our profile function was removed"
 
     def stop(self) -> None:
-        """Other threads take it off at their next call."""
+        """Remove the profile function. Other threads remove theirs at their next call."""
         self._active = False
         if threading.getprofile() == self._see:
             threading.setprofile(None)
@@ -192,7 +192,10 @@ class EntryProfiler:
             self._see_native_call(frame, argument)
 
     def _has_resumed(self, frame: FrameType, event: str) -> bool:
-        """Closing a generator or coroutine that never ran also "calls" it, but does not move it."""
+        """Whether a generator or coroutine body has moved on.
+
+        Closing one that never ran also counts as a call for the profiler, but does not move it.
+        """
         for resumed, offset in list(self._resumed.items()):
             if resumed.f_lasti != offset:
                 self._resumed.pop(resumed, None)

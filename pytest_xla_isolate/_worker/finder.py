@@ -53,7 +53,7 @@ class Finder:
         self._turns: dict[pytest.Item, dict[int, int]] = {}  # of repeated tests, by job
 
     def add(self, items: Iterable[pytest.Item]) -> None:
-        """Before any test has run, and changed its parameters."""
+        """Index these items. Call this before any test has run, and could change its parameters."""
         fingerprints = Fingerprints()
         for item in dict.fromkeys(items):
             self._named.setdefault((str(item.path), names_in_file(item)), []).append(item)
@@ -66,7 +66,7 @@ class Finder:
             self.cases[file] = cases_of(own, original_names, self.values_of)
 
     def note(self, report: pytest.CollectReport) -> None:
-        """A collector that did not pass may be why a test is not found."""
+        """Keep a collector's error or skip, which may be why a test is not found."""
         if not report.passed:
             self.problems.append(f"Collecting {report.nodeid} {report.outcome}: {report.longrepr}")
 
@@ -74,7 +74,7 @@ class Finder:
         return self._values[item]
 
     def item_for(self, command: Run) -> pytest.Item:
-        """With what hooks in the pytest process have done to it. Raises NotFound."""
+        """The command's item, with what hooks in the pytest process did to it. Raises NotFound."""
         item = self.find(command.test)
         if command.edits is None:
             return item
@@ -144,7 +144,7 @@ class Finder:
     def _by_values(
         self, path: str, names: tuple[str, ...], values: Fingerprint | None
     ) -> pytest.Item | None:
-        """Its id shows an address or the order of a set, so here it has another."""
+        """Find a test by its parameters, where its id shows an address or the order of a set."""
         relatives = self._by_place(path, names).values()
         alike = [item for item in relatives if values and self._digest(item, 0) == values[0]]
         return renamed(alike[0], names[-1]) if len(alike) == 1 else None
@@ -152,7 +152,7 @@ class Finder:
     def _as_drawn(
         self, path: str, names: tuple[str, ...], drawn: Drawn | None
     ) -> pytest.Item | None:
-        """This import has drawn other values, so the test in that place gets the listed ones."""
+        """Give the listed values to the test in that place, where this import has drawn others."""
         in_place = [*self._by_place(path, names).values()]
         if drawn is None or len(in_place) != drawn[1]:
             return None
@@ -184,7 +184,7 @@ class Finder:
 
 
 class InheritedItems(Finder):
-    """In a fork of the pytest process, which has its very items."""
+    """The finder in a fork of the pytest process, which has that process's own items."""
 
     def __init__(self, session: pytest.Session) -> None:
         super().__init__()
@@ -226,7 +226,7 @@ def marks_of(item: pytest.Item) -> bytes:
 
 
 def _marks(node: pytest.Item | pytest.Collector, edit: listing.Edit) -> list[pytest.Mark]:
-    """Hooks have run here too, but saw only one file. The pytest process's marks are what hold."""
+    """The node's marks as the pytest process has them. Hooks here saw only one file."""
     collected = node.stash[state.COLLECTED_MARKS]
     added_here = [mark for mark in node.own_markers if id(mark) not in map(id, collected)]
     marks = []

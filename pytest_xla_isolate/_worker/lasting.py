@@ -31,7 +31,7 @@ _IN_PARTS = (
 
 
 class _OfAnotherPart(pytest.Item):
-    """A test that this process did not collect, for what plugins have gathered to refer to."""
+    """A placeholder for a test that this process did not collect, which plugins' data may name."""
 
     def runtest(self) -> NoReturn:
         pytest.fail(f"{self.nodeid} was not collected here", pytrace=False)
@@ -41,7 +41,7 @@ class LastingSession:
     """A plugin that lets the other plugins finish, or hands over what they have."""
 
     def __init__(self, session: pytest.Session, send: Callable[[events.Sent], None]) -> None:
-        """Make it after the collection."""
+        """Call this after the collection."""
         self.is_finishing = False
         self._session = session
         self._config = config = session.config
@@ -55,7 +55,7 @@ class LastingSession:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Summary hooks read the terminal's lists."""
+        """Add the report to the terminal's lists, which summary hooks read."""
         self._reported.add(report.nodeid)
         if self._terminal:
             config = self._config
@@ -106,14 +106,14 @@ class LastingSession:
             raise session.Interrupted
 
     def _report_hook(self, file: Path) -> Callable[..., object]:
-        """Of the plugins that work here, and the conftest files above that file."""
+        """The report hook of the plugins that work here, and of the conftests above that file."""
         manager, name = self._config.pluginmanager, "pytest_runtest_logreport"
         impls = getattr(self._session.gethookproxy(file), name).get_hookimpls()
         others = manager.get_plugins() - {impl.plugin for impl in impls}
         return manager.subset_hook_caller(name, [*others, *homes.those_that_stay(self._config)])
 
     def _keep_unused_snapshots(self, command: Finish) -> list[str]:
-        """Unless every test has told which it uses. Returns notes."""
+        """Keep syrupy from deleting snapshots, unless all tests told theirs. Return notes."""
         config = self._config
         if command.has_parts:
             snapshots.keep_unused(config)

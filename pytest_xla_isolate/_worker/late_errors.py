@@ -17,7 +17,7 @@ from .._process import wire
 
 
 def watch(item: pytest.Item, send: Callable[[events.Sent], None]) -> None:
-    """Each becomes pytest's warning, under the filters of that test."""
+    """Turn each later error of a thread into pytest's warning, under that test's filters."""
 
     def warn(name: str, error: BaseException | None) -> None:
         text = f"Exception in thread {name}\n\n{''.join(traceback.format_exception(error))}"

@@ -44,7 +44,7 @@ class Leaks:
 
 
 class _Settings:
-    """Values by name. One that appears later, as a library defines it, starts then."""
+    """A group of watched values, by name. One that a library defines later is watched from then."""
 
     def __init__(self, read: Callable[[], Mapping[Any, object]]) -> None:
         self._read = read

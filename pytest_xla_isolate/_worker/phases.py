@@ -35,7 +35,7 @@ class Phases:
         self._stop_requested = False
 
     def stop(self, *_: object) -> None:
-        """A signal handler. It ends setup or call, and leaves teardown alone."""
+        """The handler of the signal to stop. It ends setup or call, and leaves teardown alone."""
         __tracebackhide__ = True
         self._stop_requested = True
         if self._interruptible:
@@ -64,7 +64,7 @@ class Phases:
                 os._exit(_code_of(sys.exc_info()[1]))
 
     def _weigh(self, item: pytest.Item) -> None:
-        """A quick test would be gone before the pytest process had looked."""
+        """Send this process's memory use, since a quick test ends before anyone looks."""
         if item.stash[COMMAND].has_a_memory_limit:
             with contextlib.suppress(Exception):  # the test may have patched open()
                 self._reporter.send(self.memory.measure())

@@ -32,7 +32,7 @@ _Result = tuple[object, BaseException | None]
 
 
 class PreforkFixtures:
-    """A plugin that stands between pytest and the functions of fixtures."""
+    """A plugin that keeps the result of each prefork fixture, and gives it to tests in forks."""
 
     def __init__(self, config: pytest.Config, reporter: EventReporter) -> None:
         self.wanted: tuple[str, ...] = ()  # the keys of the present test's
@@ -44,7 +44,7 @@ class PreforkFixtures:
         self._finalizers: list[object] = []
 
     def build(self, item: pytest.Item, build: Build) -> None:
-        """Raises NotFound if it has started a runtime."""
+        """Build one fixture, and keep its result. Raises NotFound if it has started a runtime."""
         safety = self._config.stash[state.FORK_SAFETY]
         self._building, self._built[build.key] = (item, build), {}
         self.wanted = build.keys
@@ -64,7 +64,7 @@ class PreforkFixtures:
             )
 
     def disown(self) -> None:
-        """In a fork: the teardown of what was built is not its business."""
+        """In a fork: leave the built fixtures' finalizers to the process that built them."""
         if self._building:
             self._finalizers += disown_fixtures(self._building[0], self._set_up)
             self._building, self._set_up = None, []

@@ -40,7 +40,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """What has been imported ahead. It answers the first import of each hidden package."""
 
     def __init__(self, early: Environment, give_up: Callable[[Environment], None]) -> None:
-        """``early``: what files will set before they import the framework. ``give_up`` raises."""
+        """``early`` has the variables that files set before their imports. ``give_up`` raises."""
         self.is_new = False  # this very process has imported a framework, or other libraries
         self._early = dict(early)
         self._give_up = give_up
@@ -58,7 +58,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._ours: dict[str, str] = {}  # the environment, but for the file's changes
 
     def load(self, step: Preload, after_plugins: Callable[[Callable[[], None]], None]) -> None:
-        """``after_plugins`` loads pytest's plugins, and then calls its argument."""
+        """Import the step's modules. ``after_plugins`` loads plugins, then calls its argument."""
 
         def load() -> None:
             self._plugins_have_listed = _EVERY_NAME in self._read_so_far
@@ -68,7 +68,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             after_plugins(load)
 
     def may_set(self, variables: Environment) -> bool:
-        """Whether nothing that has been loaded can have read them."""
+        """Whether these variables can still be set: nothing loaded so far can have read them."""
         if self._plugins_have_listed or _frameworks.imported():
             return not variables
         start_up = _code_run_at_start_up()
@@ -107,7 +107,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             framework.prepare_fork_server(for_ranks=True)
 
     def hide(self) -> None:
-        """Call this just before the first of the user's files is imported."""
+        """Hide the framework. Call this just before the first of the user's files is imported."""
         self._ours = dict(os.environ)
         for name in list(sys.modules) if self._packages else ():
             if (package := name.partition(".")[0]) in self._packages:
@@ -116,12 +116,12 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             sys.meta_path.insert(0, self)
 
     def expect(self, changes: Changes) -> None:
-        """These changes are ours. Any others are the file's."""
+        """Note our own changes to the environment. Any others count as the file's."""
         ours = self._ours | changes
         self._ours = {name: value for name, value in ours.items() if value is not None}
 
     def check(self) -> None:
-        """Call this once the file has been imported."""
+        """Give up if the file's import has changed a variable that a preloaded library had read."""
         if self._has_libraries and (changed := self._changed()):
             self._give_up(tuple(sorted(changed.items())))
 
@@ -133,7 +133,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         }
 
     def _is_read_first(self, name: str) -> bool:
-        """Then it matters whether the file sets it before its imports, or between them."""
+        """Whether a package before the framework's last one reads that variable at import."""
         last = self._framework.read_last if self._framework else ()
         is_native = name.startswith(self._prefixes) and not name.startswith(last)
         return is_native or name in self._read_first
@@ -147,7 +147,7 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        """The import system takes whatever is in ``sys.modules`` afterwards."""
+        """Put a hidden package back in ``sys.modules``, from where the import system takes it."""
         is_last, changed = module.__name__ == self._packages[-1], self._changed()
         is_whole = self._framework is not None and module.__name__ == self._framework.module
         due = {pair for pair in self._early.items() if is_whole or self._is_read_first(pair[0])}
@@ -166,9 +166,9 @@ class Preloaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def installed_modules() -> tuple[str, ...]:
-    """Those that this process has imported, each after those that it needs.
+    """The installed modules that this process has imported, each after those that it needs.
 
-    Not those whose assertions pytest has rewritten: they are tests or plugins, which it must load.
+    It leaves out those with rewritten assertions: they are tests or plugins, which pytest loads.
     """
     found = []
     for name, module in list(sys.modules.items()):
@@ -196,7 +196,7 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
 
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """An import makes many objects and little garbage, so most collections only take time."""
+    """Collect garbage rarely, since an import makes many objects and little garbage."""
     usual = gc.get_threshold()
     gc.set_threshold(_RARELY)
     try:

@@ -40,14 +40,14 @@ class Stop(pytest.fail.Exception):  # type: ignore[name-defined,misc]
 
 
 def _is_followed_at_once(event: events.Sent) -> bool:
-    """By another event, with none of the test's code in between."""
+    """Whether another event follows this one, with none of the test's code in between."""
     if isinstance(event, events.Report):
         return event.status == "passed" and event.subtest is None
     return isinstance(event, events.Gathered | events.Used)
 
 
 class EventReporter:
-    """A plugin, and this process's one way to the pytest process."""
+    """A plugin that sends reports, and this process's other events, to the pytest process."""
 
     def __init__(self, config: pytest.Config, teardown: SharedTeardown) -> None:
         self._config = config
@@ -75,7 +75,7 @@ class EventReporter:
         self._channel, self.traces, self._pid = channel, traces, getpid()
 
     def tell_no_plugin(self) -> None:
-        """Of the tests from now on, since one may write down each result at once."""
+        """Keep all later reports from other plugins, which may write down each result at once."""
         for hook in _REPORTING_HOOKS:
             mute(self._config, hook, lambda plugin: plugin is not self)
 

@@ -82,7 +82,7 @@ class Runner:
         signal.signal(STOP_SIGNAL, self._phases.stop)
 
     def build(self, step: Build, placement: Placement) -> None:
-        """A prefork fixture. Raises NotFound."""
+        """Build a prefork fixture. Raises NotFound."""
         if placement.basetemp:
             set_basetemp(self._config, placement.basetemp)
         self._item = self._finder.find(step.test)
@@ -90,7 +90,7 @@ class Runner:
         self.prefork.build(self._item, step)
 
     def run(self, commands: Iterable[object], placement: Placement) -> int:
-        """Return the code that the process is to exit with."""
+        """Run the tests that are sent, and return the code that the process is to exit with."""
         with contextlib.ExitStack() as stack:
             meter = descendants.follow(self._reporter.traces, placement.pytest_pid, stack)
             if placement.basetemp:
@@ -110,7 +110,10 @@ class Runner:
         return self._phases.exit_code
 
     def watch_for_late_errors(self) -> None:
-        """Call this again after the session's end, which puts Python's own hook back."""
+        """Report the errors of threads that outlive the last test.
+
+        Call this again after the session's end, which puts Python's own hook back.
+        """
         if self._item is not None:
             late_errors.watch(self._item, self._reporter.send)
 
@@ -206,7 +209,10 @@ class Runner:
             tear_down(session, None)
 
     def _tell_what_it_left(self, item: pytest.Item) -> None:
-        """To the next test. Ranks do not stay after a failure, so their devices need no check."""
+        """Send the settings that the test left changed, and whether it left the device broken.
+
+        Ranks do not stay after a failure, so their devices need no check.
+        """
         send = self._reporter.send
         for change in self._leaks.since_the_last_test() if self._leaks else ():
             send(change)
@@ -226,18 +232,18 @@ class Runner:
             self._send_trouble(f"the wait for the test's last computations failed: {error!r}")
 
     def _send_trouble(self, summary: str) -> None:
-        """With the traceback of the exception that is being handled."""
+        """Fail the test with this summary, and the traceback of the exception being handled."""
         self._reporter.send(events.Trouble(wire.text(f"{summary}\n\n{traceback.format_exc()}")))
 
     def _following(self, command: Run) -> pytest.Item | None:
-        """pytest leaves up the fixtures of all that is above that one."""
+        """The next test of this process, for which pytest keeps the fixtures that both share."""
         if command.then:
             with contextlib.suppress(NotFound):  # that test will say so
                 return self._finder.find(command.then)
         return None
 
     def tear_down_the_rest(self) -> None:
-        """The fixtures that were left up for a test which is not coming."""
+        """Tear down the fixtures that were left up for a test which is not coming."""
         if self._item is None or not has_fixtures_up(self._session):
             return
         self._reporter.send(events.Phase("teardown"))

@@ -21,14 +21,14 @@ MAIN = "__main__"
 
 
 class ScriptFile(pytest.File):
-    """Collected without being read."""
+    """A script's file, which is collected without being read."""
 
     def collect(self) -> Iterator["Script"]:
         yield Script.from_parent(self, name=MAIN)
 
 
 class Script(pytest.Item):
-    """Its body always ends the process, and the exit code decides."""
+    """A script as a test. Its body always ends the process, and the exit code decides."""
 
     def renamed(self, name: str) -> "Script":
         assert isinstance(self.parent, ScriptFile)
@@ -74,7 +74,7 @@ def start_as_a_program(path: str, args: tuple[str, ...]) -> None:
 
 
 def parse_absl_flags() -> None:
-    """absltest.main() would, and its cases cannot make files until somebody has."""
+    """Parse absl's flags as absltest.main() would. Until then its cases cannot make files."""
     flags = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
     if flags is not None and not flags.is_parsed():
         flags(sys.argv, known_only=True)
@@ -90,7 +90,7 @@ def _run_as_main(path: str) -> None:
 
 @contextlib.contextmanager
 def _standard_streams() -> Iterator[None]:
-    """In place of pytest's, which cannot be read or closed. Their descriptors stay captured."""
+    """Replace pytest's streams, which cannot be read or closed. Their descriptors stay captured."""
     pytests = sys.stdin, sys.stdout, sys.stderr
     own = sys.stdin, sys.stdout, sys.stderr = [
         open(fd, mode, buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115

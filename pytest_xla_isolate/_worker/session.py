@@ -62,7 +62,10 @@ _FOR_ONE_FILE: dict[str, object] = {"pyargs": False, "maxfail": 0, "collectonly"
 
 
 def _finishes_only_the_run(plugin: object) -> bool:
-    """With no start of its own to undo, a finish hook is there for the results."""
+    """Whether a plugin's ``pytest_sessionfinish`` is for the run's results, and not to clean up.
+
+    We take a conftest's to clean up if the conftest also has a ``pytest_sessionstart``.
+    """
     if is_pytests_own_plugin(plugin):
         return False
     return is_an_installed_plugin(plugin) or not hasattr(plugin, "pytest_sessionstart")
@@ -73,7 +76,10 @@ class _Loaded(BaseException):
 
 
 def with_plugins_loaded(boot: Boot, action: Callable[[], None]) -> None:
-    """What it imports has its assertions rewritten, or pytest would warn of it later."""
+    """Call ``action`` once pytest has loaded its plugins, and before any conftest.py.
+
+    Modules that it imports then have their assertions rewritten, or pytest would warn later.
+    """
 
     class Loading:
         @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -176,7 +182,7 @@ class Start:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
-        """Unless it is to collect everything, that is the next step."""
+        """Skip pytest's collection, unless this process is to collect the whole run."""
         return None if self._has_started else True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
@@ -190,7 +196,7 @@ class Start:
 
     @contextlib.contextmanager
     def _ending_on_an_error(self, config: pytest.Config) -> Iterator[None]:
-        """The pytest process will say what it was."""
+        """On an error, end the session without output. The pytest process reports the error."""
         try:
             yield
         except BaseException:

@@ -62,7 +62,7 @@ class Worker:
         self._runner: Runner | None = None
 
     def serve(self, channel: wire.Channel, traces: Traces) -> int:
-        """Return the code that the process is to exit with."""
+        """Obey the channel's commands, and return the code that the process is to exit with."""
         self._channel, self._traces, self._pid = channel, traces, os.getpid()
         commands = self._commands(channel)
         if (placement := next(commands, None)) is None:
@@ -215,7 +215,7 @@ class Worker:
         self._runner = Runner(self._session, collection.finder)
 
     def _give_up_preloaded(self, variables: Environment) -> NoReturn:
-        """Also in a fork that the test has made, which has the whole test started again."""
+        """Have the test started again with these variables. The test's forks may call this."""
         self._channel.send(events.SetEarly(variables))
         if os.getpid() != self._pid or self._runner is None:
             os._exit(1)
@@ -225,7 +225,7 @@ class Worker:
     # Being a layer.
 
     def _stay(self, commands: Iterator[Command]) -> None:
-        """Until it is told to quit."""
+        """Serve as a layer, if a fork is safe, until the pytest process says to quit."""
         placed = self._placement.changes
         untouched = [name for name in placed if os.environ.get(name) == placed[name]]
         hazard = self._safety.hazard()
@@ -286,7 +286,7 @@ class Worker:
     def of_the_pytest_process(
         cls, session: pytest.Session, boot: Boot, for_ranks: bool
     ) -> "Worker":
-        """In a fork of it, which has taken every step."""
+        """Make the worker in a fork of the pytest process, which has taken every step already."""
         safety = session.config.stash[state.FORK_SAFETY]
         stop_the_debug_log(session.config)
         worker = cls(boot, (1, 2), safety)

@@ -45,7 +45,7 @@ class SharedTeardown:
         self._shared_failed = False  # a finalizer, in this phase
 
     def begin(self, item: pytest.Item, following: pytest.Item | None, last_of: int) -> None:
-        """``last_of``: as in ``Job``."""
+        """Call this before each test. ``last_of`` is as in ``Job``."""
         if self._tests == 0 and following:  # before pytest holds on to any finalizer
             on_fixture_teardown_error(lambda fixturedef: self._failed.add(fixturedef))
         self._tests += 1
@@ -68,7 +68,7 @@ class SharedTeardown:
         finalizers[:] = [f if isinstance(f, _Shared) else _Shared(f, note) for f in finalizers]
 
     def is_to_blame(self, when: str, error: BaseException) -> bool:
-        """For the error of the phase that has just ended."""
+        """Whether the error of the phase that has just ended may come from a shared teardown."""
         failed, self._failed = self._failed, set()
         shared_failed, self._shared_failed = self._shared_failed, False
         if isinstance(error, pytest.xfail.Exception):

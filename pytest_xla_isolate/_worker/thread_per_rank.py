@@ -168,7 +168,7 @@ def _run_body(clone: Any) -> None:
 
 @dataclass(eq=False)
 class _Placeholder:
-    """What pytest caches for a fixture: how to make it."""
+    """What pytest caches in the place of a per-thread fixture: how to make its value."""
 
     name: str
     function: Callable[[Any], Callable[..., Any]]  # given the thread's instance of the test class
@@ -241,7 +241,7 @@ class _Values:
         return self._made[value]
 
     def finalize(self) -> list[BaseException]:
-        """Return the errors."""
+        """Run the fixtures' teardowns, and return their errors."""
         errors = []
         for name, generator in reversed(self._open):
             try:

@@ -53,7 +53,10 @@ class UsageMeter:
         multiprocessing.util.register_after_fork(self, UsageMeter.report_at_exit)
 
     def look_for_hidden_use(self) -> None:
-        """Call this before a test that may be called idle. It slows all later code a little."""
+        """Watch for forks and programs that could use the device unseen.
+
+        This slows all later code a little, so call it only before a test that may be called idle.
+        """
 
         # Python calls this for every id(), and a method would take three times as long.
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -74,7 +77,7 @@ class UsageMeter:
         return next(filter(None, (framework.unseen_work() for framework in asked)), None)
 
     def _watch_pools(self) -> None:
-        """Whether their workers answer before the signal arrives is chance, so none counts."""
+        """Note when a pool terminates its workers. Whether they report in time is then chance."""
         pool: Any = sys.modules["multiprocessing.pool"].Pool
         terminate = pool._terminate_pool.__func__
 
@@ -92,7 +95,7 @@ class UsageMeter:
         self._is_a_bare_fork = False
 
     def _in_a_fork(self) -> None:
-        """One that ``os.fork`` made runs no exit handler, so it reports in ``os._exit``."""
+        """Have a child of ``os.fork`` report in ``os._exit``, since it runs no exit handler."""
         is_bare, self._is_a_bare_fork = self._is_a_bare_fork, False
         if not is_bare or self._runtime_was_started:
             return
@@ -111,7 +114,10 @@ class UsageMeter:
         os._exit = report_and_leave
 
     def report_at_exit(self) -> None:
-        """In a worker. One that inherited a runtime cannot use it, and could hang if it asked."""
+        """Have a worker of multiprocessing report its use of the device as it ends.
+
+        A worker that inherited a runtime does not: it cannot use that, and could hang if it asked.
+        """
         pid = os.getpid()
         if self._runtime_was_started or self._worker == pid:  # forkserver's ask twice
             return
@@ -166,7 +172,7 @@ class UsageMeter:
         )
 
     def begin(self) -> None:
-        """What an import has done is not the test's, nor is our wait after an earlier test."""
+        """Start counting for a test, without the work of imports and of earlier tests."""
         self._spent, self._before, self._unseen = _spent(), _work(), self._unseen_work()
 
     def enter_body(self) -> None:

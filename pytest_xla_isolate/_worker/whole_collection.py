@@ -181,7 +181,10 @@ def _error(collector: pytest.Collector, text: str) -> pytest.CollectReport:
 
 
 class _Progress:
-    """An import finder that finds nothing. An import that keeps loading modules does not hang."""
+    """Tells the pytest process that an import is still loading modules, and so does not hang.
+
+    To learn of each import, it sits in ``sys.meta_path`` as a finder that finds nothing.
+    """
 
     def __init__(self, send: Callable[[events.Sent], None]) -> None:
         self.place = events.Collecting("")

@@ -97,7 +97,7 @@ def _left_out(session: pytest.Session, found: WholeCollection) -> Iterator[int]:
 
 
 def _is_of(part: Part | None, item: pytest.Item, settings: Settings | None) -> bool:
-    """A file that has a list of env is collected under each, which finds its own tests."""
+    """Whether a test belongs to this part. A file with a list of env is in one part for each."""
     if part is None or settings is None or settings.env == part[0]:
         return True
     files = (node for node in item.listchain() if isinstance(node, pytest.File))
