@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch_xla.core.xla_model as xm
 from accelerate import Accelerator, DistributedType
@@ -21,6 +22,7 @@ def train(model, optimizer, loader, backward):
         optimizer.step()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:accelerate")
 @xla_spawn(4)
 def test_weights_match_single_process_training(xla_world_size):
     accelerator = Accelerator()

@@ -155,7 +155,9 @@ class SharedCollection:
                 replay.replay_warnings(self._session, attempt)
                 self.collected += events.of(events.Collected, attempt.log)
                 return job, pickle.loads(events.of(events.Listed, attempt.log)[0].data)
-            *_, last = [events.Collecting(""), *events.of(events.Collecting, attempt.log)]
+            # A process that has timed out may still get further, before it is killed.
+            before = attempt.log[: min(failure.order for failure in attempt.outcome.failures)]
+            *_, last = [events.Collecting(""), *events.of(events.Collecting, before)]
             if last.nodeid in ("", *broken) or events.of(events.EndsRun, attempt.log):
                 _give_up(attempt, scheduler.context.style)
             broken[last.nodeid] = failure_text(attempt, scheduler.context.style)

@@ -118,6 +118,18 @@ def test_tests_with_equal_settings_run_together_and_marked_ones_last(suite):
     assert processes(suite) == [*together, ["test_own"], ["test_alone"], *[["test_ranks"]] * 2]
 
 
+def test_an_import_that_gets_on_after_its_deadline_has_the_error(suite):
+    late = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMAX, signal.SIGTERM])
+        signal.sigwait([signal.SIGRTMAX])  # with which it is asked to leave
+    """
+    suite.write(late, name="test_a")
+    suite.write("def test_next(): pass", name="test_b")
+    option = rules(suite, '[[rule]]\nmatch = "test_a.py"\ntimeout = 0.1')
+    run = suite.run(SHARED, option, "--continue-on-collection-errors")
+    assert "timed out" in run.expect(test_a="error", test_next="passed").text("test_a")
+
+
 def test_a_file_is_imported_only_under_the_env_that_a_rule_gives_it(suite):
     suite.write("assert 'MODE' not in os.environ\ndef test_usual(): pass", name="test_a")
     suite.write(
@@ -209,11 +221,12 @@ def test_a_rerun_gets_a_new_process(suite):
 
 
 def test_jobs_keep_files_together(suite):
-    for name in "abcd":
+    """The jobs keep in step, or one would run out and take over from the other."""
+    for name, begun in {"a": 2, "b": 2, "c": 4, "d": 4}.items():
         suite.write(
             RAN,
             f"""
-            def test_{name}1(): note("begun"); await_note("begun", 2)
+            def test_{name}1(): note("begun"); await_note("begun", {begun})
             def test_{name}2(): pass
             """,
             name=f"test_{name}",
