@@ -90,7 +90,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--faults", type=int, default=5000, help="how many to inject, at least")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--size", type=int, default=600, help="the most tests in a round")
+    parser.add_argument("--size", type=int, default=1200, help="the most tests in a round")
     parser.add_argument("--framework", choices=["torch_xla", "jax"], help="for each test to use")
     parser.add_argument("--round", type=int, help="run only this round of that soak")
     parser.add_argument("--jobs", type=int, default=3, help="how many rounds run at once")

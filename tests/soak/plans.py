@@ -25,7 +25,7 @@ FATAL = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT XCPU XFSZ VTALRM "
     "PROF IO PWR SYS"
 )
-NONE = Fault("none", "pass", weight=12, phases=("call",), outcome="passed")
+NONE = Fault("none", "pass", weight=8, phases=("call",), outcome="passed")
 FAULTS = (
     NONE,
     Fault("assertion", "assert 1 == 2", "1 == 2|AssertionError", 4, ("call",)),
@@ -75,8 +75,8 @@ FEATURES = {
 }
 WITH_A_FRAMEWORK = {"ranks": 0.5, "fresh": 0, "cache": 0.5, "predict": 0.3}
 EXCLUDES = {"xdist": {"jobs"}, "shared": {"imports", "all"}, "imports": {"all"}}
-# A fault costs this many times more with each of these, so their rounds are that much shorter.
-COSTS = {"ranks": 4, "debug": 4, "shared": 16, "fresh": 32}
+# A fault costs far more with each of these, so their rounds are that many times shorter.
+COSTS = {"ranks": 8, "debug": 12, "shared": 64, "fresh": 200}
 
 
 class Planned(NamedTuple):
@@ -147,7 +147,7 @@ def draw_round(rng, features, framework, size, kill=None):
     return Round(features, framework, tests, kill)
 
 
-def rounds(faults, seed, framework=None, size=600):
+def rounds(faults, seed, framework=None, size=1200):
     """Yield rounds until they have that many faults. Every fifth is killed, and does not count."""
     rng = random.Random(seed)
     for number in itertools.count(1):

@@ -20,15 +20,15 @@ def soak(*options):
 
 
 def test_a_short_soak():
-    output = soak("--faults=50", "--size=8", "--seed=723")
+    output = soak("--faults=50", "--size=8", "--seed=962")
     assert all(f"{word} " in output for word in [*plans.FEATURES, "pytest killed"])
 
 
 @pytest.mark.parametrize(
     ("framework", "seed"),
     [
-        pytest.param("torch_xla", 199, marks=pytest.mark.xla),  # with imports
-        pytest.param("jax", 284, marks=pytest.mark.jax),  # with shared
+        pytest.param("torch_xla", 18, marks=pytest.mark.xla),  # with imports
+        pytest.param("jax", 260, marks=pytest.mark.jax),  # with shared
     ],
 )
 def test_a_round_with_a_framework(framework, seed):
