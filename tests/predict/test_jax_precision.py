@@ -281,7 +281,9 @@ def test_ranks_and_fresh_interpreters(suite):
         def test_ranks(xla_rank):
             if xla_rank == 1:
                 jnp.dot(A.astype("float16"), B.astype("float16"))
-            close(jnp.dot(A, B), wide(A) @ B)
+            product = np.asarray(jnp.dot(A, B))
+            note("done"); await_note("done", 2)  # the first to fail stops the other
+            close(product, wide(A) @ B)
 
         @xla_isolated(fresh=True)
         def test_fresh():
@@ -291,7 +293,7 @@ def test_ranks_and_fresh_interpreters(suite):
     names = "all" if has_lowering() else "precision"
     run = suite.run(f"--xla-predict={names}").expect(test_ranks="failed", test_fresh="failed")
     for name in run.outcomes:
-        assert "close(jnp.dot(A, B)" in run.text(name).partition("TPU precision")[2], run.output
+        assert "(jnp.dot(A, B)" in run.text(name).partition("TPU precision")[2], run.output
     if names == "all":  # in JAX 0.6, rank 0's exit aborts rank 1 before it sends its counts
         assert "predicted precision in 2 jax tests: rounded products (3)" in run.output
         assert "could not predict precision for products of float16 (1)" in run.output
