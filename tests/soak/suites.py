@@ -21,7 +21,7 @@ SUPPORT = """
         os.kill(pid, signal.SIGKILL)
         hang()
     def leave(detached):
-        os.posix_spawnp("sleep", ["sleep", "999"], os.environ, setsid=detached)
+        LEFT.append(subprocess.Popen(["sleep", "999"], close_fds=False, start_new_session=detached))
     def flood():
         for name in os.listdir("/proc/self/fd"):
             if Path("/proc/self/fd", name).is_socket(): os.write(int(name), b"?" * 5000)
@@ -47,7 +47,7 @@ SUPPORT = """
     @pytest.fixture(scope="session")
     @xla_prefork
     def model(): return ["built"]
-    PLAN, KNOCK_ON = {}, set()
+    PLAN, KNOCK_ON, LEFT = {}, set(), []
 """
 WORK = {
     None: "def work(): pass",
