@@ -69,9 +69,9 @@ def until(condition, what):
 class Run:
     def __init__(self, suite, args, env, **popen):
         stem = suite.path / f"run{next(suite.serials)}"
-        self._log, self._xml = stem.with_suffix(".log"), stem.with_suffix(".xml")
+        self.log, self._xml = stem.with_suffix(".log"), stem.with_suffix(".xml")
         command = [*suite.prefix, sys.executable, "-m", "pytest", f"--junitxml={self._xml}", *args]
-        with self._log.open("wb") as log:
+        with self.log.open("wb") as log:
             defaults = {
                 "stdin": subprocess.DEVNULL,
                 "stdout": log,
@@ -90,10 +90,10 @@ class Run:
 
     @property
     def output(self):
-        return self._log.read_text(errors="replace")
+        return self.log.read_text(errors="replace")
 
     def wait(self):
-        until(lambda: self.process.poll() is not None, f"pytest; see {self._log}")
+        until(lambda: self.process.poll() is not None, f"pytest; see {self.log}")
         self.code = self.process.returncode
         assert "INTERNALERROR" not in self.output
         self.xml = ElementTree.parse(self._xml) if self._xml.exists() else None

@@ -35,7 +35,10 @@ def play(suite, round_, counts):
         if kill:
             until(lambda: over() or suite.notes("doomed"), "the doomed test")
             run.process.send_signal(kill)
-        until(over, "pytest")
+        while not over():  # a long round is no hang, as long as it reports
+            size = run.log.stat().st_size
+            until(lambda size=size: over() or run.log.stat().st_size > size, "pytest")
+            time.sleep(0.1)
     except AssertionError as error:
         yield "hung run", str(error)
         run.process.kill()

@@ -76,7 +76,7 @@ FEATURES = {
 WITH_A_FRAMEWORK = {"ranks": 0.5, "fresh": 0, "cache": 0.5, "predict": 0.3}
 EXCLUDES = {"xdist": {"jobs"}, "shared": {"imports", "all"}, "imports": {"all"}}
 # A fault costs far more with each of these, so their rounds are that many times shorter.
-COSTS = {"ranks": 8, "debug": 12, "shared": 64, "fresh": 200}
+COSTS = {"xdist": 6, "ranks": 8, "debug": 12, "shared": 64, "fresh": 200}
 
 
 class Planned(NamedTuple):
