@@ -46,6 +46,7 @@ def play(suite, round_, counts):
         return
     killed = kill or any(test.fault == plans.KILL_WORKER for test in tests.values())
     yield from audit.audit_remains(suite, killed)
+    yield from audit.audit_outlived(round_, suite.notes("outlived"))
     if "INTERNALERROR" in run.output:
         yield "broken run", "INTERNALERROR"
         return

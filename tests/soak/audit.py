@@ -5,7 +5,7 @@ import re
 import time
 from collections import Counter
 
-from .plans import KILL_WORKER, OF_ONE_RANK
+from .plans import EARLY, KILL_WORKER, OF_ONE_RANK
 
 VIOLATIONS = (
     "false pass",
@@ -70,6 +70,15 @@ def audit_verdicts(tests, verdicts, ran, ranks=1, complete=True):
             yield "false pass", f"{name}: {test}"
         elif outcome != test.outcome and (outcome, test.fault) != ("error", KILL_WORKER):
             yield "wrong verdict", f"{name} {outcome}: {test}"
+
+
+def audit_outlived(round_, names):
+    """``names``: the tests that were reported while a process of theirs still ran."""
+    for name in names:
+        test = round_.tests[name]
+        is_shared = round_.features & {"scope", "shared"} or test.phase in EARLY
+        if not is_shared and test.fault != KILL_WORKER:
+            yield "leftover process", f"it outlived {name}: {test}"
 
 
 def remains(suite, killed):

@@ -4,6 +4,13 @@ import json
 
 CONFTEST = """\
 import os
+from pathlib import Path
+
+def pytest_runtest_logfinish(nodeid):
+    left = Path(os.environ["SUITE"], f"left-{nodeid.rpartition('::')[2]}.txt")
+    if left.exists() and Path("/proc", left.read_text().strip(), "cwd").exists():
+        with open(left.with_name("outlived.txt"), "a") as file:
+            print(nodeid.rpartition("::")[2], file=file)
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
@@ -22,11 +29,12 @@ SUPPORT = """
         hang()
     def leave(detached):
         LEFT.append(subprocess.Popen(["sleep", "999"], close_fds=False, start_new_session=detached))
+        note(f"left-{at.test}", LEFT[-1].pid)
     def flood():
         for name in os.listdir("/proc/self/fd"):
             if Path("/proc/self/fd", name).is_socket(): os.write(int(name), b"?" * 5000)
     def at(name, now):
-        phase, rank, fault = PLAN[name]
+        at.test, (phase, rank, fault) = name, PLAN[name]
         if now == phase and rank in (None, os.environ.get("RANK")): fault()
     def body(name):
         phase, rank, fault = PLAN[name]
