@@ -75,7 +75,7 @@ class Layers(Origins):
         self._interpreters = Interpreters(context)
         self._layers: dict[Steps, _Layer] = {}
         self._under_way: set[Steps] = set()
-        self._exiting: list[Steps] = []  # they still need the layers below them
+        self._exiting: dict[_Layer, Steps] = {}  # they still need the layers below them
         self._stacks: dict[int, Stack] = {}  # by job
         self._failed: dict[tuple[Steps, Fixture], str] = {}
         self._ended: list[Attempt] = []
@@ -302,15 +302,15 @@ class Layers(Origins):
                 layer.until, layer.users = -1, set()
         index = last.index if last else 0
         while over := [steps for steps in self._idle() if self._layers[steps].until <= index]:
-            for steps in over:  # or each would be waited for in turn
-                self._layers[steps].pool.dismiss()
-            await self._context.loop.gather(map(self._end, over))
+            # Out of the cache before any other task runs, and may ask for one.
+            layers = [*map(self._withdraw, over)]
+            await self._context.loop.gather(map(self._await_the_exit, layers))
         ended, self._ended = self._ended, []
         return ended
 
     def _idle(self) -> list[Steps]:
         """The layers that nobody is using, and that no other layer was forked from."""
-        alive = [*self._layers, *self._exiting]
+        alive = [*self._layers, *self._exiting.values()]
         below = {steps[:depth] for steps in alive for depth in range(1, len(steps))}
         return [
             steps for steps, layer in self._layers.items() if not (layer.users or steps in below)
@@ -346,21 +346,32 @@ class Layers(Origins):
             self._plan.has_the_pytest_process &= dead != (PytestProcess(),)
 
     async def _end(self, steps: Steps, was_lost: bool = False) -> None:
-        """End a layer and record its exit. A lost one counts only if it had a fixture."""
-        if (layer := self._layers.pop(steps, None)) is None:
-            return
+        if steps in self._layers:
+            await self._await_the_exit(self._withdraw(steps), was_lost)
+
+    def _withdraw(self, steps: Steps) -> _Layer:
+        """Take a layer out of use, and have it begin to end."""
+        layer = self._layers.pop(steps)
+        self._exiting[layer] = steps
+        layer.pool.dismiss()
+        return layer
+
+    async def _await_the_exit(self, layer: _Layer, was_lost: bool = False) -> None:
+        """Record how a layer ends. A lost one counts only if it had a fixture."""
+        steps = self._exiting[layer]
         self._context.log(f"the layer {steps_text(steps)} {'was lost' if was_lost else 'ends'}")
-        layer.pool.close()
-        if layer.slot:
-            with contextlib.closing(layer.slot), contextlib.ExitStack() as stack:
-                self._exiting.append(steps)
-                stack.callback(self._exiting.remove, steps)
-                if not was_lost or isinstance(steps[-1], Build):
-                    self._ended += filter(None, [await layer.slot.end_batch()])
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._exiting.pop, layer)
+            if layer.slot:
+                stack.callback(layer.slot.close)
+            layer.pool.close()
+            if layer.slot and (not was_lost or isinstance(steps[-1], Build)):
+                self._ended += filter(None, [await layer.slot.end_batch()])
 
     def close(self) -> None:
         with self._closing:
-            for _, layer in sorted(self._layers.items(), key=lambda pair: len(pair[0])):
+            left = {layer: steps for steps, layer in self._layers.items()} | self._exiting
+            for layer in sorted(left, key=lambda layer: len(left[layer])):
                 if layer.slot:
                     self._closing.callback(layer.slot.close)
                 self._closing.callback(layer.pool.close)

@@ -227,8 +227,12 @@ class Start:
     def _end(self, config: pytest.Config) -> None:
         if not (self.lasting and self.lasting.is_finishing):
             mute(config, "pytest_sessionfinish", _finishes_only_the_run)
-        with open(self._traces.stdout, "ab") as stdout, open(self._traces.stderr, "ab") as stderr:
-            self._point_output_at(config, (stdout.fileno(), stderr.fileno()))
+        traces = self._traces
+        try:
+            with open(traces.stdout, "ab") as stdout, open(traces.stderr, "ab") as stderr:
+                self._point_output_at(config, (stdout.fileno(), stderr.fileno()))
+        except FileNotFoundError:  # pytest was killed, and the run's files are being removed
+            os._exit(os.EX_IOERR)
 
     def _point_output_at(self, config: pytest.Config, targets: tuple[int, int]) -> None:
         """Choose where the output goes that pytest does not capture."""
