@@ -25,7 +25,7 @@ MODES = {
     "env": Mode(every=f"xla_isolated(env={SHARP})", env=SHARP),
     "class": Mode(every="xla_isolated(scope='class')"),
     "module": Mode(every="xla_isolated(scope='module')"),
-    "session": Mode(every="xla_isolated(scope='session')"),
+    "session": Mode(every="xla_isolated(scope='session')", ordered=False),
     "ranks": Mode(every="xla_spawn(2)", ranks=2),
     "jobs": Mode(f"{ALL} --xla-jobs=2", ordered=False),
     "imports": Mode(IMPORTS, alone=True),
