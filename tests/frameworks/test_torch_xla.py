@@ -137,11 +137,14 @@ def test_inductors_compile_pool_is_no_excuse(suite):
     assert "left processes behind" not in run.output
 
 
-def test_each_fork_has_its_own_debug_file(suite):
+def test_pt_xla_debug_has_a_file_for_each_fork_and_sees_no_frame_of_ours(suite):
     suite.write(
         """
         @pytest.mark.parametrize("n", range(2))
         def test_it(n): note("file", os.environ["XLA_FNTRACKER_FILE"])
+        def test_the_cause_of_a_compile(capfd):
+            torch.compile(lambda x: x * 100, backend="openxla")(torch.ones(2, device="xla"))
+            assert "dynamo is compiling a FX graph to HLO" in capfd.readouterr().err
         """,
         xla=True,
     )

@@ -8,6 +8,7 @@ sharded tensor for a read, and torch.compile clears it and then puts it back.
 """
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ _CACHED = "CachedCompile"
 _COMPILES = ("CompileTime", "EagerOpCompileTime")
 _TRANSFERS = "TransferFromDeviceTime"
 _RUNS = ("ExecuteTime", "EagerOpExecuteTime", "ExecuteReplicatedTime")
+# The last two compile under SPMD.
+_ONLY_COMPILE = ("_xla_warm_up_cache", "_get_xla_tensors_hlo", "_get_xla_tensors_hlo_proto")
 
 
 class Counters:
@@ -40,13 +43,13 @@ class Counters:
             "_clear_xla_metrics": self._clear,
             "_clear_xla_counters": self._clear,
             "_run_cached_graph": self._run_cached_graph,
-            "_xla_warm_up_cache": self._compile_only,
-            "_get_xla_tensors_hlo": self._compile_only,  # under SPMD
-            "_get_xla_tensors_hlo_proto": self._compile_only,
         }
         for name, wrapper in wrappers.items():
             if hasattr(native, name):
                 setattr(native, name, functools.partial(wrapper, getattr(native, name)))
+        for name in _ONLY_COMPILE:
+            if hasattr(native, name):
+                setattr(native, name, _CompileOnly(self, getattr(native, name)))
 
     def compiles(self) -> int:
         return sum(map(self._metric, _COMPILES))
@@ -93,8 +96,23 @@ class Counters:
         self._uncounted_runs += 1
         return run(*args)
 
-    def _compile_only(self, compile_only: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before = self.graphs()
-        result = compile_only(*args, **kwargs)
-        self._uncounted_runs -= self.graphs() - before
-        return result
+    def discount_runs(self, since: int) -> None:
+        """Note that none has run of the graphs that were counted after that many."""
+        self._uncounted_runs -= self.graphs() - since
+
+
+class _CompileOnly:
+    """Stands for a native function that compiles a graph, and does not run it.
+
+    PT_XLA_DEBUG tells the cause of a compile from the innermost Python frame, so we must add none.
+    Python therefore calls what the property returns, and drops that as soon as the call is over.
+    """
+
+    def __init__(self, counters: Counters, native: Callable[..., Any]) -> None:
+        self._counters, self._native = counters, native
+
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        call = functools.partial(self._native)
+        weakref.finalize(call, self._counters.discount_runs, since=self._counters.graphs())
+        return call
