@@ -179,7 +179,10 @@ def test_an_xfail_mark_does_not_cover_an_earlier_tests_crash(suite):
 def test_an_xfail_mark_covers_only_its_own_teardown(suite, marker):
     suite.write(f"""
         @pytest.fixture(scope="class")
-        def wide(): yield; raise OSError("in its " + "teardown")
+        def wide(xla_world_size):
+            yield
+            note("ending"); await_note("ending", xla_world_size)  # or the first stops the other
+            raise OSError("in its " + "teardown")
         @pytest.fixture
         def own(): yield; raise KeyError
         @{marker}scope="class")
@@ -193,8 +196,7 @@ def test_an_xfail_mark_covers_only_its_own_teardown(suite, marker):
             @pytest.mark.xfail
             def test_4(self, own): assert False
     """)
-    wide = "error" if marker == "xla_isolated(" else "failed"
-    run = suite.run().expect(test_1="passed", test_2=wide, test_3="passed", test_4="xfailed")
+    run = suite.run().expect(test_1="passed", test_2="error", test_3="passed", test_4="xfailed")
     assert "in its teardown" in run.text("test_2")
 
 
