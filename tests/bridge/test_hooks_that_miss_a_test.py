@@ -1,34 +1,10 @@
 """A hook or a cleanup that would fail a run of plain pytest also fails an isolated one."""
 
 import sys
-import textwrap
 
 import pytest
 
 MODES = pytest.mark.parametrize("mode", ["--xla-isolate=marked", "--xla-isolate=shared"])
-
-
-@MODES
-def test_an_installed_plugin_can_make_a_skip_a_failure(suite, mode):
-    (directory := suite.path / "site-packages").mkdir()
-    (directory / "no_skips.py").write_text(
-        textwrap.dedent("""
-            import pytest
-            @pytest.hookimpl(wrapper=True)
-            def pytest_runtest_makereport():
-                report = yield
-                if report.skipped:
-                    report.outcome, report.longrepr = "failed", "skips are forbidden"
-                return report
-        """)
-    )
-    suite.write("""
-        @xla_isolated
-        @pytest.mark.skip(reason="not today")
-        def test_it(): pass
-    """)
-    path = f"{directory}:{suite.env.get('PYTHONPATH', '')}"
-    suite.run(mode, "-p", "no_skips", PYTHONPATH=path).expect(test_it="error")
 
 
 @MODES

@@ -1,4 +1,4 @@
-"""A test that a mark skips needs no process, unless a hook of the suite's would see it."""
+"""A test that a mark skips needs no process, unless a hook would see it."""
 
 import pytest
 
@@ -7,23 +7,30 @@ SKIPPED = """
     @pytest.mark.skip(reason="not today")
     def test_it(): pass
 """
+NO_SKIPS = """
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport():
+        report = yield
+        if report.skipped:
+            report.outcome, report.longrepr = "failed", "skips are forbidden"
+        return report
+"""
 
 
 @pytest.mark.parametrize("mode", ["marked", "imports"])
 def test_a_conftest_can_make_a_skip_a_failure(suite, mode):
     suite.write(SKIPPED)
-    suite.write(
-        """
-        @pytest.hookimpl(wrapper=True)
-        def pytest_runtest_makereport():
-            report = yield
-            if report.skipped:
-                report.outcome, report.longrepr = "failed", "skips are forbidden"
-            return report
-        """,
-        name="conftest",
-    )
+    suite.write(NO_SKIPS, name="conftest")
     suite.run(f"--xla-isolate={mode}").expect(test_it="error")
+
+
+@pytest.mark.parametrize("mode", ["marked", "shared"])
+def test_an_installed_plugin_can_make_a_skip_a_failure(suite, mode):
+    suite.write(SKIPPED)
+    (directory := suite.path / "site-packages").mkdir()
+    suite.write(NO_SKIPS, name="site-packages/no_skips")
+    path = f"{directory}:{suite.env.get('PYTHONPATH', '')}"
+    suite.run(f"--xla-isolate={mode}", "-p", "no_skips", PYTHONPATH=path).expect(test_it="error")
 
 
 @pytest.mark.parametrize("phase", ["setup", "teardown"])
