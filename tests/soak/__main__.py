@@ -44,7 +44,9 @@ def play(suite, round_, counts):
         run.process.kill()
         run.process.wait()
         return
+    # Whether a process that has imported the framework itself is killed.
     killed = kill or any(test.fault == plans.KILL_WORKER for test in tests.values())
+    killed = killed or bool(round_.features & {"shared", "fresh"})
     yield from audit.audit_remains(suite, killed)
     yield from audit.audit_outlived(round_, suite.notes("outlived"))
     if "INTERNALERROR" in run.output:
