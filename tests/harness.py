@@ -50,10 +50,13 @@ def hang_in_c():
 
 '''
 
+# Collecting garbage among torch's objects would be a third of the import's time, with the exit.
 TORCH_XLA = """\
+import gc; gc.disable()
 import torch, torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+gc.freeze(); gc.enable()
 
 """
 
