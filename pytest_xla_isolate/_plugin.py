@@ -191,15 +191,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         if not state.is_a_test_process(config):
             costs.load_baseline(config)
         run_costs = costs.RunCosts(config)
+    collects_for_the_run = (
+        not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash
+    )
     if _leaves_the_collection_to_another(config):
         from ._bridge import shared
 
         config.pluginmanager.register(shared.SharedCollection(session), shared.PLUGIN)
-    elif not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash:
+    elif collects_for_the_run:
         config.pluginmanager.register(unseen.Unseen(session), unseen.PLUGIN)
-    collects_for_the_run = (
-        not state.is_a_test_process(config) or state.HAS_THE_PLUGINS in config.stash
-    )
     if state.RULES in config.stash and collects_for_the_run:
         from ._bridge.rule_check import RuleCheck
 
@@ -230,9 +230,8 @@ def pytest_collect_file(
     file_path: Path, parent: pytest.Collector
 ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
     collectors = yield
-    rules = parent.config.stash.get(state.RULES, None)
     is_pytests = file_path.name in ("conftest.py", "__init__.py")
-    if is_pytests or not (rules and (rules.keywords_for(file_path) or {}).get("script")):
+    if is_pytests or not state.ruled_for(parent.config, file_path).get("script"):
         return collectors
     from ._worker.script import ScriptFile
 

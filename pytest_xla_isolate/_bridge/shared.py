@@ -58,7 +58,7 @@ class SharedCollection:
 
     def pytest_collection(self, session: pytest.Session) -> bool:
         rules = self._config.stash.get(state.RULES, None)
-        parts = parts_of(rules.keywords_for_all() if rules else None)
+        parts = parts_of(rules.keywords_for_all() if rules else {})
         items: list[SharedItem] = []
         for part in parts:  # which grow
             job, found = self._list(part, settings_for_the_collection(session, part))
@@ -102,17 +102,13 @@ class SharedCollection:
                 job, found = self._list(part, usual._replace(devices=count))
                 self.surveys += filter(None, [found.survey])
                 for data in found.reports:
-                    if data["outcome"] == "failed" and self._devices_of(data["nodeid"]) == count:
+                    file = self._config.rootpath / data["nodeid"].partition("::")[0]
+                    given = state.ruled_for(self._config, file)
+                    if data["outcome"] == "failed" and given.get("devices") == count:
                         self._publish(data)
                 for item in self._items(found, job.collection):
                     if getattr(item.test.settings, "devices", None) == count:
                         yield item
-
-    def _devices_of(self, nodeid: str) -> int | None:
-        """The number that rules give to the whole file of that collector."""
-        rules = self._config.stash.get(state.RULES, None)
-        file = self._config.rootpath / nodeid.partition("::")[0]
-        return ((rules.keywords_for(file) if rules else None) or {}).get("devices")
 
     def _import_under_other_envs(self, found: Collection) -> None:
         for node, env in found.to_import:

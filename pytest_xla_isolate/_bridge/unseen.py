@@ -23,7 +23,7 @@ import pytest
 
 from .._config import state
 from .._config.markers import environments_of, merged_keywords, names_in_file, original_names
-from .._config.values import SettingsError
+from .._config.values import SettingsError, each
 from .._model.cases import Cases, Names, Survey, function_of, paired
 from .._model.settings import Environment
 from .written import WrittenKeyword
@@ -268,5 +268,4 @@ def _values(keyword: str, nodes: Iterable[pytest.Item | pytest.Collector]) -> It
     """The values that markers and rules give to that keyword on those nodes."""
     for node in nodes:
         with contextlib.suppress(SettingsError):  # its tests fail with that
-            value = merged_keywords(node).get(keyword)
-            yield from value if isinstance(value, list) else [value]
+            yield from each(merged_keywords(node).get(keyword))

@@ -111,13 +111,12 @@ def settings_for_the_collection(session: pytest.Session, part: Part) -> Settings
     return Settings(scope="session", env=part[0], args=part[1], **timeouts | kept)
 
 
-def parts_of(given: dict[str, Any] | None) -> list[Part]:
+def parts_of(given: dict[str, Any]) -> list[Part]:
     """The parts of the run that a file belongs to, if the rules give it these keywords."""
-    given = given or {}
     env, has_ranks = given.get("env", ()), bool(given.keys() & keywords.MEAN_SPAWN)
     if given.get("script"):  # which is not imported
         return [((), None, False)]
-    return [(one, given.get("args"), has_ranks) for one in (env if type(env) is list else [env])]
+    return [(one, given.get("args"), has_ranks) for one in values.each(env)]
 
 
 def settings_for_an_import(file: pytest.Collector, env: Environment) -> Settings:
@@ -129,8 +128,7 @@ def settings_for_an_import(file: pytest.Collector, env: Environment) -> Settings
 
 def environments_of(file: pytest.Collector) -> list[Environment]:
     """The environments that rules give the file as a whole."""
-    env = (_ruled(file) or {}).get("env", ())
-    return env if isinstance(env, list) else [env]
+    return values.each((_ruled(file) or {}).get("env", ()))
 
 
 def merged_keywords(item: pytest.Item | pytest.Collector) -> dict[str, Any]:

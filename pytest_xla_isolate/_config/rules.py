@@ -14,7 +14,7 @@ import pytest
 
 from .._compat import MarkExpression
 from .._model.settings import selector
-from . import keywords
+from . import keywords, values
 
 _PARSERS = keywords.OF_ISOLATED | keywords.OF_SPAWN | keywords.OF_RULES_ALONE
 
@@ -89,7 +89,7 @@ class Rules:
         """The values of that keyword which rules with marks may give to tests of that file."""
         for rule in self._that_may_match_in(file):
             if rule.marks and (value := rule.keywords.get(keyword)):
-                yield from value if isinstance(value, list) else [value]
+                yield from values.each(value)
 
     def _that_may_match_in(self, file: Path) -> Iterator[_Rule]:
         for rule in self._rules:

@@ -1,7 +1,8 @@
 """Any process: what the plugin keeps on pytest's ``Config``."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -26,6 +27,11 @@ COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this proces
 HAS_THE_PLUGINS = pytest.StashKey[bool]()  # this is a lasting process, in which they do their work
 COMPILING = pytest.StashKey[Counter[str]]()  # the run's total of ``Framework.compiling``
 _TEST_PROCESS = pytest.StashKey[bool]()
+
+
+def ruled_for(config: pytest.Config, file: Path) -> dict[str, Any]:
+    """The keywords that rules give to that file as a whole."""
+    return (config.stash[RULES].keywords_for(file) or {}) if RULES in config.stash else {}
 
 
 def become_a_test_process(config: pytest.Config, imports_alone: bool = False) -> None:

@@ -207,6 +207,11 @@ def arguments(value: object) -> tuple[str, ...]:
     return tuple(map(str, words))
 
 
+def each(parsed: Any) -> list[Any]:
+    """The values of a keyword that takes one value, or a list of them."""
+    return parsed if isinstance(parsed, list) else [parsed]
+
+
 def environments(value: object) -> Environment | list[Environment]:
     if not isinstance(value, list | tuple):
         return variables(value)

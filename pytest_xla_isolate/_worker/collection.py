@@ -20,7 +20,7 @@ from .._compat import mute
 from .._config import state
 from .._config.fingerprints import as_drawn
 from .._config.markers import merged_keywords, names_in_file, original_names
-from .._config.values import SettingsError
+from .._config.values import SettingsError, each
 from .._model import events
 from .._model.cases import Drawn
 from .._model.settings import Environment
@@ -150,7 +150,7 @@ def found_under(
         with contextlib.suppress(SettingsError):
             given = merged_keywords(item)
             own, has_those_devices = given.get("env", ()), devices in (None, given.get("devices"))
-            if has_those_devices and env in (own if isinstance(own, list) else [own]):
+            if has_those_devices and env in each(own):
                 found.append(original_names(item))
     errors = {
         names: wire.text(report.longreprtext)

@@ -93,8 +93,7 @@ class WholeCollection:
     def _is_ours(self, config: pytest.Config, file: Path | None) -> bool:
         if self.step.part is None or file is None or not file.is_file():
             return True
-        rules = config.stash.get(state.RULES, None)
-        parts = parts_of(rules.keywords_for(file) if rules else None)
+        parts = parts_of(state.ruled_for(config, file))
         self.other_parts |= {part: None for part in parts if part != self.step.part}
         return self.step.part in parts
 
@@ -116,8 +115,7 @@ class WholeCollection:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        outer, rules = self._progress.place, collector.config.stash.get(state.RULES, None)
-        given = (rules.keywords_for(collector.path) if rules else None) or {}
+        outer, given = self._progress.place, state.ruled_for(collector.config, collector.path)
         self._progress.enter(events.Collecting(wire.text(collector.nodeid), given.get("timeout")))
         try:
             report = yield
