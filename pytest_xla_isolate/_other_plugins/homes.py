@@ -5,8 +5,10 @@ ones. So plugins and conftest files work in the lasting process, where the tests
 that tell or steer the whole run stay in the pytest process, which sees every crash.
 """
 
+import contextlib
+import sys
 import types
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import pytest
 
@@ -32,6 +34,7 @@ _END_HOOKS = (  # what the process that finishes the session calls
     "pytest_terminal_summary",
     "pytest_unconfigure",
 )
+_CLEANUPS = pytest.StashKey[contextlib.ExitStack]()  # the suite's, in the pytest process
 _OWN_LOOP = (
     "its pytest_runtestloop replaces pytest's loop, which a lasting process cannot follow."
     " Use --xla-isolate=all, without scope='session'."
@@ -130,6 +133,20 @@ def send_away(config: pytest.Config) -> None:
     mute(config, "pytest_sessionfinish", lambda plugin: name(plugin) == "nfplugin")
 
 
+def note_cleanups(config: pytest.Config) -> None:
+    """In the pytest process: keep for ``unconfigure`` what the suite gives to ``add_cleanup``."""
+    cleanups = config.stash.setdefault(_CLEANUPS, contextlib.ExitStack())
+
+    def add_cleanup(func: Callable[[], None]) -> None:
+        if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+            once = cleanups.enter_context(contextlib.ExitStack())
+            once.callback(func)
+            func = once.close
+        type(config).add_cleanup(config, func)
+
+    vars(config)["add_cleanup"] = add_cleanup
+
+
 def unconfigure(config: pytest.Config) -> None:
     """In the pytest process: unconfigure the plugins that go with the tests, before any test.
 
@@ -139,3 +156,6 @@ def unconfigure(config: pytest.Config) -> None:
     manager = config.pluginmanager
     manager.subset_hook_caller("pytest_unconfigure", those_that_stay(config))(config=config)
     mute(config, "pytest_unconfigure", lambda plugin: goes_with_the_tests(config, plugin))
+    del vars(config)["add_cleanup"]
+    with contextlib.suppress(Exception, pytest.fail.Exception):  # no test has run here
+        config.stash[_CLEANUPS].close()
