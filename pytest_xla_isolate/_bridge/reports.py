@@ -1,11 +1,12 @@
 """The pytest process: pytest's setup, call and teardown reports, from an attempt.
 
-A test that ended in an ordinary way keeps the reports that its process made, and so does one whose
-ranks all made the same reports. Any other gets one failed report, between others that pass.
+A test keeps the reports that one of its processes made, where those hold for all. Otherwise it gets
+new ones, of which one has the verdict. A failure that is not an ordinary one gets our own text.
 """
 
 import functools
 import sys
+from typing import Any
 
 import pytest
 
@@ -23,12 +24,15 @@ _CHANGED = "changed by earlier tests"
 
 
 def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
-    if diagnosis.is_ordinary(attempt):
-        reports = _as_reported(item, attempt)
-    elif _needs_several_reports(attempt):
-        reports = _as_all_ranks_reported(item, attempt, style)
-    else:
-        reports = _as_one_verdict(item, attempt, style)
+    is_ordinary = diagnosis.is_ordinary(attempt)
+    keeps_them = is_ordinary or diagnosis.fails_beside_the_call(attempt)
+    reports = _as_reported(item, attempt) if keeps_them else _as_one_verdict(item, attempt)
+    if attempt.outcome.failures and not is_ordinary:
+        first = min(reports, key=lambda report: (not report.failed, is_subtest(report)))
+        first.outcome, first.longrepr = "failed", failure_repr(item, failure_text(attempt, style))
+        vars(first).pop("wasxfail", None)  # with which pytest would not count it
+        if first.when != "teardown":  # from which junit XML takes the output
+            first.sections = []  # the text has it
     if attempt.before.changes:
         _add_the_changes(reports, changes_text(attempt))
     _add_the_rest_of_the_time(reports, attempt)
@@ -63,7 +67,7 @@ def _add_the_changes(reports: list[pytest.TestReport], text: str) -> None:
 def _add_the_rest_of_the_time(reports: list[pytest.TestReport], attempt: Attempt) -> None:
     """Setup gets the start of the processes, and teardown their exit, so the sum is the cost."""
     phases = {report.when: report for report in reports if not is_subtest(report)}
-    measured = {sent.when: sent.data for sent in attempt.reports(0) if sent.subtest is None}
+    measured = _measured(attempt)
     rest = max(attempt.ended - attempt.began - sum(r.duration for r in phases.values()), 0)
     start = measured["setup"]["start"] - attempt.began if "setup" in measured else rest
     start = min(max(start, 0), rest)  # a test may have moved its clock
@@ -76,9 +80,14 @@ def _add_the_rest_of_the_time(reports: list[pytest.TestReport], attempt: Attempt
         clock = report.stop
 
 
+def _measured(attempt: Attempt) -> dict[events.When, dict[str, Any]]:
+    reports = attempt.reports(diagnosis.speaker(attempt))
+    return {sent.when: sent.data for sent in reports if sent.subtest is None}
+
+
 def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]:
     reports = []
-    for sent in attempt.reports(0):
+    for sent in attempt.reports(diagnosis.speaker(attempt)):
         own = sent.subtest is None
         sections = output.by_phase(attempt, sent.when) if own else list(sent.sections)
         # A new interpreter may know the test by another id.
@@ -91,38 +100,7 @@ def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]
     return reports
 
 
-def _needs_several_reports(attempt: Attempt) -> bool:
-    """Whether all ranks ended alike, and with a failure in a subtest or in their teardown."""
-    statuses = {
-        tuple((sent.when, sent.subtest, sent.status) for sent in attempt.reports(process))
-        for process in attempt.processes
-    }
-    reports = attempt.reports(0)
-    failed = [sent for sent in reports if sent.status in ("failed", "xfailed")]
-    return (
-        len(statuses) == 1 < len(attempt.processes)
-        and all(isinstance(finding.cause, Failed) for finding in attempt.outcome.causes)
-        and any(sent.when == "teardown" for sent in reports)
-        and all(sent.status != "stopped" for sent in reports)
-        and any(sent.when == "teardown" or sent.subtest is not None for sent in failed)
-    )
-
-
-def _as_all_ranks_reported(
-    item: pytest.Item, attempt: Attempt, style: Style
-) -> list[pytest.TestReport]:
-    """The first rank's reports, in which the first failure speaks for all ranks."""
-    reports = _as_reported(item, attempt)
-    if attempt.outcome.failures:
-        first = min(reports, key=lambda report: (not report.failed, is_subtest(report)))
-        first.outcome, first.longrepr = "failed", failure_repr(item, failure_text(attempt, style))
-        vars(first).pop("wasxfail", None)  # with which pytest would not count it
-        if first.when != "teardown":  # from which junit XML takes the output
-            first.sections = []  # the text has it
-    return reports
-
-
-def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
+def _as_one_verdict(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]:
     setup, call = _blank(item, attempt, "setup"), _blank(item, attempt, "call")
     teardown = _blank(item, attempt, "teardown")
     # junit XML takes the output from this report, and the terminal does not repeat it.
@@ -139,12 +117,10 @@ def _as_one_verdict(item: pytest.Item, attempt: Attempt, style: Style) -> list[p
             ended.outcome, ended.wasxfail = "skipped", attempt.outcome.causes[0].xfail or ""
         case Verdict.FAILED, _:
             ended.outcome = "failed"
-            ended.longrepr = failure_repr(item, failure_text(attempt, style))
     return [setup, call, teardown] if setup.passed else [setup, teardown]
 
 
 def _blank(item: pytest.Item, attempt: Attempt, when: events.When) -> pytest.TestReport:
-    own = (sent for sent in attempt.reports(0) if sent.when == when and sent.subtest is None)
     return pytest.TestReport(
         item.nodeid,
         item.location,
@@ -152,7 +128,7 @@ def _blank(item: pytest.Item, attempt: Attempt, when: events.When) -> pytest.Tes
         "passed",
         None,
         when,
-        duration=next((sent.data["duration"] for sent in own), 0),
+        duration=_measured(attempt).get(when, {}).get("duration", 0),
         start=attempt.began,
         stop=attempt.ended,
         user_properties=_recorded_properties(item, attempt),

@@ -7,7 +7,7 @@
 
 A running job is given up as soon as it cannot pass, since the other ranks would wait for the
 failed one until the deadline. After an expected failure they may still fail it, so they go on
-until they finish, or are seen to wait for a peer.
+until they finish, or are seen to wait for a peer. After a failed teardown they may end their calls.
 
 Stopping then escalates: a process is asked to tear down; if it does not react, or its teardown
 takes too long, it gets SIGTERM; and then SIGKILL. Every wait on the way has a limit.
@@ -129,7 +129,7 @@ class WorkerGroup:
         self._lost_a_peer: set[int] = set()
         self._may_crash: set[int] = set()  # as an xfail mark expects
         self._at_the_prompt: int | None = None
-        self._given_up = self.failed_as_expected = False
+        self._given_up = self.failed_as_expected = self._failed_in_teardown = False
         self.local.begin()
         self.local.send(*commands)
 
@@ -270,13 +270,17 @@ class WorkerGroup:
                 (self._let_the_others_go_on if index in self._may_crash else self._give_up)()
             case events.Report(status="xfailed", subtest=None) if self.has_peers:
                 self._let_the_others_go_on()
-            case events.Report(status="failed", subtest=None) if self.has_peers:
+            case events.Report(status="failed", subtest=None, when=when) if self.has_peers:
                 if index in self._lost_a_peer:
                     self._timers.set(
                         _Timer.SECONDARY, _TO_LEARN_THE_CAUSE, self._give_up_if_unexpected
                     )
+                elif when == "teardown":
+                    self._failed_in_teardown = True
                 else:
                     self._give_up()
+        if self._failed_in_teardown and not self._before_teardown():
+            self._give_up()
 
     def _waits(self) -> bool:
         """Whether a process that has finished is to wait for a command."""
@@ -373,8 +377,8 @@ class WorkerGroup:
     async def _await_clean_exits(self) -> None:
         """Ranks that wait for a failed one are interrupted. That excuses no hang at their exit."""
         self._ask_to_tear_down()
-        await self._wait(_TO_REACT, lambda: not self._not_reacting())
-        if not self._not_reacting():
+        await self._wait(_TO_REACT, lambda: not self._before_teardown())
+        if not self._before_teardown():
             await self._wait(_TO_TEAR_DOWN - _TO_REACT, self._all_have_finished)
         if self._all_have_finished():
             self._given_up = False
@@ -387,7 +391,7 @@ class WorkerGroup:
             self._context.log("all get SIGKILL, since they are over the memory_limit", self._job)
             local.kill()  # they may still be growing
         self._ask_to_tear_down()
-        await self._escalate(self._not_reacting, _TO_REACT)
+        await self._escalate(self._before_teardown, _TO_REACT)
         await self._escalate(local.running, _TO_TEAR_DOWN - _TO_REACT)
         limit = monotonic() + KILL_LIMIT
         while not local.gone and monotonic() < limit:
@@ -403,7 +407,7 @@ class WorkerGroup:
         self._note([(index, events.Stopped()) for index in running])
         self._signal(running, STOP_SIGNAL, "the job is over or cannot pass")
 
-    def _not_reacting(self) -> list[int]:
+    def _before_teardown(self) -> list[int]:
         return [index for index in self.local.running() if self._phases[index] != "teardown"]
 
     async def _escalate(self, late: Callable[[], list[int]], patience: float) -> None:

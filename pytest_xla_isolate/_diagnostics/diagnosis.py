@@ -17,17 +17,47 @@ from .output import without_noise
 _LAST_WORDS = 8000  # an abort prints its native stack after its message
 
 
+def speaker(attempt: Attempt) -> int:
+    """The process whose reports stand for the test: the lowest one that caused the verdict."""
+    causes = (finding for finding in attempt.outcome.causes if finding.kind is not Kind.SECONDARY)
+    return min((finding.participant for finding in causes), default=0)
+
+
 def is_ordinary(attempt: Attempt) -> bool:
-    """Whether pytest's own reports, as the first process made them, say all there is to say."""
-    outcome = attempt.outcome
-    if not any(report.when == "teardown" for report in attempt.reports(0)):
+    """Whether pytest's own reports, as the speaker made them, say all there is to say."""
+    outcome, process = attempt.outcome, speaker(attempt)
+    if not any(report.when == "teardown" for report in attempt.reports(process)):
         return False
     if outcome.verdict in (Verdict.PASSED, Verdict.SKIPPED):
         return True
-    if outcome.size > 1 or not all(isinstance(finding.cause, Failed) for finding in outcome.causes):
+    if not all(isinstance(finding.cause, Failed) for finding in outcome.causes):
         return False
-    return outcome.verdict is Verdict.XFAILED or not (
+    if outcome.verdict is Verdict.XFAILED:  # which excuses a secondary error, as pytest would not
+        return all(
+            f.kind is not Kind.SECONDARY for f in outcome.findings if f.participant == process
+        )
+    return not (
         attempt.rank_count > 1 or any(crashed_workers(attempt)) or hints(attempt) or peaks(attempt)
+    )
+
+
+def fails_beside_the_call(attempt: Attempt) -> bool:
+    """Whether a subtest or a teardown failed, and all ranks reported alike until their teardown.
+
+    A rank that was stopped or killed earlier lacks a report, and so is unlike the speaker.
+    """
+    causes = [f.cause for f in attempt.outcome.failures if f.kind is not Kind.SECONDARY]
+    failed = [cause.report for cause in causes if isinstance(cause, Failed)]
+    courses = {
+        tuple((r.when, r.subtest, r.status) for r in attempt.reports(i) if r.when != "teardown")
+        for i in attempt.processes
+    }
+    return (
+        len(failed) == len(causes)
+        and any(report.when == "teardown" or report.subtest is not None for report in failed)
+        and any(report.when == "teardown" for report in attempt.reports(speaker(attempt)))
+        and len(courses) == 1
+        and all(status != "stopped" for _, _, status in courses.pop())
     )
 
 

@@ -146,7 +146,7 @@ class EventReporter:
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
         data, status = wire.plain(data), self._status(report)
         self.has_failed |= status in ("failed", "xfailed")
-        self.failed_reports += report.failed
+        self.failed_reports += report.failed and status != "xfailed"
         text = traceback_text(report) if report.failed else ""
         path, line, message = crash_of(data, wire.text(text))
         if report.failed and self._in_place_of_a_traceback:
@@ -166,10 +166,12 @@ class EventReporter:
     def _status(self, report: pytest.TestReport) -> events.Status:
         if report.when == self._stopped_in:
             return "stopped"
-        if report.skipped:
-            return "xfailed" if hasattr(report, "wasxfail") else "skipped"
         if report.passed:
             return "passed"
+        if hasattr(report, "wasxfail"):  # pytest counts no failure then, even one that a hook made
+            return "xfailed"
+        if report.skipped:
+            return "skipped"
         return "xpassed" if is_strict_xpass(report) else "failed"
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
