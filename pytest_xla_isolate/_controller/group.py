@@ -18,7 +18,7 @@ import functools
 import itertools
 import math
 import signal
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -45,6 +45,8 @@ _TO_REACT = 0.8
 _TO_TEAR_DOWN = 3.0
 _TO_TERMINATE = 0.3
 _TO_ANSWER = 3.0  # for the fork server, once there is nothing left to wait for
+
+_Action = Callable[[], Awaitable[None] | None]  # of a timer
 
 
 class Participant(Protocol):
@@ -187,7 +189,7 @@ class WorkerGroup:
                 while self._at_the_prompt in self.local.running():
                     await self._receive(_TICK)
                 if self.local.running():
-                    self._timers.fire(due)
+                    await self._timers.fire(due)
         except KeyboardInterrupt:
             await self.interrupt()
             raise
@@ -310,10 +312,10 @@ class WorkerGroup:
         for participant in self._others:
             participant.send(Quit(grace))
 
-    def _check_waits(self) -> None:
+    async def _check_waits(self) -> None:
         """Keep finished ranks while the others make progress, since an exit may abort those."""
         unfinished = [index for index in self.local.running() if index not in self._finished]
-        standstill = self.local.standstill(unfinished)
+        standstill = await self.local.standstill(unfinished)
         if self._stays and (standstill or not unfinished):
             self._let_ranks_leave()
         if standstill is Standstill.FOR_A_PEER:
@@ -336,10 +338,10 @@ class WorkerGroup:
         if seconds:
             self._timers.set(name, seconds, functools.partial(self._time_out, seconds))
 
-    def _time_out(self, seconds: float) -> None:
+    async def _time_out(self, seconds: float) -> None:
         waiting = self._finished if self._waits() else ()
         running = [index for index in self.local.running() if index not in waiting]
-        self.local.record_stacks()
+        await self.local.record_stacks()
         self._note([(index, events.Overdue(seconds)) for index in running])
 
     def _say_slow(self) -> None:
@@ -426,9 +428,9 @@ class _Timers:
     """What is to happen when, by name."""
 
     def __init__(self) -> None:
-        self._set: dict[Hashable, tuple[float, Callable[[], None]]] = {}
+        self._set: dict[Hashable, tuple[float, _Action]] = {}
 
-    def set(self, name: Hashable, seconds: float, action: Callable[[], None]) -> None:
+    def set(self, name: Hashable, seconds: float, action: _Action) -> None:
         """One that is already set keeps its time."""
         self._set.setdefault(name, (monotonic() + seconds, action))
 
@@ -445,7 +447,7 @@ class _Timers:
         first = min(self._set, key=lambda name: self._set[name][0], default=None)
         return first if first and not self.time_left(first) else None
 
-    def fire(self, name: Hashable) -> None:
+    async def fire(self, name: Hashable) -> None:
         """Run that timer's action, unless it has been cancelled or set anew."""
-        if name in self._set and not self.time_left(name):
-            self._set.pop(name)[1]()
+        if name in self._set and not self.time_left(name) and (rest := self._set.pop(name)[1]()):
+            await rest

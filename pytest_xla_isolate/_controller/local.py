@@ -81,10 +81,10 @@ class LocalProcesses:
     def signal(self, processes: Iterable[int], number: int) -> None:
         self.children.signal(processes, number)
 
-    def record_stacks(self) -> None:
-        snapshot.take(list(zip(self.traces, self.children.trees(), strict=True)))
+    async def record_stacks(self) -> None:
+        await snapshot.take(list(zip(self.traces, self.children.trees(), strict=True)))
 
-    def standstill(self, processes: list[int]) -> Standstill | None:
+    async def standstill(self, processes: list[int]) -> Standstill | None:
         """Whether all of these wait, as far as can be told from this look and the earlier ones."""
         chosen = {self.children.members[index].pid: self.traces[index] for index in processes}
         found = [
@@ -92,7 +92,7 @@ class LocalProcesses:
             for process in self.children.processes()
             if process.pid in chosen
         ]
-        return self._waits.standstill(snapshot.peek(found), monotonic())
+        return self._waits.standstill(await snapshot.peek(found), monotonic())
 
     def kill(self) -> None:
         tree.send(self.children.processes(), signal.SIGKILL)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from . import tree
+from . import loop, tree
 from .kernel import library_waited_in, read_text
 from .traces import DUMP_SIGNAL, UNFINISHED, Traces
 
@@ -43,10 +43,10 @@ class Glimpse(NamedTuple):
     cpu: float  # seconds
 
 
-def peek(processes: Sequence[tuple[Traces, psutil.Process]]) -> list[Glimpse]:
+async def peek(processes: Sequence[tuple[Traces, psutil.Process]]) -> list[Glimpse]:
     """Read each process's stacks. Unlike ``take``, this leaves nothing in the traces."""
     dumps = {process: traces.file(process.pid, "stacks") for traces, process in processes}
-    _dump_python(dumps)
+    await _dump_python(dumps)
     glimpses = []
     for traces, process in processes:
         glimpse = Glimpse("", 0)
@@ -58,7 +58,7 @@ def peek(processes: Sequence[tuple[Traces, psutil.Process]]) -> list[Glimpse]:
     return glimpses
 
 
-def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
+async def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
     everyone = [(traces, process) for traces, processes in trees for process in processes]
     everyone = [entry for entry in everyone if not tree.leaves_by_itself(tree.command(entry[1]))]
     for traces, process in everyone:
@@ -67,14 +67,14 @@ def take(trees: Sequence[tuple[Traces, Sequence[psutil.Process]]]) -> None:
             state = f"{library}\n{tree.command(process)}"
             traces.file(process.pid, "state").write_text(state, errors="replace")
     dumps = {p: t.file(p.pid, "stacks") for t, p in everyone if t.file(p.pid, "stacks").exists()}
-    _dump_python(dumps)
+    await _dump_python(dumps)
     # One for each distinct stack, the rarest first.
     alike: dict[str, list[tuple[Traces, psutil.Process]]] = {}
     for traces, process in everyone:
         if process in dumps or "python" in tree.command(process).partition(" ")[0]:
             stack = read_text(dumps[process]) if process in dumps else tree.command(process)
             alike.setdefault(re.sub(r"0x\w+", "", stack), []).append((traces, process))
-    _dump_native([same[0] for same in sorted(alike.values(), key=len)])
+    await _dump_native([same[0] for same in sorted(alike.values(), key=len)])
 
 
 class _Wait:
@@ -108,20 +108,20 @@ class _Wait:
         return None
 
 
-def _dump_python(dumps: dict[psutil.Process, Path]) -> None:
+async def _dump_python(dumps: dict[psutil.Process, Path]) -> None:
     tree.send(dumps, DUMP_SIGNAL)
     tree.send(dumps, signal.SIGCONT)
     waits = {path: _Wait(process, _PYTHON_LIMITS) for process, path in dumps.items()}
     texts: dict[Path, str] = {}
     while waits:
-        time.sleep(_POLL)
+        await loop.wait(_POLL)
         before, texts = texts, {path: read_text(path) for path in waits}
         for path, text in texts.items():
             if (text and text == before.get(path)) or waits[path].why_give_up():
                 del waits[path]
 
 
-def _dump_native(chosen: list[tuple[Traces, psutil.Process]]) -> None:
+async def _dump_native(chosen: list[tuple[Traces, psutil.Process]]) -> None:
     if not importlib.util.find_spec("pystack"):
         return
     tools: dict[Path, tuple[subprocess.Popen[bytes], _Wait]] = {}
@@ -144,7 +144,7 @@ def _dump_native(chosen: list[tuple[Traces, psutil.Process]]) -> None:
             except (OSError, psutil.Error) as error:
                 _explain(path, f"it did not start: {error}")
         while tools:
-            time.sleep(_POLL)
+            await loop.wait(_POLL)
             for path, (tool, wait) in list(tools.items()):
                 if tool.poll() is None:
                     if not (reason := wait.why_give_up()):

@@ -73,3 +73,24 @@ def test_a_hooks_failure_under_an_xfail_mark_counts_as_in_plain_pytest(suite, na
     )
     run = suite.run("-k", name)
     assert (run.code, "1 failed" in run.output) == (code, True), run.output
+
+
+def test_other_deadlines_are_kept_while_pystack_runs(suite):
+    tool = """
+        if sys.argv[-1] == Path("first.txt").read_text().strip():
+            await_note("torn_down")
+        sys.exit(1)
+    """
+    suite.write(tool, name="pystack")
+    suite.write("""
+        from pytest_xla_isolate._process import snapshot
+        snapshot._NATIVE_LIMITS = snapshot._NATIVE_LIMITS._replace(still=60, wall=60)
+        @pytest.fixture
+        def noted(): yield; note("torn_down")
+        @xla_isolated(timeout=2)
+        def test_first(): note("first", os.getpid()); hang()
+        @xla_isolated(timeout=3)
+        def test_second(noted): hang()
+    """)
+    run = suite.run("--xla-jobs=2").expect(test_first="failed", test_second="failed")
+    assert "it exited and printed nothing" in run.text("test_first")
