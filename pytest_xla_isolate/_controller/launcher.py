@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._devices import confinement, discovery
-from .._model import events
+from .._model import events, hosts
 from .._model.job import Goal, Job, Placement
 from .._model.settings import LOCK_DIR_VARIABLE
 from .._model.steps import Interpreter, Steps
@@ -77,7 +77,7 @@ class Launcher:
                 changes=changes[index],
                 basetemp=temporary[index],
                 junit_family=self._context.junit_family,
-                backend=allocation.host.kind,
+                host=hosts.to_plain(allocation.host),
                 spawned=plan.spawn,
                 ranks=ranks,
                 size=plan.size,

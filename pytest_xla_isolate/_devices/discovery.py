@@ -170,7 +170,8 @@ def owners(nodes: Collection[str], proc: Path = Path("/proc")) -> list[tuple[int
 def host() -> Host:
     """This host: ``kind``, ``name``, ``chips``, ``devices`` and ``simulated``.
 
-    It starts no runtime, so it is safe in ``skipif``.
+    It starts no runtime, so it is safe in ``skipif``. In a test and its fixtures, it follows a
+    choice of device in the test's ``env``.
     """
     if _settled:
         return _settled

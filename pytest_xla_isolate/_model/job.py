@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from .hosts import from_plain
 from .settings import Environment, Settings
 from .steps import Address, CollectAll, Taken
 
@@ -133,7 +134,7 @@ class Placement:
     changes: dict[str, str | None]  # to the environment; a fork may be older than its lease
     basetemp: str | None
     junit_family: str | None
-    backend: str  # the host's kind
+    host: tuple[object, ...]  # the job's, which its ``env`` may have chosen
     spawned: bool
     ranks: tuple[int, ...]
     size: int
@@ -148,6 +149,10 @@ class Placement:
     directory: str  # shared by all
     coverage: str | None = None  # the directory to save measured lines in
     is_a_trial: bool = False  # as in ``Job``
+
+    @property
+    def backend(self) -> str:
+        return from_plain(self.host).kind
 
 
 @dataclass(frozen=True)

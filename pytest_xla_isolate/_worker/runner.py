@@ -22,8 +22,9 @@ from .._compat import (
     tear_down_after,
 )
 from .._config import state
+from .._devices import discovery
 from .._frameworks.base import when_imported
-from .._model import events
+from .._model import events, hosts
 from .._model.job import Placement, Quit, Run
 from .._model.steps import Build
 from .._other_plugins import dependency
@@ -91,6 +92,8 @@ class Runner:
 
     def run(self, commands: Iterable[object], placement: Placement) -> int:
         """Run the tests that are sent, and return the code that the process is to exit with."""
+        # Not before the file's import, which must define the tests that pytest has collected.
+        discovery.settle(hosts.from_plain(placement.host))
         with contextlib.ExitStack() as stack:
             meter = descendants.follow(self._reporter.traces, placement.pytest_pid, stack)
             if placement.basetemp:
