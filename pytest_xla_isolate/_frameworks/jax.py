@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._errors import Unsupported
 from .._model.costs import UNKNOWN, Costs
 from .base import Framework, RankRuntime, Spend, Work, World
 
@@ -179,7 +180,14 @@ class Jax(Framework):
         return importlib.import_module(self.module).local_devices()[0]
 
     def start_ranks(self, placement: "Placement") -> RankRuntime:
-        return JaxRanks(placement)
+        try:
+            return JaxRanks(placement)
+        except (AttributeError, KeyError, TypeError) as error:
+            if getattr(sys.modules.get(self.module), "__version_info__", (1,)) < (0, 4, 38):
+                raise Unsupported(
+                    f"ranks need jax 0.4.38 or newer, not {self.release()}"
+                ) from error
+            raise
 
 
 def _prepare_the_first_program() -> None:
