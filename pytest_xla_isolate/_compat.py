@@ -200,6 +200,14 @@ class _RenamedCase(TestCaseFunction):
         return cast(Any, self.parent).obj(self.originalname)
 
 
+def globals_of(module: pytest.Module, report: pytest.CollectReport) -> dict[str, object]:
+    """The names that a module's import has defined, even if it then skipped. It imports nothing."""
+    error = getattr(getattr(report, "call", None), "excinfo", None)
+    stack = (frame.f_globals for frame, _ in traceback.walk_tb(error.tb if error else None))
+    found = (names for names in stack if names.get("__file__") == str(module.path))
+    return next(found, getattr(vars(module).get("_obj"), "__dict__", {}))
+
+
 def copy_function(item: pytest.Function, name: str) -> pytest.Function:
     """The same test under another name. An item's fixtures have no public form."""
     cls: Any = _RenamedCase if type(item) is TestCaseFunction else type(item)

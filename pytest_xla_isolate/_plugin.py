@@ -11,6 +11,7 @@ import pytest
 from . import _frameworks
 from ._bridge import cpu_only, summary, unseen
 from ._bridge.selection import Refusals, meets_other_hosts, would_have_held_one
+from ._compat import globals_of
 from ._config import state
 from ._config.markers import is_marked, note_that_the_plugin_is_loaded
 from ._config.options import declare_options, read_options
@@ -251,6 +252,8 @@ def pytest_make_collect_report(
         safety.check(collector.nodeid, str(collector.path))
     else:
         safety.check()  # a directory's conftest.py
+    if isinstance(collector, pytest.Module) and (defined := globals_of(collector, report)):
+        collector.config.stash.setdefault(state.GLOBALS, {})[collector.path] = defined
     options = collector.config.stash[OPTIONS]
     if report.skipped and would_have_held_one(collector, options):
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
@@ -287,7 +290,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         config.pluginmanager.register(Refusals(refused), "xla-isolate-refusals")
     files = cast(unseen.Unseen, config.pluginmanager.get_plugin(unseen.PLUGIN))
     has_work = shared or isolated or meets_other_hosts(config, isolated)
-    if not (has_work or files.to_list() or files.under_unknown_envs()):
+    if not (has_work or files.to_list or files.under_unknown_envs):
         _prove_in_process(config)
         return (yield)
     if config.stash[OPTIONS].isolate == "off":

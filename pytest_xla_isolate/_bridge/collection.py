@@ -24,7 +24,7 @@ from .._diagnostics.report import failure_text
 from .._model import events, listing
 from .._model.facts import Facts
 from .._model.job import Goal, Job, Source
-from .._model.listing import Node
+from .._model.listing import Node, Written
 from .._model.settings import Environment
 from . import replay, summary
 from .controller import scheduler_of
@@ -112,10 +112,12 @@ class Import(NamedTuple):
     collectors: Sequence[Node]  # if the job failed: one, with the error
     sections: Sequence[tuple[str, str]] = ()
     hung: bool = False
+    written: Sequence[Written] = ()
 
 
-def list_file(file: pytest.Collector, env: Environment) -> Import:
+def list_file(file: pytest.Collector, env: Environment, devices: int | None = None) -> Import:
     session, settings = file.session, settings_for_an_import(file, env)
+    settings = settings._replace(devices=devices or settings.devices)
     if discovery.host().is_exclusive:  # its import may take every chip
         settings = settings._replace(devices=None)
     source = source_of(file.path, session.stash.get(_LIKELY_FRAMEWORK, None))
@@ -126,6 +128,7 @@ def list_file(file: pytest.Collector, env: Environment) -> Import:
     )
     replay.replay_warnings(file, attempt)
     under = f" under [{describe_env(env)}]" if env else ""
+    under += f" with devices={devices}" if devices else ""
     where = f"\n\nIt was importing {file.nodeid}{under}."
     if attempt.outcome.failures:
         text = failure_text(attempt, scheduler.context.style) + where
@@ -138,16 +141,17 @@ def list_file(file: pytest.Collector, env: Environment) -> Import:
         at_import=found.framework == source.framework, libraries=found.libraries
     )
     collectors = [
-        node._replace(error=node.error + where) if node.error and env else node
+        node._replace(error=node.error + where) if node.error and under else node
         for node in found.collectors
     ]
-    return Import(source, collectors, found.sections)
+    return Import(source, collectors, found.sections, written=found.written)
 
 
 class _Root(ListedCollector):
     """One of a file's own collectors. It has the file listed when it is collected."""
 
     hung = False
+    listed_keywords: Sequence[Written] = ()
     key: tuple[str, str]  # the real one's kind and name
     keys: Sequence[tuple[str, str]]  # of all that the file has in this process
 
@@ -161,6 +165,7 @@ class _Root(ListedCollector):
         if (self.path, env) not in known:
             known[self.path, env] = list_file(self, env)
         found = known[self.path, env]
+        self.listed_keywords = [*self.listed_keywords, *found.written]
         own = [node for node in found.collectors if (node.kind, node.name) == self.key]
         if self.key == self.keys[-1]:  # it also takes what belongs to none, such as a crash
             own[:0] = [node for node in found.collectors if (node.kind, node.name) not in self.keys]

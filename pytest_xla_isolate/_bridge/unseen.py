@@ -3,14 +3,15 @@
 It collects under its own environment, so it would never run them, and nobody would miss them.
 Each process that collects under an ``env`` says which tests it has. Where no test leads to such a
 process, the file is listed for that purpose. Of those tests, only the ones count that the run asks
-for, and that have not run in the place of another case of their function. A process that
-collects with a test's own ``devices`` says which tests it has, too.
+for, and that have not run in the place of another case of their function. The same holds
+for a test's own ``devices``.
 
 Under ``--xla-isolate=shared`` the plugin works in the lasting process that collects the run, which
 sends its survey.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -24,9 +25,11 @@ import pytest
 from .._config import state
 from .._config.markers import environments_of, merged_keywords, names_in_file, original_names
 from .._config.values import SettingsError, each
+from .._config.written import written_in
+from .._devices import discovery
 from .._model.cases import Cases, Names, Survey, function_of, paired
+from .._model.listing import Written
 from .._model.settings import Environment
-from .written import WrittenKeyword
 
 if TYPE_CHECKING:
     from .._model.events import Collected
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 PLUGIN = "xla-isolate-unseen"
 _COMPUTED = (
     "The import did not define this test, and nothing tells whether env={} would. Write its env"
-    " as a literal, or always define the test, with skipif where it cannot run."
+    " as a literal or a name, or always define the test, with skipif where it cannot run."
 )
 
 
@@ -122,56 +125,85 @@ class Unseen:
             }
         return {path: own for path, own in asked.items() if own and path not in self._failed}
 
-    def _searched(self) -> Iterator[tuple[pytest.Collector, list[Names]]]:
-        """The files in which to look for hidden tests, each with what the run asks of it."""
-        config = self._config
+    @functools.cached_property
+    def _searched(self) -> dict[pytest.Collector, list[Written]]:
+        """The files in which to look for hidden tests, with the keywords of those asked for."""
+        config, found = self._config, {}
         if config.stash[state.OPTIONS].isolate == "off" or not sys.platform.startswith("linux"):
-            return
+            return {}
         deselected = tuple(config.getoption("deselect", None) or ())
         for path, asked in self._asked_for().items():
-            if not f"{self._roots[path].nodeid}::".startswith(deselected):
-                yield self._roots[path], asked
+            if not f"{(file := self._roots[path]).nodeid}::".startswith(deselected):
+                written = vars(file).get("listed_keywords")  # a stand-in's
+                if written is None:
+                    written = written_in(config, path, path in self._skipped)
+                outermost = {function_of(names)[:1] for names in asked if names}
+                found[file] = [one for one in written if () in asked or one.names[:1] in outermost]
+        return found
 
-    def without_a_test(self, keyword: str) -> Iterator[tuple[pytest.Collector, Any]]:
-        """Each value of that keyword which a file is given, and none of its collected tests has."""
+    def _missing(self, file: pytest.Collector) -> list[Written]:
+        """The keywords of the conditional tests that were not collected.
+
+        An expression that a collected test also has is left out, since its value is known.
+        """
+        written = self._searched[file]
+        tests = map(function_of, map(_listed_names, self._items[file.path] if written else ()))
+        present = {names[:n] for names in tests for n in range(1, len(names) + 1)}
+        known = {one.computed for one in written if one.names in present} - {None}
+        missing = (one for one in written if one.is_conditional and one.names not in present)
+        return [one for one in missing if one.computed not in known]
+
+    def without_a_test(
+        self, keyword: str, or_missing: bool = False
+    ) -> Iterator[tuple[pytest.Collector, Any]]:
+        """Each value of that keyword which a file is given, and none of its collected tests has.
+
+        ``or_missing`` adds the values of conditional tests that were not collected. Another test
+        with such a value may be deselected, or run in a fork that does not import the file again.
+        """
         collectors = defaultdict(list)
         for collector in itertools.chain(*self._started.values()):
             collectors[collector.path].append(collector)
         rules = self._config.stash.get(state.RULES, None)
-        for file, asked in self._searched():
-            path = file.path
+        for file, written in self._searched.items():
             given = [
-                *_values(keyword, collectors[path]),
-                *WrittenKeyword(keyword, path, path in self._skipped).literals(asked),
-                *(rules.values_by_marks(keyword, path) if rules else ()),
+                *_values(keyword, collectors[file.path]),
+                *_written(keyword, written),
+                *(rules.values_by_marks(keyword, file.path) if rules else ()),
             ]
             if any(given):
-                seen = {*_values(keyword, self._items[path])}
+                seen = {*_values(keyword, self._items[file.path])}
+                seen -= {*_written(keyword, self._missing(file) if or_missing else ())}
                 yield from ((file, v) for v in dict.fromkeys(given) if v and v not in seen)
 
-    def to_list(self) -> list[tuple[pytest.Collector, Environment]]:
-        """The files that are given an environment for which they have no test here."""
+    @functools.cached_property
+    def to_list(self) -> list[tuple[pytest.Collector, Environment, int | None]]:
+        """The files that may have more tests under an env, or with a number of devices."""
         if getattr(self._config, "workerinput", {}).get("workerid", "gw0") != "gw0":
             return []  # one of xdist's workers is enough
-        follows_rules = self._config.stash[state.OPTIONS].isolate in ("imports", "shared")
-        return [
-            (file, env)
-            for file, env in self.without_a_test("env")
-            if not (follows_rules and env in environments_of(file))
+        mode = self._config.stash[state.OPTIONS].isolate
+        found: list[tuple[pytest.Collector, Environment, int | None]] = [
+            (file, env, None)
+            for file, env in self.without_a_test("env", or_missing=True)
+            if not (mode in ("imports", "shared") and env in environments_of(file))
         ]
+        # Shared collects the run again for them. On an exclusive host, an import has all devices.
+        if mode != "shared" and not discovery.host().is_exclusive:
+            for file, count in self.without_a_test("devices", or_missing=True):
+                found += [(file, env, count) for env in environments_of(file)]
+        return found
 
+    @functools.cached_property
     def under_unknown_envs(self) -> list["Collected"]:
         """An error for each test that was not defined, and whose env only its definition tells."""
         found = []
-        for file, _ in self._searched():
-            if file.path not in self._skipped:  # or the run's summary shows that
-                collected = map(_listed_names, self._items[file.path])
-                written = WrittenKeyword("env", file.path, is_skipped=False)
-                if missing := written.computed_for_missing_tests(collected):
-                    from .._model.events import Collected
+        for file in self._searched:
+            missing = (one for one in self._missing(file) if one.keyword == "env" and one.computed)
+            errors = {one.names: _COMPUTED.format(one.computed) for one in missing}
+            if errors and file.path not in self._skipped:  # or the run's summary shows that
+                from .._model.events import Collected
 
-                    errors = {names: _COMPUTED.format(text) for names, text in missing.items()}
-                    found.append(Collected(str(file.path), (), {}, errors))
+                found.append(Collected(str(file.path), (), {}, errors))
         return found
 
     def survey(self, files: Iterable[Path]) -> Survey:
@@ -262,6 +294,10 @@ def _split(nodeid: str) -> tuple[str, Names]:
 def _is_among(names: Names, wanted: Sequence[Names]) -> bool:
     forms = (names, function_of(names)) if names else (names,)
     return any(form[: len(start)] == start for start in wanted for form in forms)
+
+
+def _written(keyword: str, written: Iterable[Written]) -> Iterator[Any]:
+    return (value for one in written if one.keyword == keyword for value in one.values)
 
 
 def _values(keyword: str, nodes: Iterable[pytest.Item | pytest.Collector]) -> Iterator[Any]:

@@ -22,6 +22,7 @@ FORK_SAFETY = pytest.StashKey[ForkSafety]()
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()  # before any test module was imported
 COLLECTED = pytest.StashKey[list[pytest.Item]]()  # before any was deselected
 COLLECTED_MARKS = pytest.StashKey[list[pytest.Mark]]()  # on a node: before hooks changed them
+GLOBALS = pytest.StashKey[dict[Path, dict[str, object]]]()  # of the modules that were collected
 IMPORTED: "pytest.StashKey[Source]" = pytest.StashKey()  # by another process that collected
 COLLECTED_IN = pytest.StashKey[float]()  # seconds from the start of this process
 HAS_THE_PLUGINS = pytest.StashKey[bool]()  # this is a lasting process, in which they do their work

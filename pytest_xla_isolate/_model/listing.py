@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, Literal, NamedTuple
 
-from .cases import Drawn, Fingerprint
+from .cases import Drawn, Fingerprint, Names
 
 _PLAIN = (
     type(None),
@@ -100,6 +100,16 @@ class Node(NamedTuple):
     drawn: Drawn | None = None
 
 
+class Written(NamedTuple):
+    """A keyword of one of our markers, in a file's text."""
+
+    names: Names  # of the class or function that it is on, or in
+    is_conditional: bool  # whether that is a test under an ``if`` or the like
+    keyword: str
+    values: list[Any]
+    computed: str | None  # the expression, if only running it would give the values
+
+
 class Listing(NamedTuple):
     """One import of one file."""
 
@@ -107,6 +117,7 @@ class Listing(NamedTuple):
     sections: Sequence[tuple[str, str]]  # what the import printed
     framework: str | None  # that it imported
     libraries: tuple[str, ...]  # the other installed modules that it loaded
+    written: list[Written]
 
 
 class Edit(NamedTuple):
@@ -151,7 +162,7 @@ def by_name(marks: Iterable[Any]) -> dict[tuple[str, int], Any]:
 def dump(listing: Listing, plain: Iterable[type]) -> bytes:
     """Pickle a listing. ``plain`` has more classes that both sides can import."""
     file = io.BytesIO()
-    _Pickler(file, {*_PLAIN, *plain, Listing, Node, Outline, Home}).dump(listing)
+    _Pickler(file, {*_PLAIN, *plain, Listing, Node, Outline, Home, Written}).dump(listing)
     return file.getvalue()
 
 

@@ -41,13 +41,13 @@ class FileCollection:
         self.warnings: list[warnings.WarningMessage] = []
         self.libraries: tuple[str, ...] = ()  # that the import has loaded
         self._session = session
-        self._config = session.config
-        self._file = Path()
+        self.config = session.config
+        self.file = Path()
         self._items: list[pytest.Item] = []
 
     def collect(self, step: Collect) -> None:
         """Collect the step's file. Raises NotFound if its import exits."""
-        config, file, self._file = self._config, step.file, Path(step.file)
+        config, file, self.file = self.config, step.file, Path(step.file)
         if state.imports_alone(config):
             sys.argv[:] = [os.path.relpath(file)]
         if step.args is not None:
@@ -78,16 +78,16 @@ class FileCollection:
 
     def found_under(self, env: Environment, devices: int | None) -> events.Collected:
         failed = {node: report for node, report in self.reports.items() if report.failed}
-        return found_under(env, devices, str(self._file), self._session.items, failed, self.finder)
+        return found_under(env, devices, str(self.file), self._session.items, failed, self.finder)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         file = getattr(plugin, "__dict__", {}).get("__file__") or ""
-        if state.imports_alone(self._config) and os.path.basename(file) == "conftest.py":
-            mute(self._config, "pytest_collection_modifyitems", lambda other: other is plugin)
+        if state.imports_alone(self.config) and os.path.basename(file) == "conftest.py":
+            mute(self.config, "pytest_collection_modifyitems", lambda other: other is plugin)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool:
-        return not self._file.is_relative_to(collection_path)
+        return not self.file.is_relative_to(collection_path)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collect_file(
@@ -119,7 +119,7 @@ class FileCollection:
         except Exception as error:  # what else the hook would have done to the test is unknown
             raise NotFound(
                 f"pytest_collection_modifyitems raised {error!r} in a new interpreter\n\nThere it"
-                f" gets only the tests of {self._file.name}, so it must not count on others.\n\n"
+                f" gets only the tests of {self.file.name}, so it must not count on others.\n\n"
                 + "".join(traceback.format_tb(error.__traceback__)[-1:])
             ) from None
         self.finder.add(self._items + items)
@@ -144,13 +144,12 @@ def found_under(
     failed: Mapping[pytest.Collector, pytest.CollectReport],
     finder: Finder,
 ) -> events.Collected:
-    """A file's tests that ask for that env and any such devices, and errors that may hide more."""
+    """A file's tests that ask for those devices or else that env, and errors that may hide more."""
     found = []
     for item in selected:
         with contextlib.suppress(SettingsError):
             given = merged_keywords(item)
-            own, has_those_devices = given.get("env", ()), devices in (None, given.get("devices"))
-            if has_those_devices and env in each(own):
+            if given.get("devices") == devices if devices else env in each(given.get("env", ())):
                 found.append(original_names(item))
     errors = {
         names: wire.text(report.longreprtext)

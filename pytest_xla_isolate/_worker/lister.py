@@ -8,6 +8,7 @@ import pytest
 from .. import _frameworks
 from .._compat import PLAIN_CLASSES, callspec_fields, crash_message
 from .._config.prefork import fixtures_of
+from .._config.written import written_in
 from .._model import events, listing
 from .._process import wire
 from .collection import FileCollection
@@ -19,11 +20,13 @@ def listing_of(collection: FileCollection) -> list[events.Warned | events.Listed
     files = [node for node in collection.roots if node in reports]
     # A conftest.py on the way may have failed here, though it did not in the pytest process.
     files = files or [node for node, report in reports.items() if not report.passed]
+    is_skipped = any(reports[file].skipped for file in files)
     found = listing.Listing(
         collectors=[_describe(collection, file) for file in files],
         sections=wire.plain([section for file in files for section in reports[file].sections]),
         framework=_frameworks.first_imported(),
         libraries=collection.libraries,
+        written=written_in(collection.config, collection.file, is_skipped),
     )
     return [*map(warned, collection.warnings), events.Listed(listing.dump(found, PLAIN_CLASSES))]
 

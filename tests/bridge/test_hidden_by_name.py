@@ -1,0 +1,79 @@
+"""Tests that an import did not define are found, whatever name their marker goes by."""
+
+import re
+
+import pytest
+
+COUNT = 'COUNT = int(os.environ.get("JAX_NUM_CPU_DEVICES", 1))'
+
+
+def named(run):
+    return {*re.findall(r"^  test_\w+.py::(\S+)$", run.text("run"), re.M)}
+
+
+@pytest.mark.parametrize("mode", ["marked", "imports", "shared"])
+def test_a_marker_or_a_value_from_another_module(suite, mode):
+    suite.write(
+        """
+        with_a, with_b, with_c = (xla_isolated(env={name: "1"}) for name in "ABC")
+        two, isolated, ENV = xla_isolated(devices=2), xla_isolated, dict(D="1")
+        """,
+        name="marks",
+    )
+    (suite.path / "test_it.py").write_text(f"""
+import os, marks
+from marks import ENV, isolated, two, with_a as a
+{COUNT}
+def test_plain(): pass
+@a
+def test_deselected(): pass
+if "A" in os.environ:
+    @a
+    def test_a(): pass
+if "B" in os.environ:
+    @marks.with_b
+    class TestB:
+        def test_b(self): pass
+if "D" in os.environ:
+    @isolated(env=ENV)
+    def test_d(): pass
+if False:
+    @isolated(env=ENV)
+    def test_never_defined(): pass
+if COUNT == 2:
+    @two
+    def test_two(): pass
+""")
+    (suite.path / "test_skipped.py").write_text("""
+import os, pytest
+from marks import with_c
+if "C" not in os.environ: pytest.skip("needs C", allow_module_level=True)
+@with_c
+def test_c(): pass
+""")
+    run = suite.run(f"--xla-isolate={mode}", "-k", "not deselected")
+    ran = {name for name, how in run.outcomes.items() if how == "passed"} - {"test_plain"}
+    assert ran == ({"test_two"} if mode == "shared" else set()), run.output
+    assert named(run) == {"test_a", "TestB::test_b", "test_c", "test_d", "test_two"} - ran
+    assert "test_never_defined" not in run.output
+
+
+@pytest.mark.parametrize("mode", ["marked", "imports", "shared"])
+def test_tests_that_need_at_least_their_devices(suite, mode):
+    suite.write(
+        COUNT,
+        """
+        @xla_isolated(devices=2)
+        def test_sibling(): pass
+        if COUNT >= 2:
+            @xla_isolated(devices=2)
+            def test_two(): pass
+        if COUNT >= 4:
+            @xla_isolated(devices=4, env={"A": "1"})
+            def test_four(): pass
+        """,
+    )
+    run = suite.run(f"--xla-isolate={mode}")
+    ran = {name for name, how in run.outcomes.items() if how == "passed"} - {"test_sibling"}
+    assert ran == ({"test_four"} if mode == "shared" else set()), run.output
+    assert named(run) == {"test_two", "test_four"} - ran, run.output
