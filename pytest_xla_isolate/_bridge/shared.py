@@ -19,7 +19,7 @@ from .._devices import discovery
 from .._diagnostics.report import Style, failure_text
 from .._model import events
 from .._model.attempt import Attempt
-from .._model.cases import Survey
+from .._model.cases import Survey, function_of
 from .._model.collection import Collection
 from .._model.facts import Facts
 from .._model.job import Goal, Job, Source
@@ -100,15 +100,15 @@ class SharedCollection:
         for count in counts:
             if count != usual.devices and not (host.is_exclusive and count > host.devices):
                 job, found = self._list(part, usual._replace(devices=count))
-                self.surveys += filter(None, [found.survey])
                 for data in found.reports:
                     file = self._config.rootpath / data["nodeid"].partition("::")[0]
                     given = state.ruled_for(self._config, file)
                     if data["outcome"] == "failed" and given.get("devices") == count:
                         self._publish(data)
-                for item in self._items(found, job.collection):
-                    if getattr(item.test.settings, "devices", None) == count:
-                        yield item
+                tests = [*self._items(found, job.collection)]
+                own = [i for i in tests if getattr(i.test.settings, "devices", None) == count]
+                self.surveys += [_narrowed(found.survey, tests, own)] if found.survey else []
+                yield from own
 
     def _import_under_other_envs(self, found: Collection) -> None:
         for node, env in found.to_import:
@@ -209,6 +209,13 @@ def _new_among(found: Iterable[SharedItem], items: Iterable[SharedItem]) -> list
     """Several listings may have one test. Outside the rootdir, several files may have one id."""
     known = {(item.path, item.nodeid) for item in items}
     return [item for item in found if (item.path, item.nodeid) not in known]
+
+
+def _narrowed(survey: Survey, tests: list[SharedItem], taken: list[SharedItem]) -> Survey:
+    """The survey of a further collection, whose other tests do not run and so are still missed."""
+    functions = {(item.path, function_of(item.test.names)) for item in taken}
+    known = {key for key in survey.known if (key[0], function_of(key[1])) in functions}
+    return survey._replace(known=known - {(i.path, i.test.names) for i in {*tests} - {*taken}})
 
 
 def _give_up(attempt: Attempt, style: Style) -> NoReturn:
