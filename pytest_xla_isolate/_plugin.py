@@ -290,7 +290,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         config.pluginmanager.register(Refusals(refused), "xla-isolate-refusals")
     files = cast(unseen.Unseen, config.pluginmanager.get_plugin(unseen.PLUGIN))
     has_work = shared or isolated or meets_other_hosts(config, isolated)
-    if not (has_work or files.to_list or files.under_unknown_envs):
+    if not (has_work or files.to_list() or files.under_unknown_envs()):
         _prove_in_process(config)
         return (yield)
     if config.stash[OPTIONS].isolate == "off":

@@ -103,9 +103,9 @@ def _fail_for_unseen_tests(
     collected: list[events.Collected],
 ) -> None:
     plugin = cast(unseen.Unseen, session.config.pluginmanager.get_plugin(unseen.PLUGIN))
-    imports = shared.imports if shared else [list_file(*wanted) for wanted in plugin.to_list]
+    imports = shared.imports if shared else [list_file(*wanted) for wanted in plugin.to_list()]
     texts = [node.error for found in imports for node in found.collectors]
-    while_listing = shared.collected if shared else plugin.under_unknown_envs
+    while_listing = shared.collected if shared else plugin.under_unknown_envs()
     if collected := [*while_listing, *scheduler.layers.collected, *collected]:
         files = (Path(found.file) for found in collected if found.cases)
         surveys = shared.surveys if shared else [plugin.survey(files)]

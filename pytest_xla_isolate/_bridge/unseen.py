@@ -56,6 +56,9 @@ class Unseen:
         self._failed: set[Path] = set()
         is_a_rerun = config.getoption("lf", False)
         self._last_failed = set(config.cache.get("cache/lastfailed", {}) if is_a_rerun else ())
+        # Not cached_property: pytest 8 reads every attribute of a plugin as it is registered.
+        for name in ("_searched", "to_list", "under_unknown_envs"):
+            setattr(self, name, functools.cache(getattr(self, name)))
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if not isinstance(collector, pytest.Session | pytest.Directory):
@@ -125,7 +128,6 @@ class Unseen:
             }
         return {path: own for path, own in asked.items() if own and path not in self._failed}
 
-    @functools.cached_property
     def _searched(self) -> dict[pytest.Collector, list[Written]]:
         """The files in which to look for hidden tests, with the keywords of those asked for."""
         config, found = self._config, {}
@@ -146,7 +148,7 @@ class Unseen:
 
         An expression that a collected test also has is left out, since its value is known.
         """
-        written = self._searched[file]
+        written = self._searched()[file]
         tests = map(function_of, map(_listed_names, self._items[file.path] if written else ()))
         present = {names[:n] for names in tests for n in range(1, len(names) + 1)}
         known = {one.computed for one in written if one.names in present} - {None}
@@ -165,7 +167,7 @@ class Unseen:
         for collector in itertools.chain(*self._started.values()):
             collectors[collector.path].append(collector)
         rules = self._config.stash.get(state.RULES, None)
-        for file, written in self._searched.items():
+        for file, written in self._searched().items():
             given = [
                 *_values(keyword, collectors[file.path]),
                 *_written(keyword, written),
@@ -176,7 +178,6 @@ class Unseen:
                 seen -= {*_written(keyword, self._missing(file) if or_missing else ())}
                 yield from ((file, v) for v in dict.fromkeys(given) if v and v not in seen)
 
-    @functools.cached_property
     def to_list(self) -> list[tuple[pytest.Collector, Environment, int | None]]:
         """The files that may have more tests under an env, or with a number of devices."""
         if getattr(self._config, "workerinput", {}).get("workerid", "gw0") != "gw0":
@@ -193,11 +194,10 @@ class Unseen:
                 found += [(file, env, count) for env in environments_of(file)]
         return found
 
-    @functools.cached_property
     def under_unknown_envs(self) -> list["Collected"]:
         """An error for each test that was not defined, and whose env only its definition tells."""
         found = []
-        for file in self._searched:
+        for file in self._searched():
             missing = (one for one in self._missing(file) if one.keyword == "env" and one.computed)
             errors = {one.names: _COMPUTED.format(one.computed) for one in missing}
             if errors and file.path not in self._skipped:  # or the run's summary shows that

@@ -37,8 +37,8 @@ def listing_of_the_run(session: pytest.Session, found: WholeCollection) -> list[
     items = [item for item in session.items if _is_of(found.step.part, item, isolated.get(item))]
     usual = found.usual_settings(session)
     unseen: Any = config.pluginmanager.get_plugin("xla-isolate-unseen")
-    to_import = [(tree.describe(file), own) for file, own, _ in unseen.to_list]
-    doubts = unseen.under_unknown_envs
+    to_import = [(tree.describe(file), own) for file, own, _ in unseen.to_list()]
+    doubts = unseen.under_unknown_envs()
     special = {i: own for i in items if (own := isolated.get(i)) and (own.env or own.devices)}
     apart = [item for item, own in special.items() if _has_its_own_cases(own, usual)]
     # The files of which other processes will say what they have collected.
