@@ -97,20 +97,18 @@ class xla_budget(contextlib.ContextDecorator):
             )
 
     def _spent(self) -> Costs:
-        return self._final or Costs.total(
+        if self._final:
+            return self._final
+        spent = Costs.total(
             framework.spent().since(self._at_entry.get(framework, Costs()))
             for framework in _frameworks.imported()
         )
+        return spent._replace(traces=None) if _blind_to("traces") else spent  # even with no runtime
 
     def _count(self, name: str) -> int:
         count: int | None = getattr(self._spent(), name)
         if count is None:
-            blind = [
-                framework.module
-                for framework in _started()
-                if getattr(framework.costs(), name) is None
-            ]
-            raise RuntimeError(f"xla_budget cannot count {name} with {blind[0]} here.")
+            raise RuntimeError(f"xla_budget cannot count {name} with {_blind_to(name)} here.")
         return count
 
     @property
@@ -151,6 +149,12 @@ def _workers() -> object:
 
 def _started() -> list[Framework]:
     return [framework for framework in _frameworks.imported() if framework.runtime_started()]
+
+
+def _blind_to(name: str) -> str | None:
+    """The name of a framework in use that cannot measure that count."""
+    in_use = _started() or _frameworks.imported()
+    return next((found.module for found in in_use if getattr(found.costs(), name) is None), None)
 
 
 def _pending_work() -> str:
