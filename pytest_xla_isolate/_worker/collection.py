@@ -5,7 +5,6 @@ there, since it has the whole list. What they did to an item is sent along, and 
 """
 
 import contextlib
-import functools
 import os
 import sys
 import traceback
@@ -43,7 +42,7 @@ class FileCollection:
         self._session = session
         self.config = session.config
         self.file = Path()
-        self._items: list[pytest.Item] = []
+        self.drawn: dict[pytest.Item, Drawn] = {}
 
     def collect(self, step: Collect) -> None:
         """Collect the step's file. Raises NotFound if its import exits."""
@@ -71,10 +70,6 @@ class FileCollection:
             self.libraries = tuple(name for name in new if name.partition(".")[0] not in ahead)
         if step.args is not None:
             parse_absl_flags()
-
-    @functools.cached_property
-    def drawn(self) -> dict[pytest.Item, Drawn]:
-        return as_drawn(self._items)
 
     def found_under(self, env: Environment, devices: int | None) -> events.Collected:
         failed = {node: report for node, report in self.reports.items() if report.failed}
@@ -113,7 +108,7 @@ class FileCollection:
         self, items: list[pytest.Item]
     ) -> Generator[None, object, object]:
         # A plugin that shards or samples would choose differently from this one file.
-        self._items = list(items)
+        collected = list(items)
         try:
             result = yield
         except Exception as error:  # what else the hook would have done to the test is unknown
@@ -122,7 +117,8 @@ class FileCollection:
                 f" gets only the tests of {self.file.name}, so it must not count on others.\n\n"
                 + "".join(traceback.format_tb(error.__traceback__)[-1:])
             ) from None
-        self.finder.add(self._items + items)
+        self.finder.add(collected + items)
+        self.drawn = as_drawn(collected)
         return result
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:

@@ -77,3 +77,13 @@ def test_tests_that_need_at_least_their_devices(suite, mode):
     ran = {name for name, how in run.outcomes.items() if how == "passed"} - {"test_sibling"}
     assert ran == ({"test_four"} if mode == "shared" else set()), run.output
     assert named(run) == {"test_two", "test_four"} - ran, run.output
+
+
+def test_a_listed_case_that_another_import_does_not_draw_still_runs(suite):
+    suite.write("""
+        @xla_isolated(fresh=True)
+        @pytest.mark.parametrize("x", [os.urandom(4).hex()])
+        def test_it(x): note("ran", x)
+    """)
+    run = suite.run("--xla-isolate=imports")
+    run.expect(**{f"test_it[{x}]": "passed" for x in suite.notes("ran")})
