@@ -76,13 +76,15 @@ def _shows_a_lock(descriptor: int) -> bool:
 def _kernel_shows_locks() -> bool:
     """Whether /proc shows a file's locks, which under gVisor it does not.
 
-    Probing the user's file instead would drop its POSIX locks when the probe is closed.
+    Probing the user's file instead would drop its POSIX locks when the probe is closed. A pipe
+    needs no directory, and conda's Python has no ``memfd_create``.
     """
     import fcntl
 
-    with contextlib.suppress(AttributeError, OSError), open(os.memfd_create("lock"), "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        return _shows_a_lock(file.fileno())
+    reader, writer = os.pipe()
+    with open(reader, "rb"), open(writer, "wb"), contextlib.suppress(OSError):
+        fcntl.flock(reader, fcntl.LOCK_EX)
+        return _shows_a_lock(reader)
     return False
 
 

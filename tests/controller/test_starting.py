@@ -32,6 +32,7 @@ def test_a_fork_sees_the_state_that_collection_left(suite):
 def test_files_opened_at_import(suite):
     (suite.path / "data").write_text("content")
     suite.write("""
+        vars(os).pop("memfd_create", None)  # as in conda's Python
         source, log = open("data"), open("log", "w")
         log.write("0")
         @pytest.mark.parametrize("i", "12")
