@@ -179,10 +179,7 @@ def test_an_xfail_mark_does_not_cover_an_earlier_tests_crash(suite):
 def test_an_xfail_mark_covers_only_its_own_teardown(suite, marker):
     suite.write(f"""
         @pytest.fixture(scope="class")
-        def wide(xla_world_size):
-            yield
-            note("ending"); await_note("ending", xla_world_size)  # or the first stops the other
-            raise OSError("in its " + "teardown")
+        def wide(): yield; raise OSError("in its " + "teardown")
         @pytest.fixture
         def own(): yield; raise KeyError
         @{marker}scope="class")

@@ -184,12 +184,8 @@ FAULTS = {
         """
         import unittest
         @pytest.fixture
-        def broken(request):
+        def broken():
             yield
-            note("endings", name := request.node.name)
-            log = request.path.with_name("endings.log")
-            while log.read_text().count(name) < int(os.environ.get("WORLD_SIZE", 1)):
-                time.sleep(0.01)  # the first rank to fail stops those that are not this far
             raise OSError("because_teardown")
         def test_passes(broken): pass
         def test_skips(broken): pytest.skip("because_skipped")
