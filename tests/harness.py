@@ -13,14 +13,16 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
+import pytest
 
 # Only a broken run comes near this: it turns a hang into a failure.
 PATIENCE = 480
 
+# Collecting garbage among pytest's and torch's objects would take a good part of a small run.
 HEADER = '''\
-import atexit, ctypes, os, signal, subprocess, sys, threading, time, unittest, warnings
+import atexit, ctypes, gc, os, signal, subprocess, sys, threading, time, unittest, warnings
 from pathlib import Path
-import pytest
+import pytest; gc.freeze()
 from pytest_xla_isolate import *
 
 def note(topic, *words):
@@ -50,15 +52,19 @@ def hang_in_c():
 
 '''
 
-# Collecting garbage among torch's objects would be a third of the import's time, with the exit.
 TORCH_XLA = """\
-import gc; gc.disable()
+gc.disable()
 import torch, torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 gc.freeze(); gc.enable()
 
 """
+
+
+def slow(*values):
+    """A case that repeats another in a slower mode, and runs only with ``--slow``."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def until(condition, what):

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.harness import slow
+
 IMPORTS = "--xla-isolate=imports"
 XDIST = "-p xdist -n2"
 KINDS = """
@@ -174,7 +176,7 @@ def test_a_deselected_file_is_not_imported_under_its_env(suite):
 @pytest.mark.parametrize("mode", ["marked", "imports"])
 @pytest.mark.parametrize(
     "options",
-    ["-k not(hidden) --doctest-modules", "test_it.py::test_one", f"-k not(hidden) {XDIST}"],
+    ["-k not(hidden) --doctest-modules", "test_it.py::test_one", slow(f"-k not(hidden) {XDIST}")],
 )
 def test_no_test_is_missed_that_was_collected_or_not_asked_for(suite, mode, options):
     rule(

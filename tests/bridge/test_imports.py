@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.harness import slow
 from tests.pods import start
 
 IMPORTS = "--xla-isolate=imports"
@@ -137,7 +138,7 @@ TROUBLE = {
 }
 
 
-@pytest.mark.parametrize("start", ["auto", "fresh"])
+@pytest.mark.parametrize("start", ["auto", slow("fresh")])
 def test_trouble_at_import_is_that_modules_error(suite, start):
     for name, (code, _) in TROUBLE.items():
         suite.write(code, name=f"test_{name}")

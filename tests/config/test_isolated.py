@@ -2,7 +2,9 @@
 
 import pytest
 
-STARTS = pytest.mark.parametrize("start", ["--xla-start=fork", "--xla-start=fresh"])
+from tests.harness import slow
+
+STARTS = pytest.mark.parametrize("start", ["--xla-start=fork", slow("--xla-start=fresh")])
 
 
 @STARTS

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.harness import slow
+
 
 def test_an_env_can_replace_pythonpath(suite):
     for name in ("old", "new"):
@@ -46,7 +48,7 @@ TWO_ENVIRONMENTS = """
     [
         ("", 1),
         ("SEEN = os.environ.get('XLA_IR_DEBUG')", 3),
-        ("SEEN = dict(os.environ).get('XLA_IR_DEBUG')", 3),
+        slow("SEEN = dict(os.environ).get('XLA_IR_DEBUG')", 3),
     ],
 )
 def test_environments_share_torch_unless_a_plugin_reads_them(suite, plugin, imports_of_torch):

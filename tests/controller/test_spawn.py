@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.harness import slow
+
 
 @pytest.mark.parametrize("options", ["--xla-start=fork", "--xla-start=fresh", "-p xdist -n2"])
 def test_each_rank_runs_once_with_its_own_fixtures(suite, options):
@@ -28,7 +30,7 @@ def test_each_rank_runs_once_with_its_own_fixtures(suite, options):
     assert (len(set(suite.notes("pid"))), len(set(suite.notes("shared")))) == (3, 1)
 
 
-@pytest.mark.parametrize("start", ["--xla-start=fork", "--xla-start=fresh"])
+@pytest.mark.parametrize("start", ["--xla-start=fork", slow("--xla-start=fresh")])
 def test_sizes(suite, start):
     suite.write("""
         def ran(): note(os.environ["PYTEST_CURRENT_TEST"].split("::")[-1].split()[0])

@@ -28,9 +28,12 @@ def run_suites(factory, names, *args):
 
 
 @pytest.fixture(scope="module")
-def eager(tmp_path_factory):
+def eager(tmp_path_factory, pytestconfig):
     # The random programs compare its values with those that the random cases check.
-    args = "--xla-collectives=eager", "-k", "not test_random_cases"
+    left_out = "test_random_cases"
+    if not pytestconfig.getoption("slow"):  # these start interpreters
+        left_out += " or test_new_interpreters or test_without_the_numeric_token"
+    args = "--xla-collectives=eager", "-k", f"not ({left_out})"
     return run_suites(tmp_path_factory, [*IN_BOTH_MODES, "failures"], *args)
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import slow
+
 pytestmark = pytest.mark.plugins
 
 SHARED = "--xla-isolate=shared"
@@ -52,7 +54,7 @@ def test_other_module(): pass
 
 
 @pytest.mark.parametrize(
-    "mode", ["--xla-isolate=marked", "--xla-isolate=imports", "--xla-start=fresh", SHARED]
+    "mode", ["--xla-isolate=marked", "--xla-isolate=imports", slow("--xla-start=fresh"), SHARED]
 )
 def test_across_files_scopes_and_processes(suite, mode):
     suite.write(FIRST, name="test_a")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import Suite
+from tests.harness import Suite, slow
 from tests.plugins.popular import CASES, PAIR
 
 pytestmark = pytest.mark.plugins
@@ -41,15 +41,16 @@ def observe(path, case, mode, **env):
 
 
 @cases(CASES)
-def test_as_in_plain_pytest(tmp_path, case):
+@pytest.mark.parametrize("modes", ["all shared", slow("imports fresh")])
+def test_as_in_plain_pytest(tmp_path, case, modes):
     plain = outcomes, code, result = observe(tmp_path / "plain", case, "", PYTEST_ADDOPTS=None)
     assert (outcomes, code) == (case.outcomes, case.code)
     assert result or not case.result
     isolated = {
-        name: observe(tmp_path / name, case, f"{mode} {case.isolated_args}")
-        for name, mode in MODES.items()
+        name: observe(tmp_path / name, case, f"{MODES[name]} {case.isolated_args}")
+        for name in modes.split()
     }
-    assert isolated == dict.fromkeys(MODES, plain)
+    assert isolated == dict.fromkeys(modes.split(), plain)
 
 
 @cases([case for case in CASES if case.refusal])

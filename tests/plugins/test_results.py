@@ -4,11 +4,17 @@ import json
 
 import pytest
 
+from tests.harness import slow
 from tests.plugins.popular import allure_results
 
 pytestmark = pytest.mark.plugins
 
-MODES = ["--xla-isolate=all", "--xla-isolate=imports", "--xla-isolate=shared", "--xla-start=fresh"]
+MODES = [
+    "--xla-isolate=all",
+    "--xla-isolate=imports",
+    "--xla-isolate=shared",
+    slow("--xla-start=fresh"),
+]
 # The clock is the test's own, so nothing depends on the machine's speed.
 BENCHMARKS = """
 now = 0

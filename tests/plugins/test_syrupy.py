@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.harness import Suite
+from tests.harness import Suite, slow
 
 pytestmark = pytest.mark.plugins
 
@@ -85,14 +85,14 @@ def plain(tmp_path_factory):
     [
         ("xla_isolated", []),
         ("xla_isolated", [IMPORTS]),
-        ("xla_isolated", ["--xla-jobs=2"]),
+        slow("xla_isolated", ["--xla-jobs=2"]),
         ("xla_isolated", XDIST),
-        ("xla_isolated(scope='module')", []),
-        ("xla_isolated(fresh=True)", []),
+        slow("xla_isolated(scope='module')", []),
+        slow("xla_isolated(fresh=True)", []),
         ("xla_spawn(2)", []),
         ("xla_isolated", [SHARED]),
         ("pytest.mark.filterwarnings('default')", [SHARED, "--xla-jobs=2"]),
-        ("pytest.mark.filterwarnings('default')", [SHARED, *XDIST]),
+        slow("pytest.mark.filterwarnings('default')", [SHARED, *XDIST]),
     ],
     ids=str,
 )

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from tests.harness import slow
+
 SHARED = "--xla-isolate=shared"
 POLLUTED = """
     STATE = []
@@ -30,7 +32,7 @@ def entries(run):
     "options",
     [
         f"{SHARED} -x",
-        f"{SHARED} -p xdist -n2 --dist=loadfile",
+        slow(f"{SHARED} -p xdist -n2 --dist=loadfile"),
         f"{SHARED} --xla-jobs=2",
         "--xla-isolate=all --xla-rules rules.toml",
     ],

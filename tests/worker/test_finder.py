@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import slow
+
 ELSEWHERE = """
     def shuffled(values):
         first = os.environ.setdefault("FIRST", str(os.getpid())) == str(os.getpid())
@@ -11,7 +13,7 @@ ELSEWHERE = """
 """
 
 
-@pytest.mark.parametrize("keywords", ["fresh=True", "env={'A': 1}"])
+@pytest.mark.parametrize("keywords", [slow("fresh=True"), "env={'A': 1}"])
 def test_values_in_another_order(suite, keywords):
     suite.write(
         ELSEWHERE,
