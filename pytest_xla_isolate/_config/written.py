@@ -90,8 +90,16 @@ class _File:
         first, *attributes = name.split(".")
         found = self._defined.get(first, _UNKNOWN)
         for attribute in attributes if first in self._defined else ():
-            found = inspect.getattr_static(found, attribute, _UNKNOWN)
+            found = _attribute(found, attribute)
         return found
+
+
+def _attribute(owner: object, name: str) -> object:
+    """Look an attribute up without running its owner's code. A proxy could load its target."""
+    with contextlib.suppress(Exception):  # such as for a class that cannot be hashed
+        is_a_proxy = any("__class__" in vars(kind) for kind in type(owner).__mro__[:-1])
+        return _UNKNOWN if is_a_proxy else inspect.getattr_static(owner, name, _UNKNOWN)
+    return _UNKNOWN
 
 
 def _dotted(node: ast.AST) -> str:

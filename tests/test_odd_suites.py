@@ -1,0 +1,14 @@
+"""Suites that are unusual but legal get the verdict that they deserve."""
+
+
+def test_the_search_for_markers_survives_any_object(suite):
+    """``inspect.getattr_static`` hashes an object's class, from Python 3.12."""
+    suite.write("""
+        class Meta(type):
+            def __eq__(cls, other): return cls is other
+        class Kind(metaclass=Meta):
+            size = 1
+        kind = Kind()
+        def test_it(): assert kind.size == 1
+    """)
+    suite.run().expect(test_it="passed")
