@@ -12,3 +12,16 @@ def test_the_search_for_markers_survives_any_object(suite):
         def test_it(): assert kind.size == 1
     """)
     suite.run().expect(test_it="passed")
+
+
+def test_a_rank_that_is_stopped_does_not_fail_an_expected_failure(suite):
+    suite.write("""
+        @pytest.fixture
+        def broken(): yield; raise KeyError
+        @xla_spawn(2)
+        @pytest.mark.xfail(raises=KeyError)
+        def test_it(broken, xla_rank):
+            if xla_rank: raise KeyError
+            wait_for_a_peer()
+    """)
+    suite.run().expect(test_it="xfailed")

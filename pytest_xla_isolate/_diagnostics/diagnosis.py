@@ -32,8 +32,8 @@ def is_ordinary(attempt: Attempt) -> bool:
         return True
     if not all(isinstance(finding.cause, Failed) for finding in outcome.causes):
         return False
-    if outcome.verdict is Verdict.XFAILED:  # which excuses a secondary error, as pytest would not
-        return all(
+    if outcome.verdict is Verdict.XFAILED:  # which excuses these errors, as pytest would not
+        return all(report.status != "stopped" for report in attempt.reports(process)) and all(
             f.kind is not Kind.SECONDARY for f in outcome.findings if f.participant == process
         )
     return not (
