@@ -1,5 +1,7 @@
 """Suites that are unusual but legal get the verdict that they deserve."""
 
+import pytest
+
 
 def test_the_search_for_markers_survives_any_object(suite):
     """``inspect.getattr_static`` hashes an object's class, from Python 3.12."""
@@ -25,3 +27,18 @@ def test_a_rank_that_is_stopped_does_not_fail_an_expected_failure(suite):
             wait_for_a_peer()
     """)
     suite.run().expect(test_it="xfailed")
+
+
+@pytest.mark.jax
+def test_compiles_that_were_not_heard_stay_unknown_without_a_runtime(suite):
+    suite.write("""
+        import jax, jax.extend.backend
+
+        @xla_isolated
+        def test_it():
+            with xla_budget(compiles=0):
+                jax.monitoring.clear_event_listeners()
+                jax.jit(lambda x: x + 1)(1)
+                jax.extend.backend.clear_backends()
+    """)
+    assert "cannot count compiles with jax" in suite.run().expect(test_it="failed").text("test_it")

@@ -163,12 +163,14 @@ class Framework(abc.ABC):
     def spent(self) -> Costs:
         """Return its costs, even if no runtime is up: it may have traced, or have stopped one.
 
-        One that is merely imported must not make the other framework's counts unknown.
+        One that is merely imported must not make the other framework's counts unknown. But its
+        compiles are unknown only if a test has disabled their count, and so they stay unknown.
         """
         if self.runtime_started():
             return self.costs()
         with contextlib.suppress(Exception):  # a suite may have put a mock in its place
-            return Costs(*(count or 0 for count in self.costs()))
+            costs = self.costs()
+            return Costs(*(count or 0 for count in costs))._replace(compiles=costs.compiles)
         return Costs()
 
     def pending_work(self) -> str:
