@@ -47,15 +47,17 @@ def fails_beside_the_call(attempt: Attempt) -> bool:
     A rank that was stopped or killed earlier lacks a report, and so is unlike the speaker.
     """
     causes = [f.cause for f in attempt.outcome.failures if f.kind is not Kind.SECONDARY]
-    failed = [cause.report for cause in causes if isinstance(cause, Failed)]
+    reports = attempt.reports(speaker(attempt))
+    failed = [report for report in reports if report.status in ("failed", "xfailed")]
     courses = {
         tuple((r.when, r.subtest, r.status) for r in attempt.reports(i) if r.when != "teardown")
         for i in attempt.processes
     }
     return (
-        len(failed) == len(causes)
+        bool(causes)
+        and all(isinstance(cause, Failed) for cause in causes)
         and any(report.when == "teardown" or report.subtest is not None for report in failed)
-        and any(report.when == "teardown" for report in attempt.reports(speaker(attempt)))
+        and any(report.when == "teardown" for report in reports)
         and len(courses) == 1
         and all(status != "stopped" for _, _, status in courses.pop())
     )

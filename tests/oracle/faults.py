@@ -195,6 +195,9 @@ FAULTS = {
             def test_one_part_fails(self):
                 for part in range(2):
                     with self.subTest(part=part): assert part, "because_part"
+            @pytest.mark.xfail(strict=True)
+            def test_one_part_gives_up(self):
+                with self.subTest(part=1): pytest.xfail("because_gave_up")
         """,
     ),
     "no forks without capture": fault(
