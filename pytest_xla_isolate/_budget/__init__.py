@@ -153,8 +153,8 @@ def _started() -> list[Framework]:
 
 def _blind_to(name: str) -> str | None:
     """The name of a framework in use that cannot measure that count."""
-    in_use = _started() or _frameworks.imported()
-    return next((found.module for found in in_use if getattr(found.costs(), name) is None), None)
+    counts = {f.module: f.spent() if _started() else f.costs() for f in _frameworks.imported()}
+    return next((module for module, own in counts.items() if getattr(own, name) is None), None)
 
 
 def _pending_work() -> str:
