@@ -144,7 +144,7 @@ class Unseen:
         return found
 
     def _missing(self, file: pytest.Collector) -> list[Written]:
-        """The keywords of the conditional tests that were not collected.
+        """The conditional tests that were not collected, and their keywords.
 
         An expression that a collected test also has is left out, since its value is known.
         """
@@ -160,7 +160,7 @@ class Unseen:
     ) -> Iterator[tuple[pytest.Collector, Any]]:
         """Each value of that keyword which a file is given, and none of its collected tests has.
 
-        ``or_missing`` adds the values of conditional tests that were not collected. Another test
+        ``or_missing`` adds all other values, if a conditional test was not collected. The tests
         with such a value may be deselected, or run in a fork that does not import the file again.
         """
         collectors = defaultdict(list)
@@ -174,8 +174,8 @@ class Unseen:
                 *(rules.values_by_marks(keyword, file.path) if rules else ()),
             ]
             if any(given):
-                seen = {*_values(keyword, self._items[file.path])}
-                seen -= {*_written(keyword, self._missing(file) if or_missing else ())}
+                tests = () if or_missing and self._missing(file) else self._items[file.path]
+                seen = {*_values(keyword, tests)}
                 yield from ((file, v) for v in dict.fromkeys(given) if v and v not in seen)
 
     def to_list(self) -> list[tuple[pytest.Collector, Environment, int | None]]:

@@ -25,10 +25,13 @@ _UNKNOWN = object()
 
 
 def written_in(config: pytest.Config, path: Path, is_skipped: bool) -> list[Written]:
-    """Each ``env`` and ``devices`` in the file. ``is_skipped``: whether it skipped at import."""
+    """The file's conditional tests, ``env`` and ``devices``. ``is_skipped``: at its import."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         text = path.read_bytes() if path.suffix == ".py" else b""
-        return [*_File(config.stash.get(state.GLOBALS, {}).get(path, {})).read(text, is_skipped)]
+        file = _File(config.stash.get(state.GLOBALS, {}).get(path, {}))
+        is_ruled = any(map(state.ruled_for(config, path).get, _KEYWORDS))
+        if is_skipped or is_ruled or file.names_a_marker(text):
+            return [*file.read(text, is_skipped)]
     return []
 
 
@@ -39,10 +42,10 @@ class _File:
         self._defined = defined
         self._assigned: dict[str, ast.expr] = {}  # also after the line at which it skipped
 
+    def names_a_marker(self, text: bytes) -> bool:
+        return any(map(self._is_a_marker, {*re.findall(r"[\w.]+", text.decode(errors="replace"))}))
+
     def read(self, text: bytes, is_skipped: bool) -> Iterator[Written]:
-        words = set(re.findall(r"[\w.]+", text.decode(errors="replace")))
-        if not (is_skipped or any(map(self._is_a_marker, words))):
-            return
         with warnings.catch_warnings():  # the import has given them
             warnings.simplefilter("ignore")
             module = ast.parse(text)
@@ -52,6 +55,8 @@ class _File:
         marks = set(ast.walk(self._assigned.get("pytestmark", ast.Pass()))) if is_skipped else ()
         for names, part, is_conditional in _parts(module):
             is_a_test = bool(names) and all(name.lower().startswith("test") for name in names)
+            if is_a_test and is_conditional:  # its class, its file or a rule may give it a keyword
+                yield Written(names, True, None, [], None)
             for node in ast.walk(part):
                 for keyword, given in self._keywords(node, node in marks):
                     found = self._parsed(keyword, given)

@@ -101,11 +101,11 @@ class Node(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A keyword of one of our markers, in a file's text."""
+    """A keyword of one of our markers in a file's text, or else a conditional test."""
 
     names: Names  # of the class or function that it is on, or in
     is_conditional: bool  # whether that is a test under an ``if`` or the like
-    keyword: str
+    keyword: str | None
     values: list[Any]
     computed: str | None  # the expression, if only running it would give the values
 

@@ -79,6 +79,23 @@ def test_tests_that_need_at_least_their_devices(suite, mode):
     assert named(run) == {"test_two", "test_four"} - ran, run.output
 
 
+@pytest.mark.parametrize("mark", ["pytestmark = xla_isolated(env={'A': '1'})", ""])
+def test_one_that_has_its_env_from_a_file_whose_other_tests_are_deselected(suite, mark):
+    rule = "[[rule]]\nmatch = 'test_it.py'\nenv = { A = '1' }"
+    (suite.path / "rules.toml").write_text(rule)
+    (suite.path / "test_it.py").write_text(f"""
+import os
+{mark and "from pytest_xla_isolate import *"}
+{mark}
+def test_deselected(): pass
+if "A" in os.environ:
+    def test_a(): pass
+""")
+    suite.write("def test_other(): pass", name="test_other")
+    run = suite.run("-k", "not deselected", *[] if mark else ["--xla-rules=rules.toml"])
+    assert (run.code, named(run)) == (1, {"test_a"}), run.output
+
+
 def test_a_listed_case_that_another_import_does_not_draw_still_runs(suite):
     suite.write("""
         @xla_isolated(fresh=True)
