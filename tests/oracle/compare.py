@@ -85,7 +85,10 @@ def differences(expected, found, mode, leaks=False):
     in_order = mode.ordered and not (mode.alone and leaks)
     if in_order and expected.tests != found.tests and sorted(expected.tests) == sorted(found.tests):
         yield f"order: {found.tests}, but plain pytest's is {expected.tests}"
-    yield from _unequal("printed", _printed(expected), _printed(found))
+    # A report of ranks has all their output, while pytest drops that of a failed unittest subtest.
+    failed = {test.rpartition("::")[2] for test, how in expected.tests if "failure" in how}
+    allowed = {f"printed:{name}" for name in failed if mode.ranks > 1} - _printed(expected)
+    yield from _unequal("printed", _printed(expected), _printed(found) - allowed)
     for name in sorted({*expected.files, *found.files}):
         wanted, written = expected.files.get(name, []), found.files.get(name, [])
         if name != LAST_FAILED and not name.endswith(".log"):
