@@ -6,7 +6,6 @@ server comes from a layer that has run no test, and runs none itself.
 """
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import selectors
@@ -158,7 +157,7 @@ class _Server:
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._selector.register(self._channel.socket, selectors.EVENT_READ)
         crash_frames.prepare()
-        gc.freeze()  # or each fork's first collection copies the whole heap
+        forking.freeze()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 for key, _ in self._selector.select():

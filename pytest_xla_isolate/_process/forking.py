@@ -32,10 +32,27 @@ from . import libc, openmp
 _FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader})
 
 
+class _Witness:
+    """An object that is made after our own freeze, and so is hidden by any later one."""
+
+
+_witnesses: list[_Witness] = []
+
+
+def freeze() -> None:
+    """Keep the collector off the present objects, or each fork would copy the whole heap."""
+    gc.freeze()
+    _witnesses[:] = [_Witness()]
+
+
 def _open_files() -> list[Any]:
-    """The objects of open regular files. In a fork, only those opened since: see gc.freeze."""
+    """The objects of open regular files. Those from before our own ``freeze`` may be left out."""
+    objects = gc.get_objects()
+    if _Witness not in map(type, objects):  # the suite's own freeze may hide files
+        gc.unfreeze()
+        objects = gc.get_objects()
     found = []
-    for file in [value for value in gc.get_objects() if type(value) in _FILE_TYPES]:
+    for file in [value for value in objects if type(value) in _FILE_TYPES]:
         with contextlib.suppress(OSError, ValueError):
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 found.append(file)

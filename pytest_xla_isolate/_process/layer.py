@@ -6,7 +6,6 @@ one layer, so that an import, or a costly fixture, is paid for once.
 """
 
 import contextlib
-import gc
 import itertools
 import os
 import socket
@@ -37,7 +36,7 @@ class Layer:
         self._prepare = prepare
         self._inherited = inherited
         self._guardians: set[int] = set()
-        gc.freeze()  # or each fork's first collection copies the whole heap
+        forking.freeze()
 
     def serve(self, requests: Iterable[object]) -> None:
         """Answer ``Branch`` requests until they end, or something else is asked."""

@@ -53,6 +53,19 @@ def test_what_a_hook_has_buffered_is_written_once(suite, capture):
     assert suite.notes("log") == ["configured", "a", "b"]
 
 
+@pytest.mark.parametrize("mode", ["all", "imports"])
+def test_a_suites_own_freeze_hides_no_file(suite, mode):
+    suite.write("""
+        LOG = open("log.txt", "a", 4096); gc.freeze()
+        def test_it():
+            global OWN
+            OWN = open("own.txt", "w"); gc.freeze()
+            LOG.write("written\\n"); OWN.write("written\\n")
+    """)
+    suite.run(f"--xla-isolate={mode}").expect(test_it="passed")
+    assert suite.notes("log") == suite.notes("own") == ["written"]
+
+
 def test_a_hook_may_buffer_for_the_file_that_has_pytests_output(suite):
     suite.write(
         """
