@@ -22,7 +22,7 @@ PATIENCE = 480
 HEADER = '''\
 import atexit, ctypes, gc, os, signal, subprocess, sys, threading, time, unittest, warnings
 from pathlib import Path
-import pytest; gc.freeze()
+import pytest; os.getsid(0) == os.getpid() and gc.freeze()  # only in the pytest process
 from pytest_xla_isolate import *
 
 def note(topic, *words):
@@ -57,7 +57,7 @@ gc.disable()
 import torch, torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-gc.freeze(); gc.enable()
+os.getsid(0) == os.getpid() and gc.freeze(); gc.enable()
 
 """
 

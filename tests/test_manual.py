@@ -112,6 +112,13 @@ def test_the_workflow(project):
         assert "--xla-require=TPU, but the host is CPU" in run.output
 
 
+@pytest.mark.xla
+@pytest.mark.slow
+def test_the_checks_for_a_tpu_on_a_simulated_one(suite):
+    run = suite.run(ROOT / "examples/tpu_check", "--xla-simulate=v3-8", "-pno:cacheprovider")
+    assert (run.code, "passed" in run.outcomes.values()) == (0, True), run.output
+
+
 def test_the_baseline():
     _, text = blocks(ROOT / "docs/formats.md", "json")
     assert baseline.dump(baseline.parse(text)) == text

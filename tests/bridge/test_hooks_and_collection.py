@@ -165,8 +165,8 @@ def test_so_does_an_empty_file_that_its_env_breaks(suite):
 
 
 def test_a_deselected_file_is_not_imported_under_its_env(suite):
-    noted = ENV + "if 'A' in os.environ: note('imported')\n" + HIDDEN
-    suite.write(noted, name="test_empty")
+    noted = ENV + "if 'A' in os.environ: note('imported')\n"
+    suite.write(noted + HIDDEN, name="test_empty")
     suite.write(noted + "def test_unwanted(): pass", name="test_unwanted")
     suite.write("def test_it(): pass")
     suite.run("--deselect=test_empty.py", "-k", "not unwanted").expect(test_it="passed")

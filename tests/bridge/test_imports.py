@@ -45,7 +45,7 @@ VARIED = """
         "--deselect test_it.py::test_values[y-1] -rs",
         "-x",
         "--doctest-modules test_doc.py",
-        "-p xdist -n2",
+        slow("-p xdist -n2"),
     ],
 )
 def test_a_run_gives_what_plain_pytest_gives(suite, options):
@@ -399,7 +399,9 @@ def test_a_conftest_that_starts_a_thread_is_named(suite):
     assert "started the thread 'mine'" in suite.run(IMPORTS).expect(test_it="passed").output
 
 
-@pytest.mark.parametrize("bound", ["_MOST_LAYERS = 5", "_MOST_MEMORY = 1", "_LEAST_SPARE = 2**60"])
+@pytest.mark.parametrize(
+    "bound", ["_MOST_LAYERS = 5", "_MOST_MEMORY = 1", slow("_LEAST_SPARE = 2**60")]
+)
 def test_the_layers_are_bounded_however_many_modules_there_are(suite, bound):
     suite.write(
         f"""

@@ -8,8 +8,10 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
+from tests.harness import slow
 
-@pytest.fixture(params=["fork", "fresh"])
+
+@pytest.fixture(params=["fork", slow("fresh")])
 def suite(suite, request):
     suite.env["PYTEST_ADDOPTS"] += f" --xla-isolate=all --xla-start={request.param}"
     return suite

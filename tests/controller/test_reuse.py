@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import slow
+
 
 def pids(suite):
     """Each note's pid as a letter: the first is "a", the next new one "b"."""
@@ -12,7 +14,7 @@ def pids(suite):
 HERE = "def here(): note('pid', os.getpid())"
 
 
-@pytest.mark.parametrize("options", ["--xla-start=fork", "--xla-start=fresh", "-p xdist -n1"])
+@pytest.mark.parametrize("options", ["--xla-start=fork", slow("--xla-start=fresh"), "-p xdist -n1"])
 def test_who_shares(suite, options):
     suite.write(
         HERE,
@@ -365,5 +367,5 @@ def test_ranks_must_agree_in_a_shared_teardown(suite):
         xla=True,
     )
     suite.run().expect(
-        test_1="passed", test_2="failed", test_3="passed", test_4="failed", test_5="passed"
+        test_1="passed", test_2="error", test_3="passed", test_4="failed", test_5="passed"
     )

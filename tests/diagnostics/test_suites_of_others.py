@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import slow
+
 HOLDS = "the pytest process holds the device itself"
 JAX, XLA = pytest.mark.jax, pytest.mark.xla
 
@@ -31,7 +33,9 @@ NEEDS_FLAGS = """
 
 @JAX
 @pytest.mark.parametrize("mode", ["all", "shared"])
-@pytest.mark.parametrize("ranks", ["", 'framework = "jax"\nnprocs = 2\n'], ids=["alone", "ranks"])
+@pytest.mark.parametrize(
+    "ranks", ["", slow('framework = "jax"\nnprocs = 2\n')], ids=["alone", "ranks"]
+)
 def test_unparsed_flags_get_the_rule_to_write(suite, mode, ranks):
     pytest.importorskip("absl.flags")
     suite.write(NEEDS_FLAGS)

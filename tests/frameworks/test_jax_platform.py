@@ -8,6 +8,8 @@ import importlib.util
 
 import pytest
 
+from tests.harness import slow
+
 pytestmark = pytest.mark.jax
 
 WAYS = """
@@ -41,7 +43,7 @@ def test_cpu_devices_are_the_cpus(suite, mode):
     suite.run(f"--xla-isolate={mode}", **ELSEWHERE).expect(**PASSED)
 
 
-@pytest.mark.parametrize("mode", ["imports", "shared"])
+@pytest.mark.parametrize("mode", ["imports", slow("shared")])
 def test_a_simulated_host_outranks_the_suite(suite, mode):
     starts = "import jax; jax.devices()" * (mode == "shared")  # also in the pytest process
     suite.write("os.environ['JAX_PLATFORMS'] = 'nonesuch'", starts, name="conftest")

@@ -86,7 +86,7 @@ def plain(tmp_path_factory):
         ("xla_isolated", []),
         ("xla_isolated", [IMPORTS]),
         slow("xla_isolated", ["--xla-jobs=2"]),
-        ("xla_isolated", XDIST),
+        slow("xla_isolated", XDIST),
         slow("xla_isolated(scope='module')", []),
         slow("xla_isolated(fresh=True)", []),
         ("xla_spawn(2)", []),

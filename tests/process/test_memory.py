@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import slow
+
 SPIKE = """
     def spike(megabytes=40): len(b"x" * megabytes * 1_000_000)
     spike(150)  # a peak that every process starts with
@@ -14,7 +16,9 @@ BARE_KERNEL = """
 """
 
 
-@pytest.mark.parametrize("mode", ["--xla-start=fork", "--xla-start=fresh", "--xla-isolate=imports"])
+@pytest.mark.parametrize(
+    "mode", ["--xla-start=fork", slow("--xla-start=fresh"), "--xla-isolate=imports"]
+)
 def test_a_spike_is_seen_in_each_phase(suite, mode):
     suite.write(
         SPIKE,
