@@ -16,6 +16,19 @@ def test_the_search_for_markers_survives_any_object(suite):
     suite.run().expect(test_it="passed")
 
 
+def test_the_search_for_open_files_survives_any_class(suite):
+    suite.write("""
+        class Meta(type):
+            def __eq__(cls, other): return cls.key == other.key
+        class Kind(metaclass=Meta): key = 1
+        KEPT = [Kind(), open("log.txt", "a")]
+        @xla_isolated
+        def test_it(): KEPT.extend([Kind(), open("own.txt", "w")]); print("written", file=KEPT[-1])
+    """)
+    suite.run().expect(test_it="passed")
+    assert suite.notes("own") == ["written"]
+
+
 def test_a_rank_that_is_stopped_does_not_fail_an_expected_failure(suite):
     suite.write("""
         @pytest.fixture

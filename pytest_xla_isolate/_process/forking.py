@@ -29,7 +29,8 @@ from typing import Any
 
 from . import libc, openmp
 
-_FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader})
+_FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader)
+_FILE_IDS = frozenset(map(id, _FILE_TYPES))  # a metaclass may refuse to be hashed or compared
 
 
 class _Witness:
@@ -48,11 +49,11 @@ def freeze() -> None:
 def _open_files() -> list[Any]:
     """The objects of open regular files. Those from before our own ``freeze`` may be left out."""
     objects = gc.get_objects()
-    if _Witness not in map(type, objects):  # the suite's own freeze may hide files
+    if not any(type(value) is _Witness for value in objects):  # the suite's freeze may hide files
         gc.unfreeze()
         objects = gc.get_objects()
     found = []
-    for file in [value for value in objects if type(value) in _FILE_TYPES]:
+    for file in [value for value in objects if id(type(value)) in _FILE_IDS]:
         with contextlib.suppress(OSError, ValueError):
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 found.append(file)
