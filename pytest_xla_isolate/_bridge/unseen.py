@@ -160,22 +160,22 @@ class Unseen:
     ) -> Iterator[tuple[pytest.Collector, Any]]:
         """Each value of that keyword which a file is given, and none of its collected tests has.
 
-        ``or_missing`` adds all other values, if a conditional test was not collected. The tests
-        with such a value may be deselected, or run in a fork that does not import the file again.
+        ``or_missing`` adds those that a conditional test which was not collected can have. Other
+        tests with such a value may be deselected, or run in a fork that imports nothing again.
         """
         collectors = defaultdict(list)
         for collector in itertools.chain(*self._started.values()):
             collectors[collector.path].append(collector)
         rules = self._config.stash.get(state.RULES, None)
         for file, written in self._searched().items():
-            given = [
+            inherited = [
                 *_values(keyword, collectors[file.path]),
-                *_written(keyword, written),
                 *(rules.values_by_marks(keyword, file.path) if rules else ()),
             ]
-            if any(given):
-                tests = () if or_missing and self._missing(file) else self._items[file.path]
-                seen = {*_values(keyword, tests)}
+            if any(given := [*inherited, *_written(keyword, written)]):
+                seen = {*_values(keyword, self._items[file.path])}
+                if or_missing and (missing := self._missing(file)):
+                    seen -= {*inherited, *_written(keyword, missing)}
                 yield from ((file, v) for v in dict.fromkeys(given) if v and v not in seen)
 
     def to_list(self) -> list[tuple[pytest.Collector, Environment, int | None]]:

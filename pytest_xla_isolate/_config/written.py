@@ -29,7 +29,7 @@ def written_in(config: pytest.Config, path: Path, is_skipped: bool) -> list[Writ
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         text = path.read_bytes() if path.suffix == ".py" else b""
         file = _File(config.stash.get(state.GLOBALS, {}).get(path, {}))
-        is_ruled = any(map(state.ruled_for(config, path).get, _KEYWORDS))
+        is_ruled = state.RULES in config.stash and config.stash[state.RULES].may_match_in(path)
         if is_skipped or is_ruled or file.names_a_marker(text):
             return [*file.read(text, is_skipped)]
     return []

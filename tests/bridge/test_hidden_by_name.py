@@ -79,21 +79,42 @@ def test_tests_that_need_at_least_their_devices(suite, mode):
     assert named(run) == {"test_two", "test_four"} - ran, run.output
 
 
-@pytest.mark.parametrize("mark", ["pytestmark = xla_isolated(env={'A': '1'})", ""])
-def test_one_that_has_its_env_from_a_file_whose_other_tests_are_deselected(suite, mark):
-    rule = "[[rule]]\nmatch = 'test_it.py'\nenv = { A = '1' }"
-    (suite.path / "rules.toml").write_text(rule)
+@pytest.mark.parametrize(
+    ("mark", "rule"),
+    [
+        ("pytestmark = pytest.mark.xla_isolated(env={'A': '1'})", "match = 'test_other.py'"),
+        ("", "match = 'test_it.py'\nenv = { A = '1' }"),
+        ("", "marks = 'special'\nenv = { A = '1' }"),
+    ],
+    ids=["marker", "rule", "rule by marks"],
+)
+def test_one_that_inherits_its_env_while_the_other_tests_are_deselected(suite, mark, rule):
+    suite.ini("markers = special")
+    (suite.path / "rules.toml").write_text(f"[[rule]]\n{rule}\ntimeout = 100")
     (suite.path / "test_it.py").write_text(f"""
-import os
-{mark and "from pytest_xla_isolate import *"}
+import os, pytest
 {mark}
+@pytest.mark.special
 def test_deselected(): pass
 if "A" in os.environ:
+    @pytest.mark.special
     def test_a(): pass
 """)
     suite.write("def test_other(): pass", name="test_other")
-    run = suite.run("-k", "not deselected", *[] if mark else ["--xla-rules=rules.toml"])
+    run = suite.run("-k", "not deselected", "--xla-rules=rules.toml")
     assert (run.code, named(run)) == (1, {"test_a"}), run.output
+
+
+def test_an_env_that_no_hidden_test_can_have_stays_deselected(suite):
+    suite.write("""
+        if "A" in os.environ: import absent
+        @xla_isolated(env={"A": "1"})
+        def test_deselected(): pass
+        def test_plain(): pass
+        if sys.platform == "win32":
+            def test_windows(): pass
+    """)
+    suite.run("-k", "not deselected").expect(test_plain="passed")
 
 
 def test_a_listed_case_that_another_import_does_not_draw_still_runs(suite):
