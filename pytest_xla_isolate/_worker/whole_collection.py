@@ -85,6 +85,9 @@ class WholeCollection:
                 homes.call_the_other_loops(session)
             except session.Failed:
                 self.was_cut_short = True
+                if not self.items:  # pytest_collection_modifyitems was never called
+                    self.items = list(session.items)
+                    self.finder.add(self.items)
             if part and part[1] is not None:
                 parse_absl_flags()
         config.args = given

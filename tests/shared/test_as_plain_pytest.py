@@ -73,6 +73,13 @@ def test_errors_in_the_collection(suite):
     compare(suite, "", "-x", "--continue-on-collection-errors")
 
 
+def test_a_collection_that_is_cut_short_after_some_tests(suite):
+    suite.write("def test_before(): pass", name="test_a")
+    suite.write("import nothing", name="test_b")
+    suite.write("def test_after(): pass")
+    compare(suite, "-x")
+
+
 def test_a_test_that_is_not_found_in_a_module_with_an_error(suite):
     suite.write("import nothing")
     run = suite.run(SHARED, "test_it.py::test_gone")
