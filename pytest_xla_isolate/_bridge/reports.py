@@ -25,7 +25,7 @@ _CHANGED = "changed by earlier tests"
 
 def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.TestReport]:
     is_ordinary = diagnosis.is_ordinary(attempt)
-    keeps_them = is_ordinary or diagnosis.fails_beside_the_call(attempt)
+    keeps_them = is_ordinary or diagnosis.needs_its_own_reports(attempt)
     reports = _as_reported(item, attempt) if keeps_them else _as_one_verdict(item, attempt)
     if attempt.outcome.failures and not is_ordinary:
         first = min(reports, key=lambda report: (not report.failed, is_subtest(report)))

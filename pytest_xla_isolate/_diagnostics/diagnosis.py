@@ -41,14 +41,15 @@ def is_ordinary(attempt: Attempt) -> bool:
     )
 
 
-def fails_beside_the_call(attempt: Attempt) -> bool:
-    """Whether a subtest or a teardown failed, and all ranks reported alike until their teardown.
+def needs_its_own_reports(attempt: Attempt) -> bool:
+    """Whether a failed test has subtests or a failed teardown, and all ranks reported alike before.
 
     A rank that was stopped or killed earlier lacks a report, and so is unlike the speaker.
     """
     causes = [f.cause for f in attempt.outcome.failures if f.kind is not Kind.SECONDARY]
     reports = attempt.reports(speaker(attempt))
-    failed = [report for report in reports if report.status in ("failed", "xfailed")]
+    has_subtests = any(report.subtest is not None for report in reports)
+    in_teardown = {report.status for report in reports if report.when == "teardown"}
     courses = {
         tuple((r.when, r.subtest, r.status) for r in attempt.reports(i) if r.when != "teardown")
         for i in attempt.processes
@@ -56,8 +57,8 @@ def fails_beside_the_call(attempt: Attempt) -> bool:
     return (
         bool(causes)
         and all(isinstance(cause, Failed) for cause in causes)
-        and any(report.when == "teardown" or report.subtest is not None for report in failed)
-        and any(report.when == "teardown" for report in reports)
+        and bool(in_teardown)
+        and (has_subtests or not in_teardown.isdisjoint({"failed", "xfailed"}))
         and len(courses) == 1
         and all(status != "stopped" for _, _, status in courses.pop())
     )

@@ -198,7 +198,11 @@ FAULTS = {
             @pytest.mark.xfail(strict=True)
             def test_one_part_gives_up(self):
                 with self.subTest(part=1): pytest.xfail("because_gave_up")
+            def test_fails_after_its_part(self):
+                with self.subTest(part=1): pass
+                assert 0, "because_after"
         """,
+        "def pytest_runtest_logreport(report): note('reports', report.nodeid, report.when, report.outcome)",
     ),
     "no forks without capture": fault(
         "imports",
