@@ -103,7 +103,8 @@ class xla_budget(contextlib.ContextDecorator):
             framework.spent().since(self._at_entry.get(framework, Costs()))
             for framework in _frameworks.imported()
         )
-        return spent._replace(traces=None) if _blind_to("traces") else spent  # even with no runtime
+        # Only without a runtime does ``spent`` give 0 for traces that it cannot count.
+        return spent._replace(traces=None) if not _started() and _blind_to("traces") else spent
 
     def _count(self, name: str) -> int:
         count: int | None = getattr(self._spent(), name)
