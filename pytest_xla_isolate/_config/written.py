@@ -30,8 +30,9 @@ def written_in(config: pytest.Config, path: Path, is_skipped: bool) -> list[Writ
         text = path.read_bytes() if path.suffix == ".py" else b""
         file = _File(config.stash.get(state.GLOBALS, {}).get(path, {}))
         is_ruled = state.RULES in config.stash and config.stash[state.RULES].may_match_in(path)
-        if is_skipped or is_ruled or file.names_a_marker(text):
-            return [*file.read(text, is_skipped)]
+        has_keywords = is_skipped or file.names_a_marker(text)
+        if is_ruled or has_keywords:
+            return [*file.read(text, is_skipped, has_keywords)]
     return []
 
 
@@ -45,7 +46,7 @@ class _File:
     def names_a_marker(self, text: bytes) -> bool:
         return any(map(self._is_a_marker, {*re.findall(r"[\w.]+", text.decode(errors="replace"))}))
 
-    def read(self, text: bytes, is_skipped: bool) -> Iterator[Written]:
+    def read(self, text: bytes, is_skipped: bool, has_keywords: bool) -> Iterator[Written]:
         with warnings.catch_warnings():  # the import has given them
             warnings.simplefilter("ignore")
             module = ast.parse(text)
@@ -57,7 +58,7 @@ class _File:
             is_a_test = bool(names) and all(name.lower().startswith("test") for name in names)
             if is_a_test and is_conditional:  # its class, its file or a rule may give it a keyword
                 yield Written(names, True, None, [], None)
-            for node in ast.walk(part):
+            for node in ast.walk(part) if has_keywords else ():
                 for keyword, given in self._keywords(node, node in marks):
                     found = self._parsed(keyword, given)
                     yield Written(names, is_a_test and is_conditional, keyword, *found)
@@ -85,6 +86,7 @@ class _File:
         return self._assigned.get(node.id, node) if isinstance(node, ast.Name) else node
 
     def _is_a_marker(self, name: str) -> bool:
+        name = name.removesuffix(".with_args")
         return name.endswith((ISOLATED, SPAWN)) or self._mark(name) is not None
 
     def _mark(self, name: str) -> Any:

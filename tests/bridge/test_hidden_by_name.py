@@ -58,6 +58,19 @@ def test_c(): pass
     assert "test_never_defined" not in run.output
 
 
+@pytest.mark.parametrize("marker", ["with_a.with_args()", "bare.with_args(env={'A': '1'})"])
+def test_a_marker_that_is_called_through_with_args(suite, marker):
+    suite.write("bare, with_a = xla_isolated, xla_isolated(env={'A': '1'})", name="marks")
+    (suite.path / "test_it.py").write_text(f"""
+import os, marks
+def test_plain(): pass
+if "A" in os.environ:
+    @marks.{marker}
+    def test_a(): pass
+""")
+    assert named(suite.run()) == {"test_a"}
+
+
 @pytest.mark.parametrize("mode", ["marked", "imports", "shared"])
 def test_tests_that_need_at_least_their_devices(suite, mode):
     suite.write(
