@@ -6,9 +6,11 @@ that tell or steer the whole run stay in the pytest process, which sees every cr
 """
 
 import contextlib
+import os
 import sys
 import types
 from collections.abc import Callable, Generator
+from typing import NoReturn
 
 import pytest
 
@@ -38,6 +40,10 @@ _CLEANUPS = pytest.StashKey[contextlib.ExitStack]()  # the suite's, in the pytes
 _OWN_LOOP = (
     "its pytest_runtestloop replaces pytest's loop, which a lasting process cannot follow."
     " Use --xla-isolate=all, without scope='session'."
+)
+_LEAVES = (
+    "a pytest_unconfigure hook ends the process, which --xla-isolate=shared needs for the rest of"
+    " the run. Remove its exit, or use --xla-isolate=all."
 )
 _OF_A_SESSION = (
     "pytest_collect",
@@ -154,8 +160,27 @@ def unconfigure(config: pytest.Config) -> None:
     """
     refusals.default_edits(config)
     manager = config.pluginmanager
-    manager.subset_hook_caller("pytest_unconfigure", those_that_stay(config))(config=config)
-    mute(config, "pytest_unconfigure", lambda plugin: goes_with_the_tests(config, plugin))
-    del vars(config)["add_cleanup"]
-    with contextlib.suppress(Exception, pytest.fail.Exception):  # no test has run here
-        config.stash[_CLEANUPS].close()
+    _outlive_their_exits(config)
+    try:
+        manager.subset_hook_caller("pytest_unconfigure", those_that_stay(config))(config=config)
+    except (SystemExit, pytest.exit.Exception):
+        raise pytest.UsageError(_LEAVES) from None
+    finally:
+        mute(config, "pytest_unconfigure", lambda plugin: goes_with_the_tests(config, plugin))
+        del vars(config)["add_cleanup"]
+        with contextlib.suppress(Exception, pytest.fail.Exception, SystemExit):  # no test ran here
+            config.stash[_CLEANUPS].close()
+
+
+def _outlive_their_exits(config: pytest.Config) -> None:
+    """Have ``os._exit`` raise here. A hook, or a watchdog that it starts, would end the run."""
+    pid, leave, patch = os.getpid(), os._exit, pytest.MonkeyPatch()
+
+    def _exit(status: int) -> NoReturn:
+        caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
+        if os.getpid() != pid or caller in (*_STAY, "execnet"):
+            leave(status)
+        raise SystemExit(status)
+
+    patch.setattr(os, "_exit", _exit)
+    config.add_cleanup(patch.undo)

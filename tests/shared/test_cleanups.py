@@ -1,5 +1,7 @@
 """What a conftest gives to ``config.add_cleanup``, though the pytest process loads it too."""
 
+import pytest
+
 
 def test_a_cleanup_keeps_its_results_and_checks_only_them(suite):
     suite.write(
@@ -17,3 +19,28 @@ def test_a_cleanup_keeps_its_results_and_checks_only_them(suite):
     suite.write("def test_it(record): record(1)")
     suite.run("--xla-isolate=shared").expect(test_it="passed")
     assert (suite.path / "results").read_text() == "[1]"
+
+
+@pytest.mark.parametrize("leave", ["os._exit", "sys.exit"])
+def test_an_unconfigure_that_ends_the_process_is_refused(suite, leave):
+    suite.write(f"def pytest_unconfigure(): {leave}(0)", name="conftest")
+    suite.write("def test_it(): assert 0")
+    run = suite.run("--xla-isolate=shared")
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert "a pytest_unconfigure hook ends the process" in run.output
+
+
+def test_a_watchdog_for_the_exit_does_not_end_the_run(suite):
+    suite.write(
+        """
+        def watch():
+            await_note("begun")
+            try: os._exit(0)
+            finally: note("over")
+        def pytest_unconfigure():
+            if not Path("begun.txt").exists(): threading.Thread(target=watch, daemon=True).start()
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(): note('begun'); await_note('over'); assert 0")
+    suite.run("--xla-isolate=shared").expect(test_it="failed")
