@@ -5,12 +5,13 @@ ones. So plugins and conftest files work in the lasting process, where the tests
 that tell or steer the whole run stay in the pytest process, which sees every crash.
 """
 
+import atexit
 import contextlib
 import os
 import sys
 import types
 from collections.abc import Callable, Generator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -140,8 +141,11 @@ def send_away(config: pytest.Config) -> None:
 
 
 def note_cleanups(config: pytest.Config) -> None:
-    """In the pytest process: keep for ``unconfigure`` what the suite gives to ``add_cleanup``."""
-    cleanups = config.stash.setdefault(_CLEANUPS, contextlib.ExitStack())
+    """In the pytest process: keep the suite's cleanups and exit handlers for ``unconfigure``."""
+    if _CLEANUPS in config.stash:
+        return
+    cleanups = config.stash[_CLEANUPS] = contextlib.ExitStack()
+    _note_exit_handlers(config, cleanups.enter_context(contextlib.ExitStack()))  # which come last
 
     def add_cleanup(func: Callable[[], None]) -> None:
         if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
@@ -151,6 +155,38 @@ def note_cleanups(config: pytest.Config) -> None:
         type(config).add_cleanup(config, func)
 
     vars(config)["add_cleanup"] = add_cleanup
+
+
+class _ExitHandler:
+    """An exit handler that runs once. ``atexit.unregister`` takes it for its function."""
+
+    def __init__(self, func: Callable[..., object], call: Callable[[], object]) -> None:
+        self._func = func
+        self._calls = [call]
+
+    def __call__(self) -> None:
+        if self._calls:
+            self._calls.pop()()
+
+    def __eq__(self, other: object) -> bool:
+        if is_unregistered := self._func == other:
+            self._calls.clear()
+        return is_unregistered
+
+
+def _note_exit_handlers(config: pytest.Config, handlers: contextlib.ExitStack) -> None:
+    real, patch = atexit.register, pytest.MonkeyPatch()
+
+    def register(func: Any, /, *args: object, **kwargs: object) -> Any:
+        if not copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+            return real(func, *args, **kwargs)
+        call: Any = sys.exit if func is os._exit else func  # the run must go on
+        handlers.callback(real(_ExitHandler(func, lambda: call(*args, **kwargs))))
+        return func
+
+    patch.setattr(atexit, "register", register)
+    handlers.callback(patch.undo)
+    config.add_cleanup(patch.undo)
 
 
 def unconfigure(config: pytest.Config) -> None:

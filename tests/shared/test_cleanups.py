@@ -44,3 +44,23 @@ def test_a_watchdog_for_the_exit_does_not_end_the_run(suite):
     )
     suite.write("def test_it(): note('begun'); await_note('over'); assert 0")
     suite.run("--xla-isolate=shared").expect(test_it="failed")
+
+
+def test_an_exit_handler_keeps_its_results(suite):
+    suite.write(
+        """
+        results = []
+        def save(name): Path(name).write_text(str(results))
+        def pytest_configure():
+            atexit.register(os._exit, 0)
+            atexit.register(save, "results")
+            atexit.unregister(atexit.register(lambda: note("withdrawn", 1)))
+        @pytest.fixture
+        def record(): return results.append
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(record): record(1); assert 0")
+    suite.run("--xla-isolate=shared").expect(test_it="failed")
+    assert (suite.path / "results").read_text() == "[1]"
+    assert not suite.notes("withdrawn")
