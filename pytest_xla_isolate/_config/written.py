@@ -6,8 +6,10 @@ looked up in the module, so a marker or a value may come from another file. Noth
 
 import ast
 import contextlib
+import fnmatch
 import inspect
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +30,8 @@ def written_in(config: pytest.Config, path: Path, is_skipped: bool) -> list[Writ
     """The file's conditional tests, ``env`` and ``devices``. ``is_skipped``: at its import."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         text = path.read_bytes() if path.suffix == ".py" else b""
-        file = _File(config.stash.get(state.GLOBALS, {}).get(path, {}))
+        patterns = [*config.getini("python_classes"), *config.getini("python_functions")]
+        file = _File(config.stash.get(state.GLOBALS, {}).get(path, {}), patterns)
         is_ruled = state.RULES in config.stash and config.stash[state.RULES].may_match_in(path)
         has_keywords = is_skipped or file.names_a_marker(text)
         if is_ruled or has_keywords:
@@ -39,8 +42,10 @@ def written_in(config: pytest.Config, path: Path, is_skipped: bool) -> list[Writ
 class _File:
     """A file's text, with the names that its import has defined."""
 
-    def __init__(self, defined: dict[str, object]) -> None:
+    def __init__(self, defined: dict[str, object], patterns: list[str]) -> None:
         self._defined = defined
+        self._patterns = patterns  # of the names that pytest collects
+        self._test_cases: set[str] = set()  # unittest's, which it collects under any name
         self._assigned: dict[str, ast.expr] = {}  # also after the line at which it skipped
 
     def names_a_marker(self, text: bytes) -> bool:
@@ -55,13 +60,24 @@ class _File:
         # In a skipped module's pytestmark, our marker may have any name.
         marks = set(ast.walk(self._assigned.get("pytestmark", ast.Pass()))) if is_skipped else ()
         for names, part, is_conditional in _parts(module):
-            is_a_test = bool(names) and all(name.lower().startswith("test") for name in names)
+            if names and self._is_a_test_case(_dotted(part)):  # a class's bases come first
+                self._test_cases.add(names[-1])
+            is_a_test = bool(names) and all(map(self._is_collected, names))
             if is_a_test and is_conditional:  # its class, its file or a rule may give it a keyword
                 yield Written(names, True, None, [], None)
             for node in ast.walk(part) if has_keywords else ():
                 for keyword, given in self._keywords(node, node in marks):
                     found = self._parsed(keyword, given)
                     yield Written(names, is_a_test and is_conditional, keyword, *found)
+
+    def _is_a_test_case(self, name: str) -> bool:
+        case, found = getattr(sys.modules.get("unittest"), "TestCase", ()), self._find(name)
+        is_one = issubclass(type(found), type) and issubclass(found, case)
+        return is_one or name.endswith("TestCase") or name in self._test_cases
+
+    def _is_collected(self, name: str) -> bool:
+        matches = (name.startswith(p) or fnmatch.fnmatch(name, p) for p in self._patterns)
+        return name.lower().startswith("test") or name in self._test_cases or any(matches)
 
     def _keywords(self, node: ast.AST, is_ours: bool) -> list[tuple[str, Any]]:
         """The keywords of the marker that a node names or calls. Each is a value or its node."""

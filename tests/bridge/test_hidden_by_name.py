@@ -58,6 +58,26 @@ def test_c(): pass
     assert "test_never_defined" not in run.output
 
 
+def test_tests_whose_names_do_not_begin_with_test(suite):
+    suite.ini("python_classes = *Checks\npython_functions = test check_")
+    suite.write("""
+        class ModelTest(unittest.TestCase):
+            def test_plain(self): pass
+            @xla_isolated(env={"A": "1"})
+            def test_deselected(self): pass
+            if "A" in os.environ:
+                @xla_isolated(env={"A": "1"})
+                def test_a(self): pass
+        class LayerChecks:
+            if "B" in os.environ:
+                @xla_isolated(env=dict.fromkeys("B", "1"))
+                def check_b(self): pass
+    """)
+    run = suite.run("-k", "not deselected")
+    assert named(run) == {"ModelTest::test_a"}, run.output
+    assert "LayerChecks::check_b could not be collected" in run.text("run")
+
+
 @pytest.mark.parametrize("marker", ["with_a.with_args()", "bare.with_args(env={'A': '1'})"])
 def test_a_marker_that_is_called_through_with_args(suite, marker):
     suite.write("bare, with_a = xla_isolated, xla_isolated(env={'A': '1'})", name="marks")
