@@ -61,6 +61,9 @@ class SharedCollection:
         parts = parts_of(rules.keywords_for_all() if rules else {})
         items: list[SharedItem] = []
         for part in parts:  # which grow
+            if session.shouldfail:  # --maxfail counts the errors of all parts
+                self._was_cut_short = True
+                break
             job, found = self._list(part, settings_for_the_collection(session, part))
             parts += [other for other in found.other_parts if other not in parts]
             self.listings.append(job)

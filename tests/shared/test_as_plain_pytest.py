@@ -80,6 +80,15 @@ def test_a_collection_that_is_cut_short_after_some_tests(suite):
     compare(suite, "-x")
 
 
+def test_an_error_that_stops_the_collection_stops_that_of_other_envs(suite):
+    (suite.path / "rules.toml").write_text("[[rule]]\nmatch = 'test_it.py'\nenv = { A = '1' }")
+    suite.write("def test_before(): pass", name="test_a")
+    suite.write("import nothing", name="test_b")
+    suite.write("def test_after(): pass")
+    options = "-x", "--continue-on-collection-errors", "--xla-rules=rules.toml"
+    suite.run(SHARED, *options).expect(test_b="error")
+
+
 def test_a_test_that_is_not_found_in_a_module_with_an_error(suite):
     suite.write("import nothing")
     run = suite.run(SHARED, "test_it.py::test_gone")
