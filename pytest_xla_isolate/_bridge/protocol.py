@@ -253,8 +253,9 @@ class IsolatedProtocol:
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
         job = as_it_stands(self._jobs[item], item, getattr(item, "execution_count", None))
         attempt = self._scheduler.run(job, self._job_after(job, nextitem))
-        # Only a failure stops the run, so the next test can run while this one is reported.
-        if self._overlaps and nextitem in self._jobs and not attempt.outcome.failures:
+        # Unless this test may stop the run, the next can run while it is reported.
+        may_stop = attempt.outcome.failures or events.of(events.EndsRun, attempt.log)
+        if self._overlaps and nextitem in self._jobs and not may_stop:
             job = as_it_stands(self._jobs[nextitem], nextitem, first_try(nextitem))
             then = self._items[job.index + 1] if job.index + 1 < len(self._items) else None
             self._scheduler.begin_early(job, self._job_after(job, then))

@@ -336,13 +336,14 @@ class Slot:
     def _may_stay(self, group: WorkerGroup, job: Job) -> bool:
         if job.goal is not Goal.TEST:
             return not any(stayed.hazard for stayed in events.of(events.Stayed, group.log))
-        if events.of(events.EndsRun, group.log) or group.failed_as_expected:
-            return False
-        if events.of(events.DeviceLost, group.log):
+        if group.failed_as_expected or events.of(events.DeviceLost, group.log):
             return False
         # A rerun needs a new process, and after -x their exit must be this test's to answer for.
         # But a lasting process has a session to finish, unless it could run ahead of pytest.
         stays_to_finish = job.settings.lasts and self._context.options.jobs == 1
+        endings = {ending.how for ending in events.of(events.EndsRun, group.log)}
+        if endings and ("exit" in endings or job.settings.spawn or not stays_to_finish):
+            return False
         final = job.execution_count is not None or (
             self._context.stops_at_failures and not stays_to_finish
         )

@@ -114,3 +114,17 @@ def test_a_test_that_is_added_during_the_run_is_not_lost_in_silence(suite):
         """
     )
     assert "cannot run: test_it.py::late" in suite.run(SHARED).text("test_it")
+
+
+def test_a_test_that_stops_the_run_leaves_its_process_to_finish(suite):
+    suite.write(
+        """
+        def pytest_configure(config): config.log = open("ran.txt", "w")
+        def pytest_runtest_setup(item): print(item.name, file=item.config.log, flush=True)
+        def pytest_unconfigure(config): config.log.close()
+        """,
+        name="conftest",
+    )
+    suite.write("def test_a(request): request.session.shouldstop = 'enough'\ndef test_b(): pass")
+    assert suite.run(SHARED).code == pytest.ExitCode.INTERRUPTED
+    assert suite.notes("ran") == ["test_a"]
