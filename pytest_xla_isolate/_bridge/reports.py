@@ -85,9 +85,20 @@ def _measured(attempt: Attempt) -> dict[events.When, dict[str, Any]]:
     return {sent.when: sent.data for sent in reports if sent.subtest is None}
 
 
+def _of_the_speaker(attempt: Attempt) -> list[events.Report]:
+    """Its reports. But a subtest has not passed if another rank skipped it, or gave it up."""
+    reports = attempt.reports(diagnosis.speaker(attempt))
+    for process in attempt.processes:
+        for n, (own, other) in enumerate(zip(reports, attempt.reports(process), strict=False)):
+            is_the_same = own.subtest is not None and own.subtest == other.subtest
+            if is_the_same and own.status == "passed" and other.status in ("skipped", "xfailed"):
+                reports[n] = other
+    return reports
+
+
 def _as_reported(item: pytest.Item, attempt: Attempt) -> list[pytest.TestReport]:
     reports = []
-    for sent in attempt.reports(diagnosis.speaker(attempt)):
+    for sent in _of_the_speaker(attempt):
         own = sent.subtest is None
         sections = output.by_phase(attempt, sent.when) if own else list(sent.sections)
         # A new interpreter may know the test by another id.

@@ -154,6 +154,21 @@ def test_a_skipped_subtest_is_a_skip(suite):
     assert "no TPU" in run.text("test_it")
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 9 reports subtests")
+def test_a_subtest_that_one_rank_skips_has_not_passed(suite):
+    suite.write("""
+        @xla_spawn(2)
+        def test_it(subtests, xla_rank):
+            for rank in (0, 1):
+                with subtests.test(rank=rank):
+                    if rank == xla_rank: pytest.skip("not here")
+    """)
+    run = suite.run("-v")
+    assert run.code == 0
+    assert "SUBSKIPPED(rank=1)" in run.output
+    assert "SUBPASSED" not in run.output
+
+
 def test_a_registered_marker_is_no_misspelling(suite):
     suite.ini("markers = xla_spawned: ours")
     suite.write("@pytest.mark.xla_spawned\n@pytest.mark.isolated\ndef test_it(): pass")
