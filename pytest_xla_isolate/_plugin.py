@@ -123,11 +123,11 @@ def _apply_options(config: pytest.Config, command_line: object) -> None:
         for name, value in _frameworks.cpu_variables(None).items():
             patch.setenv(name, value)
     if options.isolate == "shared" and not options.doctor:
-        from ._other_plugins import homes
+        from ._other_plugins import cleanups
 
         refuse_other_systems(pytest.UsageError)
         cpu_only.begin(config)
-        homes.note_cleanups(config)
+        cleanups.note(config)
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

@@ -25,7 +25,7 @@ from .._model.facts import Facts
 from .._model.job import Goal, Job, Source
 from .._model.settings import Part, Settings
 from .._model.steps import CollectAll
-from .._other_plugins import homes
+from .._other_plugins import cleanups, homes
 from . import replay, summary
 from .collection import Import, list_file
 from .controller import scheduler_of
@@ -52,7 +52,7 @@ class SharedCollection:
         self._lines: dict[str, None] = {}
         self._was_cut_short = False
         homes.send_away(config)  # also those that have come since
-        homes.unconfigure(config)
+        cleanups.unconfigure(config)
         self._reported: set[tuple[str, str]] = set()
         self._hung: set[str] = set()
 

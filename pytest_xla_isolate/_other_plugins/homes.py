@@ -5,21 +5,16 @@ ones. So plugins and conftest files work in the lasting process, where the tests
 that tell or steer the whole run stay in the pytest process, which sees every crash.
 """
 
-import atexit
-import contextlib
-import os
-import sys
 import types
-from collections.abc import Callable, Generator
-from typing import Any, NoReturn
+from collections.abc import Generator
 
 import pytest
 
 from .._compat import module_of, mute
-from . import copies, gathered, refusals, snapshots
+from . import copies, gathered, snapshots
 
 _XDIST = ("xdist", "__channelexec__")  # the second is its name in its workers
-_STAY = {
+STAY = {
     "_pytest",
     copies.package_of(__name__),
     "pytest_cov",
@@ -37,14 +32,9 @@ _END_HOOKS = (  # what the process that finishes the session calls
     "pytest_terminal_summary",
     "pytest_unconfigure",
 )
-_CLEANUPS = pytest.StashKey[contextlib.ExitStack]()  # the suite's, in the pytest process
 _OWN_LOOP = (
     "its pytest_runtestloop replaces pytest's loop, which a lasting process cannot follow."
     " Use --xla-isolate=all, without scope='session'."
-)
-_LEAVES = (
-    "a pytest_unconfigure hook ends the process, which --xla-isolate=shared needs for the rest of"
-    " the run. Remove its exit, or use --xla-isolate=all."
 )
 _OF_A_SESSION = (
     "pytest_collect",
@@ -62,7 +52,7 @@ _OF_A_SESSION = (
 def goes_with_the_tests(config: pytest.Config, plugin: object) -> bool:
     if plugin is config.pluginmanager.get_plugin("terminalreporter"):  # whoever has replaced it
         return False
-    return _package(plugin) not in _STAY
+    return _package(plugin) not in STAY
 
 
 def must_outlive_a_crash(item: pytest.Item) -> bool:
@@ -138,85 +128,3 @@ def send_away(config: pytest.Config) -> None:
     name = config.pluginmanager.get_name
     mute(config, "pytest_report_collectionfinish", lambda plugin: name(plugin) in SELECTORS)
     mute(config, "pytest_sessionfinish", lambda plugin: name(plugin) == "nfplugin")
-
-
-def note_cleanups(config: pytest.Config) -> None:
-    """In the pytest process: keep the suite's cleanups and exit handlers for ``unconfigure``."""
-    if _CLEANUPS in config.stash:
-        return
-    cleanups = config.stash[_CLEANUPS] = contextlib.ExitStack()
-    _note_exit_handlers(config, cleanups.enter_context(contextlib.ExitStack()))  # which come last
-
-    def add_cleanup(func: Callable[[], None]) -> None:
-        if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
-            once = cleanups.enter_context(contextlib.ExitStack())
-            once.callback(func)
-            func = once.close
-        type(config).add_cleanup(config, func)
-
-    vars(config)["add_cleanup"] = add_cleanup
-
-
-class _ExitHandler:
-    """An exit handler that runs once. ``atexit.unregister`` takes it for its function."""
-
-    def __init__(self, func: Callable[..., object], call: Callable[[], object]) -> None:
-        self._func = func
-        self._calls = [call]
-
-    def __call__(self) -> None:
-        if self._calls:
-            self._calls.pop()()
-
-    def __eq__(self, other: object) -> bool:
-        if is_unregistered := self._func == other:
-            self._calls.clear()
-        return is_unregistered
-
-
-def _note_exit_handlers(config: pytest.Config, handlers: contextlib.ExitStack) -> None:
-    real, patch = atexit.register, pytest.MonkeyPatch()
-
-    def register(func: Any, /, *args: object, **kwargs: object) -> Any:
-        if not copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
-            return real(func, *args, **kwargs)
-        call: Any = sys.exit if func is os._exit else func  # the run must go on
-        handlers.callback(real(_ExitHandler(func, lambda: call(*args, **kwargs))))
-        return func
-
-    patch.setattr(atexit, "register", register)
-    handlers.callback(patch.undo)
-    config.add_cleanup(patch.undo)
-
-
-def unconfigure(config: pytest.Config) -> None:
-    """In the pytest process: unconfigure the plugins that go with the tests, before any test.
-
-    A lasting process then finds their ports free, and its files are not overwritten later.
-    """
-    refusals.default_edits(config)
-    manager = config.pluginmanager
-    _outlive_their_exits(config)
-    try:
-        manager.subset_hook_caller("pytest_unconfigure", those_that_stay(config))(config=config)
-    except (SystemExit, pytest.exit.Exception):
-        raise pytest.UsageError(_LEAVES) from None
-    finally:
-        mute(config, "pytest_unconfigure", lambda plugin: goes_with_the_tests(config, plugin))
-        del vars(config)["add_cleanup"]
-        with contextlib.suppress(Exception, pytest.fail.Exception, SystemExit):  # no test ran here
-            config.stash[_CLEANUPS].close()
-
-
-def _outlive_their_exits(config: pytest.Config) -> None:
-    """Have ``os._exit`` raise here. A hook, or a watchdog that it starts, would end the run."""
-    pid, leave, patch = os.getpid(), os._exit, pytest.MonkeyPatch()
-
-    def _exit(status: int) -> NoReturn:
-        caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
-        if os.getpid() != pid or caller in (*_STAY, "execnet"):
-            leave(status)
-        raise SystemExit(status)
-
-    patch.setattr(os, "_exit", _exit)
-    config.add_cleanup(patch.undo)

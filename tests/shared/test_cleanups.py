@@ -64,3 +64,18 @@ def test_an_exit_handler_keeps_its_results(suite):
     suite.run("--xla-isolate=shared").expect(test_it="failed")
     assert (suite.path / "results").read_text() == "[1]"
     assert not suite.notes("withdrawn")
+
+
+def test_an_exit_handler_of_a_plugin_does_not_choose_the_exit_code(suite):
+    suite.write(
+        """
+        status = [0]
+        def pytest_sessionfinish(exitstatus): status[0] = exitstatus
+        atexit.register(lambda: os._exit(status[0]))
+        """,
+        name="hasty",
+    )
+    suite.write("def test_it(): assert 0")
+    run = suite.run("--xla-isolate=shared", "-ppytest_xla_isolate", PYTEST_ADDOPTS="-phasty")
+    assert run.outcomes["test_it"] == "failed"
+    assert run.code == 1

@@ -1,0 +1,108 @@
+"""The pytest process under ``--xla-isolate=shared``: cleans up after the suite, before any test.
+
+It loads the first conftest files, but none of their tests runs in it. At its exit, their cleanups
+would overwrite the lasting process's results with empty ones, or choose the run's exit code.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import pytest
+
+from .._compat import mute
+from . import copies, homes, refusals
+
+_CLEANUPS = pytest.StashKey[contextlib.ExitStack]()
+_LEAVES = (
+    "a pytest_unconfigure hook ends the process, which --xla-isolate=shared needs for the rest of"
+    " the run. Remove its exit, or use --xla-isolate=all."
+)
+
+
+def note(config: pytest.Config) -> None:
+    """Keep the suite's cleanups and exit handlers for ``unconfigure``."""
+    if _CLEANUPS in config.stash:
+        return
+    cleanups = config.stash[_CLEANUPS] = contextlib.ExitStack()
+    _note_exit_handlers(config, cleanups.enter_context(contextlib.ExitStack()))  # which come last
+
+    def add_cleanup(func: Callable[[], None]) -> None:
+        if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+            once = cleanups.enter_context(contextlib.ExitStack())
+            once.callback(func)
+            func = once.close
+        type(config).add_cleanup(config, func)
+
+    vars(config)["add_cleanup"] = add_cleanup
+
+
+class _ExitHandler:
+    """An exit handler that runs once. ``atexit.unregister`` takes it for its function."""
+
+    def __init__(self, func: Callable[..., object], call: Callable[[], object]) -> None:
+        self._func = func
+        self._calls = [call]
+
+    def __call__(self) -> None:
+        if self._calls:
+            self._calls.pop()()
+
+    def __eq__(self, other: object) -> bool:
+        if is_unregistered := self._func == other:
+            self._calls.clear()
+        return is_unregistered
+
+
+def _note_exit_handlers(config: pytest.Config, handlers: contextlib.ExitStack) -> None:
+    real, patch = atexit.register, pytest.MonkeyPatch()
+
+    def register(func: Any, /, *args: object, **kwargs: object) -> Any:
+        if not copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+            return real(func, *args, **kwargs)
+        call: Any = sys.exit if func is os._exit else func  # the run must go on
+        handlers.callback(real(_ExitHandler(func, lambda: call(*args, **kwargs))))
+        return func
+
+    patch.setattr(atexit, "register", register)
+    handlers.callback(patch.undo)
+    config.add_cleanup(patch.undo)
+
+
+def unconfigure(config: pytest.Config) -> None:
+    """Unconfigure the plugins that go with the tests.
+
+    A lasting process then finds their ports free, and its files are not overwritten later.
+    """
+    refusals.default_edits(config)
+    manager = config.pluginmanager
+    _outlive_their_exits(config)
+    try:
+        manager.subset_hook_caller("pytest_unconfigure", homes.those_that_stay(config))(
+            config=config
+        )
+    except (SystemExit, pytest.exit.Exception):
+        raise pytest.UsageError(_LEAVES) from None
+    finally:
+        mute(config, "pytest_unconfigure", lambda plugin: homes.goes_with_the_tests(config, plugin))
+        del vars(config)["add_cleanup"]
+        with contextlib.suppress(Exception, pytest.fail.Exception, SystemExit):  # no test ran here
+            config.stash[_CLEANUPS].close()
+
+
+def _outlive_their_exits(config: pytest.Config) -> None:
+    """Have ``os._exit`` raise here. A hook, or a watchdog that it starts, would end the run."""
+    pid, leave, patch = os.getpid(), os._exit, pytest.MonkeyPatch()
+
+    def _exit(status: int) -> NoReturn:
+        caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
+        if os.getpid() != pid or caller in (*homes.STAY, "execnet"):
+            leave(status)
+        raise SystemExit(status)
+
+    patch.setattr(os, "_exit", _exit)
+    config.add_cleanup(patch.undo)
+    atexit.register(setattr, os, "_exit", _exit)  # for handlers from before ``note``
