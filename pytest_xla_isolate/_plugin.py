@@ -97,6 +97,13 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     return None
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_cmdline_main")
+def pytest_cmdline_main_exit_code(config: pytest.Config) -> Generator[None, int, int]:
+    chosen = yield
+    run: summary.WholeRun | Any = config.pluginmanager.get_plugin("xla-isolate-run")
+    return run.exit_code(chosen) if run else chosen
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
     session.config.stash.setdefault(state.ENVIRONMENT, dict(os.environ))

@@ -19,6 +19,7 @@ from .._model.causes import Failed, Skipped
 from .._model.costs import Costs
 from .._model.outcome import Verdict
 from .._model.policy import usage
+from .summary import as_our_own
 
 _CHANGED = "changed by earlier tests"
 
@@ -31,6 +32,8 @@ def build(item: pytest.Item, attempt: Attempt, style: Style) -> list[pytest.Test
         first = min(reports, key=lambda report: (not report.failed, is_subtest(report)))
         first.outcome, first.longrepr = "failed", failure_repr(item, failure_text(attempt, style))
         vars(first).pop("wasxfail", None)  # with which pytest would not count it
+        if not diagnosis.has_only_failed_reports(attempt):
+            as_our_own(first)
         if first.when != "teardown":  # from which junit XML takes the output
             first.sections = []  # the text has it
     if attempt.before.changes:
@@ -52,7 +55,7 @@ def late_error(item: pytest.Item, attempt: Attempt, style: Style) -> pytest.Test
     elif attempt.job.nodeid != item.nodeid:
         text = f"the process of {attempt.job.nodeid} ended badly: {text}"
     report.outcome, report.longrepr = "failed", failure_repr(item, text)
-    return report
+    return as_our_own(report)
 
 
 def _add_the_changes(reports: list[pytest.TestReport], text: str) -> None:

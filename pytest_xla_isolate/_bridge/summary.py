@@ -21,16 +21,27 @@ if TYPE_CHECKING:
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
+_OURS = "xla_own_failure"  # another
 _LISTED = 10  # without -v
 _AGAIN_AND_AGAIN = 3
 _WORTH_A_CACHE = 10, 0.25  # seconds of compiling, and their share of the tests' time
 BISECTED = 5  # failures
 _FROM_A_WORKER = "xla-isolate::bisected"
+_OVERRULED = (
+    "xla-isolate: a hook chose exit code 0, but it is 1: {} failed in a way that"
+    " pytest_runtest_makereport does not see."
+)
 _BISECTIONS = pytest.StashKey[list[tuple[float, list[str]]]]()
 
 
 def attach(facts: Facts, report: pytest.TestReport | pytest.CollectReport) -> None:
     setattr(report, _FACTS, facts._asdict())  # a dict, so that xdist can send it
+
+
+def as_our_own(report: pytest.TestReport) -> pytest.TestReport:
+    """Note a failure that pytest did not make, and that ``pytest_runtest_makereport`` never saw."""
+    setattr(report, _OURS, True)
+    return report
 
 
 def say(config: pytest.Config, text: str) -> None:
@@ -100,11 +111,14 @@ class WholeRun:
         self._costs = costs
         self._compiling = session.config.stash.setdefault(state.COMPILING, Counter())
         self._seconds = 0.0  # of all tests
+        self._own_failure = ""  # the first such test
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if isinstance(report, pytest.CollectReport) and self._options.isolate == "imports":
             self._tally.incomplete |= report.failed  # its import may have crashed
         self._seconds += getattr(report, "duration", 0)
+        if report.failed and hasattr(report, _OURS):
+            self._own_failure = self._own_failure or report.nodeid
         if (fields := getattr(report, _FACTS, None)) is None:
             if self._costs and getattr(report, "when", None) == "teardown" and report.passed:
                 self._costs.add_unisolated(report.nodeid)
@@ -159,6 +173,16 @@ class WholeRun:
             self._tally.notes |= dict.fromkeys(snapshots.keep_unused(config))
         return (yield)
 
+    def exit_code(self, chosen: int) -> int:
+        """The run's exit code. A hook that excuses the failures it knows may not know of ours."""
+        config = self._session.config
+        sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
+        excuses_all = config.getoption("suppress_tests_failed_exit_code", False)
+        if chosen or excuses_all or not (sees_all and self._own_failure):
+            return chosen
+        print(_OVERRULED.format(self._own_failure), file=sys.stderr)
+        return pytest.ExitCode.TESTS_FAILED
+
     def _problems(self) -> list[str]:
         options, tally = self._options, self._tally
         why = " (--xla-isolate=off isolates none)" if options.isolate == "off" else ""
@@ -203,7 +227,7 @@ def fail_the_run(session: pytest.Session, text: str) -> None:
     hook.pytest_runtest_logstart(nodeid=_RUN, location=location)
     for report in (
         pytest.TestReport(_RUN, location, {}, "passed", None, "setup"),
-        pytest.TestReport(_RUN, location, {}, "failed", text, "call"),
+        as_our_own(pytest.TestReport(_RUN, location, {}, "failed", text, "call")),
         pytest.TestReport(_RUN, location, {}, "passed", None, "teardown"),
     ):
         hook.pytest_runtest_logreport(report=report)

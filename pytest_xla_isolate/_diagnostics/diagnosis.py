@@ -41,12 +41,17 @@ def is_ordinary(attempt: Attempt) -> bool:
     )
 
 
+def has_only_failed_reports(attempt: Attempt) -> bool:
+    """Whether the test failed, and pytest made a report of each cause, as it does of no crash."""
+    causes = [f.cause for f in attempt.outcome.failures if f.kind is not Kind.SECONDARY]
+    return bool(causes) and all(isinstance(cause, Failed) for cause in causes)
+
+
 def needs_its_own_reports(attempt: Attempt) -> bool:
     """Whether a failed test has subtests or a failed teardown, and all ranks reported alike before.
 
     A rank that was stopped or killed earlier lacks a report, and so is unlike the speaker.
     """
-    causes = [f.cause for f in attempt.outcome.failures if f.kind is not Kind.SECONDARY]
     reports = attempt.reports(speaker(attempt))
     has_subtests = any(report.subtest is not None for report in reports)
     in_teardown = {report.status for report in reports if report.when == "teardown"}
@@ -55,8 +60,7 @@ def needs_its_own_reports(attempt: Attempt) -> bool:
         for i in attempt.processes
     }
     return (
-        bool(causes)
-        and all(isinstance(cause, Failed) for cause in causes)
+        has_only_failed_reports(attempt)
         and bool(in_teardown)
         and (has_subtests or not in_teardown.isdisjoint({"failed", "xfailed"}))
         and len(courses) == 1

@@ -169,6 +169,38 @@ def test_a_subtest_that_one_rank_skips_has_not_passed(suite):
     assert "SUBPASSED" not in run.output
 
 
+QUARANTINE = """
+    failed = set()
+    def pytest_runtest_makereport(item, call):
+        if call.excinfo: failed.add(item.name)
+    def pytest_sessionfinish(session):
+        if failed <= {"test_known"}: session.exitstatus = 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "args", "code"),
+    [
+        ("pass", [], 0),
+        ("segfault()", [], 1),
+        ("segfault()", ["--xla-isolate=shared"], 1),
+        ("segfault()", ["-pxdist", "-n1"], 1),
+        ("pass", ["--xla-min-tests=3"], 1),
+    ],
+)
+def test_a_hook_excuses_only_the_failures_that_it_can_see(suite, body, args, code):
+    suite.write(QUARANTINE, name="conftest")
+    suite.write(f"""
+        @xla_spawn(2)
+        def test_known(xla_rank): assert xla_rank
+        @xla_isolated
+        def test_other(): {body}
+    """)
+    run = suite.run(*args)
+    assert run.outcomes["test_known"] == "failed"
+    assert run.code == run.output.count("a hook chose exit code 0") == code, run.output
+
+
 def test_a_registered_marker_is_no_misspelling(suite):
     suite.ini("markers = xla_spawned: ours")
     suite.write("@pytest.mark.xla_spawned\n@pytest.mark.isolated\ndef test_it(): pass")
