@@ -60,6 +60,24 @@ def _open_files() -> list[Any]:
     return found
 
 
+def _new_writers() -> list[Any]:
+    """The objects since our ``freeze`` that complete a file as they are finalized, as archives do.
+
+    Python's own file types need only a flush. Inherited objects are the parent's to complete.
+    """
+    objects = gc.get_objects()
+    if any(value is _witnesses for value in objects):  # the suite's unfreeze shows those too
+        return []
+    kinds = {id(type(value)): type(value) for value in objects}
+    writers = {key for key, kind in kinds.items() if _has(kind, "__del__") and _has(kind, "write")}
+    writers -= {*_FILE_IDS, id(io.FileIO)}
+    return [value for value in objects if id(type(value)) in writers]
+
+
+def _has(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__)
+
+
 def _regular_files() -> dict[int, bool]:
     """The descriptors of all open regular files, and whether each is read-only."""
     found = {}
@@ -161,5 +179,10 @@ def leave(code: int, inherited: InheritedState) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
-    _flush([*streams, *inherited.files.files, *_open_files()])
+    writers = _new_writers()
+    _flush(files := [*streams, *inherited.files.files, *_open_files()])
+    for writer in writers:
+        with contextlib.suppress(Exception):
+            writer.__del__()
+    _flush(files)
     libc.exit_with_handlers(code)

@@ -1,6 +1,9 @@
 """What a fork gets of the pytest process's pages and open files."""
 
+import gzip
+import lzma
 import mmap
+import zipfile
 
 import pytest
 
@@ -64,6 +67,38 @@ def test_a_suites_own_freeze_hides_no_file(suite, mode):
     """)
     suite.run(f"--xla-isolate={mode}").expect(test_it="passed")
     assert suite.notes("log") == suite.notes("own") == ["written"]
+
+
+def test_an_archive_that_a_test_leaves_open_is_completed(suite):
+    suite.write("""
+        import gzip, lzma, zipfile
+        KEPT = []
+        @xla_isolated
+        def test_it():
+            KEPT.extend([gzip.open("a.gz", "wt"), lzma.open("a.xz", "wt")])
+            for file in KEPT: file.write("written")
+            KEPT.append(zipfile.ZipFile("a.zip", "w"))
+            KEPT[-1].writestr("member", "written")
+    """)
+    suite.run().expect(test_it="passed")
+    assert gzip.decompress((suite.path / "a.gz").read_bytes()) == b"written"
+    assert lzma.decompress((suite.path / "a.xz").read_bytes()) == b"written"
+    with zipfile.ZipFile(suite.path / "a.zip") as archive:
+        assert archive.read("member") == b"written"
+
+
+def test_a_fork_does_not_complete_an_archive_of_the_pytest_process(suite):
+    suite.write(
+        """
+        import gzip
+        def pytest_configure(config): config.log = gzip.open("a.gz", "wb")
+        def pytest_unconfigure(config): config.log.write(b"written"); config.log.close()
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(): pass\ndef test_unfreezes(): gc.unfreeze()")
+    suite.run("--xla-isolate=all").expect(test_it="passed", test_unfreezes="passed")
+    assert gzip.decompress((suite.path / "a.gz").read_bytes()) == b"written"
 
 
 def test_a_hook_may_buffer_for_the_file_that_has_pytests_output(suite):
