@@ -21,6 +21,7 @@ import stat
 import sys
 import threading
 import traceback
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -71,7 +72,21 @@ def _new_writers() -> list[Any]:
     kinds = {id(type(value)): type(value) for value in objects}
     writers = {key for key, kind in kinds.items() if _has(kind, "__del__") and _has(kind, "write")}
     writers -= {*_FILE_IDS, id(io.FileIO)}
-    return [value for value in objects if id(type(value)) in writers]
+    return [value for value in _unused_by_threads(objects) if id(type(value)) in writers]
+
+
+def _unused_by_threads(objects: list[Any]) -> Iterable[Any]:
+    """Python finalizes nothing that a daemon thread holds. Closing it could wait for a read."""
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
+    held = [value for frame in frames for value in [*frame.f_locals.values()]]
+    unused = {id(value): value for value in objects}
+    while held:
+        value = unused.pop(id(held.pop()), None)
+        if not issubclass(type(value), (type, types.ModuleType, types.FunctionType)):
+            held += gc.get_referents(value)
+    return unused.values()
 
 
 def _has(kind: type, name: str) -> bool:

@@ -87,6 +87,24 @@ def test_an_archive_that_a_test_leaves_open_is_completed(suite):
         assert archive.read("member") == b"written"
 
 
+def test_a_fork_does_not_finalize_what_a_thread_still_holds(suite):
+    suite.write("""
+        import socket
+        class Client:
+            def __init__(self, end): self.file = end.makefile("rwb")
+            def write(self, data): pass
+            def __del__(self): segfault()
+        def follow(clients, begun): begun.set(); clients[0].file.readline()
+        @xla_isolated
+        def test_it():
+            global ENDS
+            ENDS, begun = socket.socketpair(), threading.Event()
+            threading.Thread(target=follow, args=([Client(ENDS[0])], begun), daemon=True).start()
+            begun.wait()
+    """)
+    suite.run().expect(test_it="passed")
+
+
 def test_a_fork_does_not_complete_an_archive_of_the_pytest_process(suite):
     suite.write(
         """
