@@ -88,6 +88,8 @@ class Listings:
         report = yield
         if isinstance(collector, ListedCollector):
             report.sections += collector.sections
+            if isinstance(collector, _Root) and collector.crashed:
+                summary.as_our_own(report)
             if isinstance(collector, _Root) and collector.hung:
                 summary.attach(Facts(hung=True), report)
             if problem := collector.problem:  # as it was raised there, and not here
@@ -113,6 +115,7 @@ class Import(NamedTuple):
     sections: Sequence[tuple[str, str]] = ()
     hung: bool = False
     written: Sequence[Written] = ()
+    crashed: bool = False  # or hung
 
 
 def list_file(file: pytest.Collector, env: Environment, devices: int | None = None) -> Import:
@@ -132,7 +135,8 @@ def list_file(file: pytest.Collector, env: Environment, devices: int | None = No
     where = f"\n\nIt was importing {file.nodeid}{under}."
     if attempt.outcome.failures:
         text = failure_text(attempt, scheduler.context.style) + where
-        return Import(source, [_as_one(file.name, [])._replace(error=text)], (), attempt.facts.hung)
+        error = _as_one(file.name, [])._replace(error=text)
+        return Import(source, [error], hung=attempt.facts.hung, crashed=True)
     found = listing.load(events.of(events.Listed, attempt.log)[0].data, Absent)
     if found.framework and not source.framework:
         session.stash[_LIKELY_FRAMEWORK] = found.framework
@@ -150,7 +154,7 @@ def list_file(file: pytest.Collector, env: Environment, devices: int | None = No
 class _Root(ListedCollector):
     """One of a file's own collectors. It has the file listed when it is collected."""
 
-    hung = False
+    hung = crashed = False
     listed_keywords: Sequence[Written] = ()
     key: tuple[str, str]  # the real one's kind and name
     keys: Sequence[tuple[str, str]]  # of all that the file has in this process
@@ -171,6 +175,7 @@ class _Root(ListedCollector):
             own[:0] = [node for node in found.collectors if (node.kind, node.name) not in self.keys]
             self.sections = found.sections
             self.hung |= found.hung
+            self.crashed |= found.crashed
         return _Listed(env, found.source, _as_one(self.name, own))
 
 

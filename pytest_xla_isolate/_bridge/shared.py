@@ -54,6 +54,7 @@ class SharedCollection:
         homes.send_away(config)  # also those that have come since
         cleanups.unconfigure(config)
         self._reported: set[tuple[str, str]] = set()
+        self._crashed: set[str] = set()  # collectors, also those that hung
         self._hung: set[str] = set()
 
     def pytest_collection(self, session: pytest.Session) -> bool:
@@ -160,6 +161,7 @@ class SharedCollection:
             if last.nodeid in ("", *broken) or events.of(events.EndsRun, attempt.log):
                 _give_up(attempt, scheduler.context.style)
             broken[last.nodeid] = failure_text(attempt, scheduler.context.style)
+            self._crashed.add(last.nodeid)
             if attempt.facts.hung:
                 self._hung.add(last.nodeid)
 
@@ -183,6 +185,8 @@ class SharedCollection:
             self._reported.add((report.nodeid, report.outcome))
             if not report.passed:
                 self.uncollected.append(data)
+            if report.nodeid in self._crashed:
+                summary.as_our_own(report)
             if report.nodeid in self._hung:
                 summary.attach(Facts(hung=True), report)
             self._config.hook.pytest_collectreport(report=report)

@@ -6,7 +6,7 @@ It learns everything from reports, which are all that a controller sees.
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
@@ -31,6 +31,7 @@ _OVERRULED = (
     "xla-isolate: a hook chose exit code 0, but it is 1: {} failed in a way that"
     " pytest_runtest_makereport does not see."
 )
+_Report = TypeVar("_Report", pytest.TestReport, pytest.CollectReport)
 _BISECTIONS = pytest.StashKey[list[tuple[float, list[str]]]]()
 
 
@@ -38,7 +39,7 @@ def attach(facts: Facts, report: pytest.TestReport | pytest.CollectReport) -> No
     setattr(report, _FACTS, facts._asdict())  # a dict, so that xdist can send it
 
 
-def as_our_own(report: pytest.TestReport) -> pytest.TestReport:
+def as_our_own(report: _Report) -> _Report:
     """Note a failure that pytest did not make, and that ``pytest_runtest_makereport`` never saw."""
     setattr(report, _OURS, True)
     return report

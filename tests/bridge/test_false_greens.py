@@ -201,6 +201,16 @@ def test_a_hook_excuses_only_the_failures_that_it_can_see(suite, body, args, cod
     assert run.code == run.output.count("a hook chose exit code 0") == code, run.output
 
 
+@pytest.mark.parametrize("mode", ["imports", "shared"])
+def test_a_hook_does_not_excuse_a_crash_at_import(suite, mode):
+    suite.write(QUARANTINE, name="conftest")
+    suite.write("import nothing", name="test_a")
+    suite.write("segfault()")
+    run = suite.run(f"--xla-isolate={mode}")
+    assert run.code == 1, run.output
+    assert "but it is 1: test_it.py failed" in run.output
+
+
 def test_a_registered_marker_is_no_misspelling(suite):
     suite.ini("markers = xla_spawned: ours")
     suite.write("@pytest.mark.xla_spawned\n@pytest.mark.isolated\ndef test_it(): pass")
