@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -93,16 +94,22 @@ def unconfigure(config: pytest.Config) -> None:
             config.stash[_CLEANUPS].close()
 
 
+class _Outlived(SystemExit):
+    """What ``os._exit`` raises here. It is no error of its thread."""
+
+
 def _outlive_their_exits(config: pytest.Config) -> None:
     """Have ``os._exit`` raise here. A hook, or a watchdog that it starts, would end the run."""
     pid, leave, patch = os.getpid(), os._exit, pytest.MonkeyPatch()
+    report = threading.excepthook
 
     def _exit(status: int) -> NoReturn:
         caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
         if os.getpid() != pid or caller in (*homes.STAY, "execnet"):
             leave(status)
-        raise SystemExit(status)
+        raise _Outlived(status)
 
+    patch.setattr(threading, "excepthook", lambda e: e.exc_type is _Outlived or report(e))
     patch.setattr(os, "_exit", _exit)
     config.add_cleanup(patch.undo)
     atexit.register(setattr, os, "_exit", _exit)  # for handlers from before ``note``

@@ -43,7 +43,8 @@ def test_a_watchdog_for_the_exit_does_not_end_the_run(suite):
         name="conftest",
     )
     suite.write("def test_it(): note('begun'); await_note('over'); assert 0")
-    suite.run("--xla-isolate=shared").expect(test_it="failed")
+    run = suite.run("--xla-isolate=shared").expect(test_it="failed")
+    assert "SystemExit" not in run.output  # as a warning, which -Werror would raise
 
 
 def test_an_exit_handler_keeps_its_results(suite):
