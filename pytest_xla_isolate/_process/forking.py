@@ -32,6 +32,7 @@ from . import libc, openmp
 
 _FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader)
 _FILE_IDS = frozenset(map(id, _FILE_TYPES))  # a metaclass may refuse to be hashed or compared
+_SHARED = (type, types.ModuleType, types.FunctionType)  # which lead to nearly every object
 
 
 class _Witness:
@@ -64,29 +65,34 @@ def _open_files() -> list[Any]:
 def _new_writers() -> list[Any]:
     """The objects since our ``freeze`` that complete a file as they are finalized, as archives do.
 
-    Python's own file types need only a flush. Inherited objects are the parent's to complete.
+    Each comes before those that it writes to. Inherited objects are the parent's to complete.
     """
     objects = gc.get_objects()
     if any(value is _witnesses for value in objects):  # the suite's unfreeze shows those too
         return []
     kinds = {id(type(value)): type(value) for value in objects}
     writers = {key for key, kind in kinds.items() if _has(kind, "__del__") and _has(kind, "write")}
-    writers -= {*_FILE_IDS, id(io.FileIO)}
-    return [value for value in _unused_by_threads(objects) if id(type(value)) in writers]
-
-
-def _unused_by_threads(objects: list[Any]) -> Iterable[Any]:
-    """Python finalizes nothing that a daemon thread holds. Closing it could wait for a read."""
+    writers.discard(id(io.FileIO))
+    left = {id(value): value for value in objects}
+    # Python finalizes nothing that a daemon thread holds. Closing it could wait for a read.
     stacks = sys._current_frames()
     del stacks[threading.get_ident()]
     frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
-    held = [value for frame in frames for value in [*frame.f_locals.values()]]
-    unused = {id(value): value for value in objects}
-    while held:
-        value = unused.pop(id(held.pop()), None)
-        if not issubclass(type(value), (type, types.ModuleType, types.FunctionType)):
-            held += gc.get_referents(value)
-    return unused.values()
+    _take([value for frame in frames for value in [*frame.f_locals.values()]], left)
+    found = _take([value for value in objects if id(type(value)) in writers], left)
+    return [value for value in found if id(type(value)) in writers]
+
+
+def _take(holders: list[Any], left: dict[int, Any]) -> list[Any]:
+    """Take these out of ``left``, with all that they hold. Each comes before what it holds."""
+    taken, stack = [], [(holder, False) for holder in holders[::-1]]
+    while stack:
+        value, is_done = stack.pop()
+        if is_done:
+            taken.append(value)
+        elif left.pop(id(value), None) is not None and not issubclass(type(value), _SHARED):
+            stack += [(value, True), *((held, False) for held in gc.get_referents(value))]
+    return taken[::-1]
 
 
 def _has(kind: type, name: str) -> bool:
@@ -198,6 +204,6 @@ def leave(code: int, inherited: InheritedState) -> None:
     _flush(files := [*streams, *inherited.files.files, *_open_files()])
     for writer in writers:
         with contextlib.suppress(Exception):
-            writer.__del__()
+            (writer.flush if id(type(writer)) in _FILE_IDS else writer.__del__)()
     _flush(files)
     libc.exit_with_handlers(code)

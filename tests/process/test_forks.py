@@ -71,7 +71,7 @@ def test_a_suites_own_freeze_hides_no_file(suite, mode):
 
 def test_an_archive_that_a_test_leaves_open_is_completed(suite):
     suite.write("""
-        import gzip, lzma, zipfile
+        import gzip, io, lzma, zipfile
         KEPT = []
         @xla_isolated
         def test_it():
@@ -79,12 +79,14 @@ def test_an_archive_that_a_test_leaves_open_is_completed(suite):
             for file in KEPT: file.write("written")
             KEPT.append(zipfile.ZipFile("a.zip", "w"))
             KEPT[-1].writestr("member", "written")
+            KEPT.append(io.TextIOWrapper(KEPT[-1].open("text", "w")))
+            KEPT[-1].write("written")
     """)
     suite.run().expect(test_it="passed")
     assert gzip.decompress((suite.path / "a.gz").read_bytes()) == b"written"
     assert lzma.decompress((suite.path / "a.xz").read_bytes()) == b"written"
     with zipfile.ZipFile(suite.path / "a.zip") as archive:
-        assert archive.read("member") == b"written"
+        assert archive.read("member") == archive.read("text") == b"written"
 
 
 def test_a_fork_does_not_finalize_what_a_thread_still_holds(suite):
