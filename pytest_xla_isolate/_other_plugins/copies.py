@@ -150,11 +150,16 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle would ask a new, empty object for ``__setstate__``, and so run ``__getattr__``."""
-        kind = type(value)
-        if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
+        kind: Any = type(value)
+        if issubclass(kind, type) or not hasattr(kind, "__getattr__"):
             return NotImplemented
-        if isinstance(value, type) or isinstance(parts := value.__reduce_ex__(4), str):
-            return NotImplemented
+        with pytest.MonkeyPatch.context() as patch:
+            # Before Python 3.11, so would the search for ``__getstate__``.
+            if not hasattr(kind, "__getstate__") and kind.__reduce__ is object.__reduce__:
+                patch.setattr(kind, "__getattr__", object.__getattribute__)
+            parts = value.__reduce_ex__(4)
+        if isinstance(parts, str) or hasattr(kind, "__setstate__"):
+            return parts
         return (*(*parts, None, None, None)[:5], _set_state)
 
     def _is_data(self, value: Any) -> bool:
