@@ -1,6 +1,10 @@
 """What a conftest gathers in a test's process is there when the run ends."""
 
+import sys
+from importlib.metadata import version
+
 import pytest
+from packaging.version import Version
 
 MODES = [
     ["--xla-isolate=all"],
@@ -257,6 +261,10 @@ RERUNS = """
 """
 
 
+@pytest.mark.skipif(
+    Version(version("pytest-rerunfailures")) < Version("16.7") or sys.version_info < (3, 11),
+    reason="these rules need a newer pytest-rerunfailures, and ExceptionGroup",
+)
 def test_rerun_rules_see_an_error_s_causes_and_attributes(suite):
     suite.write(RERUNS)
     plain = suite.run("-p", "rerunfailures").outcomes

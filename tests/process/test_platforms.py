@@ -10,6 +10,7 @@ import pytest
 IMITATION = """
     # These choose their code by the real system.
     import asyncio, io, mmap, multiprocessing.util, psutil, select, socket, sysconfig
+    from pathlib import Path
     sysconfig.get_config_vars()
 
     LACKS = {
@@ -34,6 +35,7 @@ IMITATION = """
             raise FileNotFoundError(arguments[0])
     sys.addaudithook(hide_proc)
     os.path.isdir = lambda path, real=os.path.isdir: not str(path).startswith("/proc") and real(path)
+    Path.is_dir = lambda path, real=Path.is_dir: not str(path).startswith("/sys") and real(path)
 """
 TESTS = """
     @xla_isolated(env={"MODE": "own"})
