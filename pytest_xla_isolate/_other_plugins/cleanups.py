@@ -6,10 +6,12 @@ would overwrite the lasting process's results with empty ones, or choose the run
 
 import atexit
 import contextlib
+import io
 import os
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import pytest
@@ -18,6 +20,7 @@ from .._compat import mute
 from . import copies, homes, refusals
 
 _CLEANUPS = pytest.StashKey[contextlib.ExitStack]()
+_UNCONFIGURED = pytest.StashKey[bool]()
 _LEAVES = (
     "a pytest_unconfigure hook ends the process, which --xla-isolate=shared needs for the rest of"
     " the run. Remove its exit, or use --xla-isolate=all."
@@ -30,15 +33,22 @@ def note(config: pytest.Config) -> None:
         return
     cleanups = config.stash[_CLEANUPS] = contextlib.ExitStack()
     _note_exit_handlers(config, cleanups.enter_context(contextlib.ExitStack()))  # which come last
+    _outlive_their_exits(config)
 
     def add_cleanup(func: Callable[[], None]) -> None:
-        if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+        if _is_due_early(func, sys._getframe(1)):
             once = cleanups.enter_context(contextlib.ExitStack())
             once.callback(func)
             func = once.close
         type(config).add_cleanup(config, func)
 
     vars(config)["add_cleanup"] = add_cleanup
+
+
+def _is_due_early(func: object, caller: FrameType) -> bool:
+    """Whether it is the suite's cleanup. A text file stays open: the terminal may write to it."""
+    closes_a_log = type(getattr(func, "__self__", None)) is io.TextIOWrapper
+    return copies.is_the_suites(caller.f_globals.get("__name__", "")) and not closes_a_log
 
 
 class _ExitHandler:
@@ -62,7 +72,7 @@ def _note_exit_handlers(config: pytest.Config, handlers: contextlib.ExitStack) -
     real, patch = atexit.register, pytest.MonkeyPatch()
 
     def register(func: Any, /, *args: object, **kwargs: object) -> Any:
-        if not copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+        if not _is_due_early(func, sys._getframe(1)):
             return real(func, *args, **kwargs)
         call: Any = sys.exit if func is os._exit else func  # the run must go on
         handlers.callback(real(_ExitHandler(func, lambda: call(*args, **kwargs))))
@@ -79,12 +89,14 @@ def unconfigure(config: pytest.Config) -> None:
     A lasting process then finds their ports free, and its files are not overwritten later.
     """
     refusals.default_edits(config)
-    manager = config.pluginmanager
-    _outlive_their_exits(config)
+    config.stash[_UNCONFIGURED] = True
+    atexit.register(setattr, os, "_exit", os._exit)  # for handlers from before ``note``
+    report, patch = threading.excepthook, pytest.MonkeyPatch()
+    patch.setattr(threading, "excepthook", lambda e: e.exc_type is _Outlived or report(e))
+    config.add_cleanup(patch.undo)
+    staying = homes.those_that_stay(config)
     try:
-        manager.subset_hook_caller("pytest_unconfigure", homes.those_that_stay(config))(
-            config=config
-        )
+        config.pluginmanager.subset_hook_caller("pytest_unconfigure", staying)(config=config)
     except (SystemExit, pytest.exit.Exception):
         raise pytest.UsageError(_LEAVES) from None
     finally:
@@ -99,17 +111,15 @@ class _Outlived(SystemExit):
 
 
 def _outlive_their_exits(config: pytest.Config) -> None:
-    """Have ``os._exit`` raise here. A hook, or a watchdog that it starts, would end the run."""
+    """Have ``os._exit`` raise from ``unconfigure`` on. A hook or its watchdog would end the run."""
     pid, leave, patch = os.getpid(), os._exit, pytest.MonkeyPatch()
-    report = threading.excepthook
 
     def _exit(status: int) -> NoReturn:
         caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
-        if os.getpid() != pid or caller in (*homes.STAY, "execnet"):
+        is_ours = os._exit is _exit and os.getpid() == pid and _UNCONFIGURED in config.stash
+        if not is_ours or caller in (*homes.STAY, "execnet"):
             leave(status)
         raise _Outlived(status)
 
-    patch.setattr(threading, "excepthook", lambda e: e.exc_type is _Outlived or report(e))
-    patch.setattr(os, "_exit", _exit)
+    patch.setattr(os, "_exit", _exit)  # already, since a conftest may import it by name
     config.add_cleanup(patch.undo)
-    atexit.register(setattr, os, "_exit", _exit)  # for handlers from before ``note``

@@ -21,9 +21,9 @@ def test_a_cleanup_keeps_its_results_and_checks_only_them(suite):
     assert (suite.path / "results").read_text() == "[1]"
 
 
-@pytest.mark.parametrize("leave", ["os._exit", "sys.exit"])
+@pytest.mark.parametrize("leave", ["os._exit", "_exit", "sys.exit"])
 def test_an_unconfigure_that_ends_the_process_is_refused(suite, leave):
-    suite.write(f"def pytest_unconfigure(): {leave}(0)", name="conftest")
+    suite.write(f"from os import _exit\ndef pytest_unconfigure(): {leave}(0)", name="conftest")
     suite.write("def test_it(): assert 0")
     run = suite.run("--xla-isolate=shared")
     assert run.code == pytest.ExitCode.USAGE_ERROR
@@ -80,3 +80,23 @@ def test_an_exit_handler_of_a_plugin_does_not_choose_the_exit_code(suite):
     run = suite.run("--xla-isolate=shared", "-ppytest_xla_isolate", PYTEST_ADDOPTS="-phasty")
     assert run.outcomes["test_it"] == "failed"
     assert run.code == 1
+
+
+@pytest.mark.parametrize("later", ["atexit.register", "config.add_cleanup"])
+def test_a_log_of_the_terminal_stays_open(suite, later):
+    suite.write(
+        f"""
+        class Tee:
+            def __init__(self, *files): self.files = files
+            def write(self, text): return [file.write(text) for file in self.files][0]
+            def __getattr__(self, name): return getattr(self.files[0], name)
+        def pytest_configure(config):
+            log = open("log.txt", "a")
+            {later}(log.close)
+            sys.stdout = Tee(sys.stdout, log)
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(): pass")
+    suite.run("--xla-isolate=shared").expect(test_it="passed")
+    assert " 1 passed " in suite.notes("log")[-1]
