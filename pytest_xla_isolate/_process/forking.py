@@ -21,18 +21,16 @@ import stat
 import sys
 import threading
 import traceback
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import libc, openmp
+from . import finalizers, libc, openmp
 
 _FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader)
 _FILE_IDS = frozenset(map(id, _FILE_TYPES))  # a metaclass may refuse to be hashed or compared
-_SHARED = (type, types.ModuleType, types.FunctionType)  # which lead to nearly every object
 
 
 class _Witness:
@@ -60,43 +58,6 @@ def _open_files() -> list[Any]:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 found.append(file)
     return found
-
-
-def _new_writers() -> list[Any]:
-    """The objects since our ``freeze`` that complete a file as they are finalized, as archives do.
-
-    Each comes before those that it writes to. Inherited objects are the parent's to complete.
-    """
-    objects = gc.get_objects()
-    if any(value is _witnesses for value in objects):  # the suite's unfreeze shows those too
-        return []
-    kinds = {id(type(value)): type(value) for value in objects}
-    writers = {key for key, kind in kinds.items() if _has(kind, "__del__") and _has(kind, "write")}
-    writers.discard(id(io.FileIO))
-    left = {id(value): value for value in objects}
-    # Python finalizes nothing that a daemon thread holds. Closing it could wait for a read.
-    stacks = sys._current_frames()
-    del stacks[threading.get_ident()]
-    frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
-    _take([value for frame in frames for value in [*frame.f_locals.values()]], left)
-    found = _take([value for value in objects if id(type(value)) in writers], left)
-    return [value for value in found if id(type(value)) in writers]
-
-
-def _take(holders: list[Any], left: dict[int, Any]) -> list[Any]:
-    """Take these out of ``left``, with all that they hold. Each comes before what it holds."""
-    taken, stack = [], [(holder, False) for holder in holders[::-1]]
-    while stack:
-        value, is_done = stack.pop()
-        if is_done:
-            taken.append(value)
-        elif left.pop(id(value), None) is not None and not issubclass(type(value), _SHARED):
-            stack += [(value, True), *((held, False) for held in gc.get_referents(value))]
-    return taken[::-1]
-
-
-def _has(kind: type, name: str) -> bool:
-    return any(name in vars(base) for base in kind.__mro__)
 
 
 def _regular_files() -> dict[int, bool]:
@@ -200,9 +161,11 @@ def leave(code: int, inherited: InheritedState) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
-    writers = _new_writers()
+    objects = gc.get_objects()
+    # Inherited objects are the parent's to finalize, and the suite's unfreeze shows those too.
+    is_new = not any(value is _witnesses for value in objects)
     _flush(files := [*streams, *inherited.files.files, *_open_files()])
-    for writer in writers:
+    for writer in finalizers.due(objects) if is_new else ():
         with contextlib.suppress(Exception):
             (writer.flush if id(type(writer)) in _FILE_IDS else writer.__del__)()
     _flush(files)

@@ -107,6 +107,20 @@ def test_a_fork_does_not_finalize_what_a_thread_still_holds(suite):
     suite.run().expect(test_it="passed")
 
 
+def test_a_temporary_file_that_a_test_leaves_open_is_removed(suite):
+    suite.write("""
+        import tempfile
+        @xla_isolated
+        def test_it():
+            global KEPT
+            KEPT = tempfile.NamedTemporaryFile()
+            note("name", KEPT.name)
+    """)
+    suite.run().expect(test_it="passed")
+    [name] = suite.notes("name")
+    assert not (suite.tmp / name).exists()
+
+
 def test_a_fork_does_not_complete_an_archive_of_the_pytest_process(suite):
     suite.write(
         """
