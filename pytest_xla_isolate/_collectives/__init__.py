@@ -27,6 +27,9 @@ class CpuRanks(TorchRanks):
         self._links = [Link(placement.directory, rank, self.size) for rank in self.ranks]
         self._graphs: list[Graphs] = []
         self._is_redirected = False
+        if len(self.ranks) > 1:
+            # torch_xla 2.6 has one queue for all devices, so one's collective would block another's.
+            os.environ.setdefault("PJRT_CPU_ASYNC_CLIENT", "false")
         when_imported(MODULE, functools.partial(self._redirect_collectives, placement))
 
     def _redirect_collectives(self, placement: Placement) -> None:
