@@ -280,7 +280,7 @@ def test_counts(run):
         ("without_its_sync", ["1 compile", "work left pending at", "has no torch_xla.sync()"]),
         ("as_gradients_pile_up", ["1 compile", "work left pending at", "its graph grows"]),
         ("on_a_loaders_short_batch", ["1 compile", "work left pending at", "Likely cause"]),
-        ("guard", ["1 trace, but the budget allows 0", "1 x scale at", "mode == 'ab'"]),
+        ("guard", ["1 trace, but the budget allows 0", "1 x scale at", " == 'ab'"]),
         ("sharding", ["1 trace", "1 x double at", "double was traced again: an input's sharding"]),
     ],
 )

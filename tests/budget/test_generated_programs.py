@@ -22,7 +22,7 @@ PROGRAMS = """
     def scalar(x): return x * x.sum().item()
     def fallback(x): x.nonzero(); return x
     def sync(x): torch_xla.sync(); return x
-    def text(x): torch_xla._XLAC._get_xla_tensors_hlo([x.sin()]); return x
+    def text(x): xm.wait_device_ops(); torch_xla._XLAC._get_xla_tensors_hlo([x.sin()]); return x
     def reduce(x): return xm.all_reduce("sum", x)
     def shard(x):
         x = torch.ones(x.shape).to("xla")

@@ -77,8 +77,9 @@ def mix_layouts():
 @xla_isolated(env=ENV)
 def test_torch_xlas_own():
     record("own")
-    with pytest.raises(Exception, match="must all have the same shape"):
-        loop()
+    if not torch_xla.__version__.startswith(("2.6", "2.7", "2.8")):  # which abort
+        with pytest.raises(Exception, match="must all have the same shape"):
+            loop()
     torch_xla.sync()
     with pytest.raises(Exception, match="mix of layout constrained and unconstrained"):
         mix_layouts()
