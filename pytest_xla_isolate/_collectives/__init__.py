@@ -28,7 +28,7 @@ class CpuRanks(TorchRanks):
         self._graphs: list[Graphs] = []
         self._is_redirected = False
         if len(self.ranks) > 1:
-            # torch_xla 2.6 has one queue for all devices, so one's collective would block another's.
+            # torch_xla 2.6 has one queue for all devices, where ranks would block each other.
             os.environ.setdefault("PJRT_CPU_ASYNC_CLIENT", "false")
         when_imported(MODULE, functools.partial(self._redirect_collectives, placement))
 

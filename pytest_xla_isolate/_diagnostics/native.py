@@ -100,6 +100,10 @@ def _why_none(output: str) -> str:
         return "the main thread had none below its last line of Python"
     if re.search("not permitted|cannot be traced", output):
         return "it needs ptrace. In a container, add --cap-add=SYS_PTRACE"
+    if "Could not gather enough information" in output:  # which opens a page of advice
+        return (
+            "it could not find the interpreter. Beside torch_xla it needs a shared build of Python"
+        )
     return last or "it exited and printed nothing"
 
 

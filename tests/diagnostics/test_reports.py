@@ -232,6 +232,7 @@ def hang_under(suite, tool, limits=""):
     ("tool", "limits", "why"),
     [
         ("raise SystemExit(1)", "", "it exited and printed nothing"),
+        ("print('Could not gather enough information\\nAdvice')", "", "it could not find the"),
         ("import os; os.kill(os.getpid(), 9)", "", "it died of signal 9"),
         ("import signal; signal.pause()", "still=0.3", "it stood still for 0.3 s"),
         ("while True: pass", "cpu=0.2", "it was not done after 0.2 s of CPU time"),
