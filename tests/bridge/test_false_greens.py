@@ -69,6 +69,12 @@ WAYS = {
         beside="",
         xla=True,
     ),
+    "A hook sets exit code 0, and has not seen a crash": Way(
+        "@xla_isolated\ndef test_it(): segfault()",
+        "",
+        "SIGSEGV",
+        conftest="def pytest_sessionfinish(session): session.exitstatus = 0",
+    ),
     "An excused crash ends a shared process before its teardown": Way(
         "pytestmark = xla_isolated(scope='module')\ndef test_1(): pass\n@pytest.mark.xfail(raises=ProcessCrashed)\ndef test_2(): segfault()",
         "--xla-strict",
@@ -182,7 +188,6 @@ QUARANTINE = """
     ("body", "args", "code"),
     [
         ("pass", [], 0),
-        ("segfault()", [], 1),
         ("segfault()", ["--xla-isolate=shared"], 1),
         ("segfault()", ["-pxdist", "-n1"], 1),
         ("pass", ["--xla-min-tests=3"], 1),

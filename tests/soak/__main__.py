@@ -6,6 +6,7 @@ the suites, but not the timing of a run.
 """
 
 import argparse
+import multiprocessing
 import resource
 import shutil
 import sys
@@ -111,7 +112,7 @@ def main(argv=None):
     ]
     if not chosen:
         parser.error(f"that soak has no round {options.round}")
-    with ProcessPoolExecutor(options.jobs) as pool:
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         counts = sum(pool.map(play_round, *zip(*chosen, strict=True)), Counter())
     faults = sum(n for (key, kind), n in counts.items() if key == "fault" and kind != "none")
     seconds = time.monotonic() - began
