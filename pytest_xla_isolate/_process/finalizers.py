@@ -33,9 +33,9 @@ def _finishes_a_file(kind: type) -> bool:
     def has(name: str) -> bool:
         return any(name in vars(base) for base in kind.__mro__)
 
-    return (
-        has("__del__") and kind is not io.FileIO and (has("write") or kind.__module__ == "tempfile")
-    )
+    if kind is io.FileIO or kind is io.BufferedRWPair:  # a socket's, which a thread may be reading
+        return False
+    return has("__del__") and (has("write") or kind.__module__ == "tempfile")
 
 
 def _take(holders: list[Any], left: dict[int, Any]) -> list[Any]:

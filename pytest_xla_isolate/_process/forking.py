@@ -157,6 +157,13 @@ def forget_inherited_handlers() -> None:
     atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
 
 
+def _may_block(file: Any) -> bool:
+    """Whether it is a pipe or the like, in which a thread may be waiting with the file's lock."""
+    with contextlib.suppress(AttributeError, OSError):  # a member of an archive has no descriptor
+        return not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    return False
+
+
 def leave(code: int, inherited: InheritedState) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -167,6 +174,9 @@ def leave(code: int, inherited: InheritedState) -> None:
     _flush(files := [*streams, *inherited.files.files, *_open_files()])
     for writer in finalizers.due(objects) if is_new else ():
         with contextlib.suppress(Exception):
-            (writer.flush if id(type(writer)) in _FILE_IDS else writer.__del__)()
+            if id(type(writer)) not in _FILE_IDS:
+                writer.__del__()
+            elif not _may_block(writer):
+                writer.flush()
     _flush(files)
     libc.exit_with_handlers(code)

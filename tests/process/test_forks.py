@@ -107,6 +107,23 @@ def test_a_fork_does_not_finalize_what_a_thread_still_holds(suite):
     suite.run().expect(test_it="passed")
 
 
+def test_a_fork_does_not_wait_for_a_thread_that_is_blocked_in_a_global_file(suite):
+    suite.write("""
+        import socket
+        def send(): FILE.write(bytes(2**24))
+        @xla_isolated(timeout=5)
+        @pytest.mark.parametrize("mode", ["wb", "rwb"])
+        def test_it(mode):
+            global ENDS, FILE
+            ENDS = socket.socketpair()
+            FILE = ENDS[0].makefile(mode)
+            threading.Thread(target=send, daemon=True).start()
+            ENDS[1].recv(1)
+    """)
+    run = suite.run()
+    assert run.code == 0, run.output
+
+
 def test_a_temporary_file_that_a_test_leaves_open_is_removed(suite):
     suite.write("""
         import tempfile
