@@ -28,7 +28,7 @@ class Descriptors:
         found: dict[object, str] = {}
         for key, descriptor, mode in _open():
             with contextlib.suppress(OSError):
-                if key not in self._excused and (text := _describe(descriptor, mode)):
+                if key not in self._excused and (text := describe(descriptor, mode)):
                     if descriptor in _harmless():
                         self._excused.add(key)
                     else:
@@ -47,7 +47,8 @@ def _open() -> Iterator[tuple[object, int, int]]:
                 yield (status.st_dev, status.st_ino, which), descriptor, status.st_mode
 
 
-def _describe(descriptor: int, mode: int) -> str | None:
+def describe(descriptor: int, mode: int) -> str | None:
+    """What another process would meet through this descriptor, if it is more than a plain file."""
     import fcntl  # Windows lacks it, and must be able to load the plugin
 
     if stat.S_ISFIFO(mode):

@@ -11,12 +11,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn
 
 import pytest
 
 from .._compat import mute
+from .._fork_safety import descriptors
 from . import copies, homes, refusals
 
 _CLEANUPS = pytest.StashKey[contextlib.ExitStack]()
@@ -36,19 +36,25 @@ def note(config: pytest.Config) -> None:
     _outlive_their_exits(config)
 
     def add_cleanup(func: Callable[[], None]) -> None:
-        if _is_due_early(func, sys._getframe(1)):
-            once = cleanups.enter_context(contextlib.ExitStack())
+        if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+            once = contextlib.ExitStack()
             once.callback(func)
+            cleanups.callback(_call_early, func, once.close)
             func = once.close
         type(config).add_cleanup(config, func)
 
     vars(config)["add_cleanup"] = add_cleanup
 
 
-def _is_due_early(func: object, caller: FrameType) -> bool:
-    """Whether it is the suite's cleanup. A text file stays open: the terminal may write to it."""
-    closes_a_log = type(getattr(func, "__self__", None)) is io.TextIOWrapper
-    return copies.is_the_suites(caller.f_globals.get("__name__", "")) and not closes_a_log
+def _call_early(func: object, call: Callable[[], object]) -> None:
+    """A log stays open, since the terminal may write to it. A lock or a pipe would be awaited."""
+    file = getattr(func, "__self__", None)
+    with contextlib.suppress(OSError, ValueError):
+        if type(file) is io.TextIOWrapper and func == file.close:
+            mode = os.fstat(file.fileno()).st_mode
+            if not descriptors.describe(file.fileno(), mode):
+                return
+    call()
 
 
 class _ExitHandler:
@@ -72,10 +78,11 @@ def _note_exit_handlers(config: pytest.Config, handlers: contextlib.ExitStack) -
     real, patch = atexit.register, pytest.MonkeyPatch()
 
     def register(func: Any, /, *args: object, **kwargs: object) -> Any:
-        if not _is_due_early(func, sys._getframe(1)):
+        if not copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
             return real(func, *args, **kwargs)
         call: Any = sys.exit if func is os._exit else func  # the run must go on
-        handlers.callback(real(_ExitHandler(func, lambda: call(*args, **kwargs))))
+        handler = real(_ExitHandler(func, lambda: call(*args, **kwargs)))
+        handlers.callback(_call_early, func, handler)
         return func
 
     patch.setattr(atexit, "register", register)
@@ -116,7 +123,7 @@ def _outlive_their_exits(config: pytest.Config) -> None:
 
     def _exit(status: int) -> NoReturn:
         caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
-        is_ours = os._exit is _exit and os.getpid() == pid and _UNCONFIGURED in config.stash
+        is_ours = os._exit is not leave and os.getpid() == pid and _UNCONFIGURED in config.stash
         if not is_ours or caller in (*homes.STAY, "execnet"):
             leave(status)
         raise _Outlived(status)

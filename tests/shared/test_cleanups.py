@@ -30,6 +30,18 @@ def test_an_unconfigure_that_ends_the_process_is_refused(suite, leave):
     assert "a pytest_unconfigure hook ends the process" in run.output
 
 
+def test_an_exit_that_a_conftest_has_wrapped_is_refused(suite):
+    suite.write(
+        """
+        os._exit = lambda status, leave=os._exit: leave(status)
+        def pytest_unconfigure(): os._exit(0)
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(): assert 0")
+    assert suite.run("--xla-isolate=shared").code == pytest.ExitCode.USAGE_ERROR
+
+
 def test_a_watchdog_for_the_exit_does_not_end_the_run(suite):
     suite.write(
         """
@@ -100,3 +112,23 @@ def test_a_log_of_the_terminal_stays_open(suite, later):
     suite.write("def test_it(): pass")
     suite.run("--xla-isolate=shared").expect(test_it="passed")
     assert " 1 passed " in suite.notes("log")[-1]
+
+
+@pytest.mark.parametrize("later", ["atexit.register", "config.add_cleanup"])
+def test_a_text_file_that_is_locked_or_a_pipe_is_closed_before_the_tests(suite, later):
+    suite.write(
+        f"""
+        import fcntl
+        def pytest_configure(config):
+            lock = open("lock", "w")
+            {later}(lock.close)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            pipe = open(os.pipe()[1], "w")
+            {later}(lambda: note("closed", pipe.closed))
+            {later}(pipe.close)
+        """,
+        name="conftest",
+    )
+    suite.write("def test_it(): pass")
+    suite.run("--xla-isolate=shared").expect(test_it="passed")
+    assert suite.notes("closed") == ["True", "True"]
