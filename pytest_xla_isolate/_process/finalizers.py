@@ -7,7 +7,6 @@ removes a temporary file. A fork skips the shutdown, so it has to find these obj
 import gc
 import io
 import sys
-import threading
 import traceback
 import types
 from typing import Any
@@ -21,9 +20,9 @@ def due(objects: list[Any]) -> list[Any]:
     wanted = {key for key, kind in kinds.items() if _finishes_a_file(kind)}
     left = {id(value): value for value in objects}
     # Python finalizes nothing that a daemon thread holds. Closing it could wait for a read.
-    stacks = sys._current_frames()
-    del stacks[threading.get_ident()]
-    frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
+    here = sys._getframe()  # gevent replaces ``get_ident``
+    stacks = [top for top in sys._current_frames().values() if top is not here]
+    frames = [frame for top in stacks for frame, _ in traceback.walk_stack(top)]
     _take([value for frame in frames for value in [*frame.f_locals.values()]], left)
     found = _take([value for value in objects if id(type(value)) in wanted], left)
     return [value for value in found if id(type(value)) in wanted]

@@ -124,6 +124,14 @@ def test_a_fork_does_not_wait_for_a_thread_that_is_blocked_in_a_global_file(suit
     assert run.code == 0, run.output
 
 
+def test_a_fork_exits_though_get_ident_is_replaced_as_gevent_does(suite):
+    suite.write("""
+        @xla_isolated
+        def test_it(): atexit.register(setattr, threading, "get_ident", lambda: 1)
+    """)
+    suite.run().expect(test_it="passed")
+
+
 def test_a_temporary_file_that_a_test_leaves_open_is_removed(suite):
     suite.write("""
         import tempfile
