@@ -216,8 +216,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
         config.pluginmanager.register(RuleCheck(), "xla-isolate-rules")
     config.pluginmanager.register(run := summary.WholeRun(session, run_costs), "xla-isolate-run")
-    sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
-    if (names := config.stash[OPTIONS].predict) and sees_all:
+    if (names := config.stash[OPTIONS].predict) and state.sees_the_whole_run(config):
         from ._predict.summary import Summary
 
         predicted = Summary(names, on_a_tpu=discovery.host().kind == "TPU")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 _RUN = "xla-isolate::run"
 _FACTS = "xla_isolate"  # an attribute of a report
-_OURS = "xla_own_failure"  # another
+_OURS = "xla_own_failure"  # an attribute of a failed report
 _LISTED = 10  # without -v
 _AGAIN_AND_AGAIN = 3
 _WORTH_A_CACHE = 10, 0.25  # seconds of compiling, and their share of the tests' time
@@ -148,9 +148,7 @@ class WholeRun:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        config = session.config
-        sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
-        if config.option.collectonly or not sees_all:
+        if session.config.option.collectonly or not state.sees_the_whole_run(session.config):
             return (yield)
         try:
             result = yield
@@ -177,9 +175,8 @@ class WholeRun:
     def exit_code(self, chosen: int) -> int:
         """The run's exit code. A hook that excuses the failures it knows may not know of ours."""
         config = self._session.config
-        sees_all = not (state.is_a_test_process(config) or state.is_an_xdist_worker(config))
         excuses_all = config.getoption("suppress_tests_failed_exit_code", False)
-        if chosen or excuses_all or not (sees_all and self._own_failure):
+        if chosen or excuses_all or not (state.sees_the_whole_run(config) and self._own_failure):
             return chosen
         print(_OVERRULED.format(self._own_failure), file=sys.stderr)
         return pytest.ExitCode.TESTS_FAILED

@@ -52,3 +52,8 @@ def imports_alone(config: pytest.Config) -> bool:
 
 def is_an_xdist_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
+
+
+def sees_the_whole_run(config: pytest.Config) -> bool:
+    """Whether this is the pytest process of a run without xdist, or xdist's controller."""
+    return not (is_a_test_process(config) or is_an_xdist_worker(config))
