@@ -1,5 +1,7 @@
 """--xla-predict=precision on the real torch_xla, against products that the host rounds itself."""
 
+from importlib.metadata import version
+
 import pytest
 
 pytestmark = pytest.mark.xla
@@ -248,7 +250,8 @@ def test_both_threads_of_a_rank_process(suite):
     )
     run = suite.run("--xla-simulate=v3-8", PREDICT).expect(test_it="failed")
     assert "AssertionError: only this" in run.text("test_it")
-    assert "predicted precision in 1 torch_xla test: matrix products (12)" in run.output
+    count = 18 if version("torch_xla").startswith("2.6.") else 12  # its einsum comes back as bmm
+    assert f"predicted precision in 1 torch_xla test: matrix products ({count})" in run.output
     assert "result = function(*inputs)" in run.text("test_it").partition("TPU precision")[2]
 
 
