@@ -90,8 +90,9 @@ def _measured(attempt: Attempt) -> dict[events.When, dict[str, Any]]:
 
 def _of_the_speaker(attempt: Attempt) -> list[events.Report]:
     """Its reports. But a subtest has not passed if another rank skipped it, or gave it up."""
-    reports = attempt.reports(diagnosis.speaker(attempt))
-    for process in attempt.processes:
+    speaker = diagnosis.speaker(attempt)
+    reports = attempt.reports(speaker)
+    for process in (process for process in attempt.processes if process != speaker):
         for n, (own, other) in enumerate(zip(reports, attempt.reports(process), strict=False)):
             is_the_same = own.subtest is not None and own.subtest == other.subtest
             if is_the_same and own.status == "passed" and other.status in ("skipped", "xfailed"):
