@@ -36,7 +36,7 @@ def note(config: pytest.Config) -> None:
     _outlive_their_exits(config)
 
     def add_cleanup(func: Callable[[], None]) -> None:
-        if copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+        if copies.is_the_suites(_calling_module()):
             once = contextlib.ExitStack()
             once.callback(func)
             cleanups.callback(_call_early, func, once.close)
@@ -44,6 +44,12 @@ def note(config: pytest.Config) -> None:
         type(config).add_cleanup(config, func)
 
     vars(config)["add_cleanup"] = add_cleanup
+
+
+def _calling_module() -> str:
+    """The name of the module that has called the function which asks."""
+    name: str = sys._getframe(2).f_globals.get("__name__", "")
+    return name
 
 
 def _call_early(func: object, call: Callable[[], object]) -> None:
@@ -78,7 +84,7 @@ def _note_exit_handlers(config: pytest.Config, handlers: contextlib.ExitStack) -
     real, patch = atexit.register, pytest.MonkeyPatch()
 
     def register(func: Any, /, *args: object, **kwargs: object) -> Any:
-        if not copies.is_the_suites(sys._getframe(1).f_globals.get("__name__", "")):
+        if not copies.is_the_suites(_calling_module()):
             return real(func, *args, **kwargs)
         call: Any = sys.exit if func is os._exit else func  # the run must go on
         handler = real(_ExitHandler(func, lambda: call(*args, **kwargs)))
@@ -122,7 +128,7 @@ def _outlive_their_exits(config: pytest.Config) -> None:
     pid, leave, patch = os.getpid(), os._exit, pytest.MonkeyPatch()
 
     def _exit(status: int) -> NoReturn:
-        caller = copies.package_of(sys._getframe(1).f_globals.get("__name__", ""))
+        caller = copies.package_of(_calling_module())
         is_ours = os._exit is not leave and os.getpid() == pid and _UNCONFIGURED in config.stash
         if not is_ours or caller in (*homes.STAY, "execnet"):
             leave(status)

@@ -1,4 +1,4 @@
-"""What a conftest gives to ``config.add_cleanup``, though the pytest process loads it too."""
+"""A conftest's cleanups, exit handlers and exits, though the pytest process loads it too."""
 
 import pytest
 
