@@ -280,12 +280,13 @@ def test_counts(run):
         ("without_its_sync", ["1 compile", "work left pending at", "has no torch_xla.sync()"]),
         ("as_gradients_pile_up", ["1 compile", "work left pending at", "its graph grows"]),
         ("on_a_loaders_short_batch", ["1 compile", "work left pending at", "Likely cause"]),
-        ("guard", ["1 trace, but the budget allows 0", "1 x scale at", " == 'ab'"]),
+        ("guard", ["1 trace, but the budget allows 0", "1 x scale at", "mode == 'ab'"]),
         ("sharding", ["1 trace", "1 x double at", "double was traced again: an input's sharding"]),
     ],
 )
 def test_a_report_has_the_count_the_line_and_the_cause(run, name, lines):
     found = message(run, f"test_fails_{name}")
+    found = [line.replace("L['mode']", "mode") for line in found]  # as torch 2.6 writes a guard
     assert len(found) == len(lines), found
     assert all(part in line for part, line in zip(lines, found, strict=True)), found
 
